@@ -1,0 +1,1 @@
+"""Admission control for LLM generation."""
