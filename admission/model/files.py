@@ -1,0 +1,54 @@
+"""Finding a model's small files, in a folder or on the hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from admission.errors import SetupError
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+
+
+def locate(name: str, revision: str | None) -> Path:
+    """The folder that holds the model's files, downloaded first if `name` is a hub name."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if name.startswith(("/", ".", "~")):
+        raise SetupError("there is no such folder")
+    return _download(name, revision)
+
+
+def _download(name: str, revision: str | None) -> Path:
+    # Imported here so that a guard that reads a folder doesn't pay for an HTTP client.
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=SMALL_FILES))
+    except errors.GatedRepoError as error:
+        raise SetupError("it is gated; accept its terms and set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(f"it has no revision {revision}") from error
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            "it is not a folder or in the local cache, and the hub did not supply it; "
+            f"check the name, the network and HF_TOKEN ({str(error).splitlines()[0]})"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a file, or an empty one where the model has no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise SetupError(f"{path.name} is not a JSON object ({error})") from error

@@ -1,0 +1,89 @@
+"""Tokenizing that stops once a text is known to be too long."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from admission.errors import SetupError
+from admission.model.controls import ControlTokens
+from admission.model.encoders import ReferenceEncoder, fastest_encoder
+
+# Prose and code run at 3 to 5 bytes a token. A text within this many bytes for each
+# allowed token probably fits, so it is encoded once, without a trial.
+LIKELY_BYTES_PER_TOKEN = 6
+FIRST_WINDOW = 4096
+
+
+class Encoded(NamedTuple):
+    """Where encoding stopped early, `ids` is empty and `length` is a lower bound."""
+
+    ids: list[int]
+    length: int
+
+
+class Tokenizer:
+    def __init__(self, path: Path) -> None:
+        try:
+            spec = path.read_text(encoding="utf-8-sig")
+            reference = ReferenceEncoder(spec)
+        except Exception as error:  # The library raises nothing narrower.
+            raise SetupError(f"{path.name} is unreadable ({error})") from error
+        vocabulary = reference.usual.get_vocab()
+        added = reference.usual.get_added_tokens_decoder()
+        special = {token.content: id_ for id_, token in added.items() if token.special}
+
+        self.size: int = max(vocabulary.values()) + 1
+        self.controls = ControlTokens(special)
+        self.encoder = fastest_encoder(spec, reference, list(special))
+        self._longest_token = max(len(token.encode()) for token in vocabulary)
+        self._swallows_space = any(token.lstrip or token.rstrip for token in added.values())
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text that is known to be short."""
+        return self.encoder.encode(text, False, False)
+
+    def encode_within(
+        self, text: str, limit: int, *, framed: bool = False, literal: bool = False
+    ) -> Encoded:
+        likely = max(limit * LIKELY_BYTES_PER_TOKEN, FIRST_WINDOW)
+        if len(text) > likely or (not text.isascii() and len(text.encode()) > likely):
+            at_least = self._count_until_over(text, limit, literal)
+            if at_least > limit:
+                return Encoded([], at_least)
+        ids = self.encoder.encode(text, framed, literal)
+        return Encoded(ids, len(ids))
+
+    def encode_chat(self, rendered: str, limit: int) -> Encoded:
+        """Encode a chat whose messages went through `controls.disarm`."""
+        if not self.controls.any_disarmed(rendered):
+            return self.encode_within(rendered, limit)
+        ids: list[int] = []
+        for piece in self.controls.split(rendered):
+            if isinstance(piece, int):
+                ids.append(piece)
+                continue
+            encoded = self.encode_within(piece, limit - len(ids), literal=True)
+            if len(ids) + encoded.length > limit:
+                return Encoded([], len(ids) + encoded.length)
+            ids += encoded.ids
+        return Encoded(ids, len(ids))
+
+    def _count_until_over(self, text: str, limit: int, literal: bool) -> int:
+        """A lower bound on the text's tokens, from no more of it than passing `limit` takes.
+
+        Length alone proves nothing, since some tokenizers drop bytes. So windows are
+        encoded one by one. A cut can shatter the token that it falls in, at worst into
+        single bytes, and that many tokens are taken off for each cut.
+        """
+        count = start = 0
+        size = FIRST_WINDOW
+        while count <= limit and start < len(text):
+            window = text[start : start + size]
+            if self._swallows_space:
+                window = window.strip()
+            found = len(self.encoder.encode(window, False, literal))
+            count += max(0, found - self._longest_token)
+            start += size
+            # Aim just past the limit at the density seen so far, but grow with care.
+            needed = (limit - count + 2 * self._longest_token) * size // max(found, 1)
+            size = max(FIRST_WINDOW, min(needed, 4 * size))
+        return count
