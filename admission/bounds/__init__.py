@@ -1,0 +1,1 @@
+"""Request + limits + model -> admitted or refused. Nothing here does I/O."""

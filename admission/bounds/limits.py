@@ -1,0 +1,40 @@
+"""The numbers in force for one caller."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from admission.bounds.table import DEFAULTS, Bound
+from admission.model import Model
+from admission.v1 import verdict_pb2 as pb
+
+DEFAULT_MAX_TOKENS = 1024
+
+
+class Room(NamedTuple):
+    """What a sampler can hold at once, or what one request takes of that."""
+
+    sequences: int
+    cache_tokens: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    # A bound that is absent has no limit.
+    enforced: Mapping[Bound, float] = field(default_factory=DEFAULTS.copy)
+    audited: Mapping[Bound, float] = field(default_factory=dict)
+    default_max_tokens: int = DEFAULT_MAX_TOKENS
+
+    def within(self, model: Model | None, room: Room | None) -> "Limits":
+        """These limits, lowered to what the model and the sampler can hold."""
+        ceilings: dict[Bound, float] = {}
+        if model:
+            ceilings[pb.BOUND_PROMPT_TOKENS] = model.context_tokens - 1
+            ceilings[pb.BOUND_LOGPROBS] = model.vocabulary
+        if room:
+            ceilings[pb.BOUND_SEQUENCES] = room.sequences
+            ceilings[pb.BOUND_CACHE_TOKENS] = room.cache_tokens
+        enforced = {**self.enforced}
+        for bound, ceiling in ceilings.items():
+            enforced[bound] = min(ceiling, enforced.get(bound, ceiling))
+        return Limits(enforced, self.audited, self.default_max_tokens)

@@ -1,0 +1,121 @@
+"""A request as it was sent, in one shape for every way in. Nothing here is trusted yet."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from admission.v1.generation_pb2 import GenerationRequest
+
+T = TypeVar("T", covariant=True)
+
+
+class Entries(Protocol[T]):
+    """A list whose length is free and whose items may be costly: count it before reading it."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[T]: ...
+
+
+class Lazy(Generic[T]):
+    """Entries that are converted, and may raise Malformed, only when they are read."""
+
+    def __init__(self, raw: Sized, read: Callable[[], Iterable[T]]) -> None:
+        self._raw = raw
+        self._read = read
+
+    def __len__(self) -> int:
+        return len(self._raw)
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._read())
+
+
+class Malformed(Exception):
+    """The request can't be understood, so there is nothing more to check."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field or 'The request'} {problem}.")
+        self.field = field
+
+
+@dataclass(slots=True)
+class Text:
+    field: str
+    text: str
+
+
+@dataclass(slots=True)
+class Tokens:
+    field: str
+    ids: Entries[int]
+
+
+@dataclass(slots=True)
+class Message:
+    role: str
+    content: str
+    # Keys that a template may read beside those two, such as `tool_calls`.
+    extra: Mapping[str, Any] | None = None
+    # The field of a part that is not text, such as an image.
+    media: str | None = None
+
+
+@dataclass(slots=True)
+class Chat:
+    field: str
+    messages: Entries[Message]
+
+
+Prompt = Text | Tokens | Chat
+
+
+@dataclass(slots=True)
+class Params:
+    """The contract's SamplingParams, with numbers of any size. None is unset."""
+
+    n: int | None = None
+    beam_width: int | None = None
+    length_penalty: float | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    stop: Entries[str] = ()
+    stop_token_ids: Entries[int] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    bad_words: Entries[str] = ()
+    bad_token_sequences: Entries[Entries[int]] = ()
+    allowed_token_ids: Entries[int] | None = None
+    logit_bias: Entries[tuple[int, float]] = ()
+    logprobs: int | None = None
+    skip_special_tokens: bool = True
+    # Only another engine runs these, but they change what a request costs it.
+    best_of: int | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    echo: bool = False
+
+
+@dataclass(slots=True)
+class Request:
+    model: str
+    prompts: Entries[Prompt]
+    params: Params
+    # How the caller spells a parameter's name, such as "params.stop" for "stop".
+    spell: Callable[[str], str]
+    # The request in its original format with some parameters replaced.
+    rewrite: Callable[[Mapping[str, Any]], GenerationRequest | bytes]
+    # Fields that ask for something that our sampler lacks.
+    foreign: list[str] = field(default_factory=list)
+    # Set where such fields change the prompt: the text that they are known to add.
+    prompt_extras: str | None = None
+    # Set where the request's format has its own default.
+    default_max_tokens: int | None = None
+    charge_quota: bool = False

@@ -1,0 +1,21 @@
+"""Token ids become tensor indexes, where one out of range kills a whole batch."""
+
+from collections.abc import Collection
+
+from admission.bounds.findings import Findings, show
+from admission.model import Model
+from admission.v1 import verdict_pb2 as pb
+
+# The ids of an unknown model must still fit the integers that engines keep them in.
+ANY_VOCABULARY = 2**31
+
+
+def check_ids(field: str, ids: Collection[int], model: Model | None, findings: Findings) -> None:
+    if not ids:
+        return
+    last = (model.vocabulary if model else ANY_VOCABULARY) - 1
+    lowest, highest = min(ids), max(ids)
+    if lowest < 0 or highest > last:
+        stray = lowest if lowest < 0 else highest
+        message = f"{field} holds a token id that is {show(stray)}, but ids run from 0 to {last}."
+        findings.refuse(pb.REASON_INVALID_VALUE, pb.BOUND_VOCABULARY, field, message, last, stray)

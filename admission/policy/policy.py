@@ -1,0 +1,70 @@
+"""A policy ready for use: each tenant's limits worked out, each model loaded."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from admission.bounds.limits import Limits
+from admission.bounds.table import Bound
+from admission.errors import SetupError
+from admission.model import Model
+from admission.policy.profiles import PROFILES
+from admission.policy.schema import ModelSection, PolicyFile, TenantSection, parse
+
+# Callers that the policy doesn't list are one tenant, so no caller can mint a label or a quota.
+OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    weight: float
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class Policy:
+    observe: bool
+    tenants: Mapping[str, Tenant]
+    # A guard's further models, by name and by alias.
+    models: Mapping[str, Model]
+    digest: str
+
+    def tenant(self, name: str) -> Tenant:
+        return self.tenants.get(name) or self.tenants[OTHER]
+
+
+def build_policy(content: bytes, guard: bool, load: Callable[[ModelSection], Model]) -> Policy:
+    file = parse(content)
+    if not guard and file.mode == "observe":
+        raise SetupError("mode: only a guard (--sampler none) may observe; use audit_limits")
+    if not guard and file.models:
+        raise SetupError("models: only a guard (--sampler none) has further models")
+
+    models: dict[str, Model] = {}
+    for name, section in file.models.items():
+        for alias in dict.fromkeys((name, *section.aliases)):
+            if alias in models:
+                raise SetupError(f"models.{name}: the name {alias} is used twice")
+            try:
+                models[alias] = load(section)
+            except SetupError as error:
+                raise SetupError(f"models.{name}.path: {error}") from error
+
+    sections = {OTHER: TenantSection(), **file.tenants}
+    return Policy(
+        observe=file.mode == "observe",
+        tenants={name: _tenant(name, section, file) for name, section in sections.items()},
+        models=models,
+        digest=hashlib.sha256(content).hexdigest()[:12],
+    )
+
+
+def _tenant(name: str, section: TenantSection, file: PolicyFile) -> Tenant:
+    enforced = _without_lifted({**PROFILES[file.profile], **file.limits, **section.limits})
+    audited = _without_lifted({**file.audit_limits, **section.audit_limits})
+    return Tenant(name, section.weight, Limits(enforced, audited, file.default_max_tokens))
+
+
+def _without_lifted(limits: Mapping[Bound, float | None]) -> dict[Bound, float]:
+    return {bound: limit for bound, limit in limits.items() if limit is not None}

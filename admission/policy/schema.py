@@ -1,0 +1,134 @@
+"""What a policy file may say. Every error names the key that is wrong."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from admission.bounds.findings import show
+from admission.bounds.limits import DEFAULT_MAX_TOKENS
+from admission.bounds.table import TABLE, Bound, Rule
+from admission.errors import SetupError
+from admission.policy.profiles import PROFILES
+
+RULES_BY_NAME = {rule.name: rule for rule in TABLE}
+
+
+class _KeyProblem(ValueError):
+    def __init__(self, key: object, problem: str) -> None:
+        super().__init__(problem)
+        self.key = str(key)
+
+
+def _unknown(key: object, known: Iterable[str]) -> _KeyProblem:
+    nearest = difflib.get_close_matches(str(key), list(known), n=1, cutoff=0)[0]
+    return _KeyProblem(key, f"unknown key; the nearest known one is {nearest}")
+
+
+def _read_limit(rule: Rule, value: Any) -> float:
+    if not rule.unit:
+        raise _KeyProblem(rule.name, "this bound has no number to set")
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (is_number and rule.least <= value <= rule.most) or (rule.whole and value % 1):
+        kind = "whole number" if rule.whole else "number"
+        raise _KeyProblem(
+            rule.name, f"must be a {kind} from {show(rule.least)} to {show(rule.most)}"
+        )
+    return int(value) if rule.whole else float(value)
+
+
+def _read_limits(section: Any) -> dict[Bound, float | None]:
+    if not isinstance(section, dict):
+        raise ValueError("must be a mapping from bounds to numbers")
+    limits: dict[Bound, float | None] = {}
+    for name, value in section.items():
+        if name not in RULES_BY_NAME:
+            raise _unknown(name, (rule.name for rule in TABLE if rule.unit))
+        rule = RULES_BY_NAME[name]
+        limits[rule.bound] = None if value is None else _read_limit(rule, value)
+    return limits
+
+
+# From a bound to its number, or to None where the number is lifted.
+LimitSection = Annotated[dict[Any, Any], BeforeValidator(_read_limits)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, section: Any) -> Any:
+        if section is None:
+            return {}
+        if not isinstance(section, dict):
+            raise ValueError("must be a mapping")
+        for key in section:
+            if key not in cls.model_fields:
+                raise _unknown(key, cls.model_fields)
+        # A heading whose lines are all commented out reads as null.
+        return {key: value for key, value in section.items() if value is not None}
+
+
+class _LimitedSection(_Section):
+    limits: LimitSection = {}
+    audit_limits: LimitSection = {}
+
+    @field_validator("limits")
+    @classmethod
+    def _defaults_stay(cls, limits: dict[Bound, float | None]) -> dict[Bound, float | None]:
+        for rule in TABLE:
+            if rule.default is not None and limits.get(rule.bound, 0) is None:
+                raise _KeyProblem(rule.name, "null lifts only a limit that has no default")
+        return limits
+
+
+class TenantSection(_LimitedSection):
+    weight: float = Field(default=1, ge=0.001, le=1e6)
+
+
+class ModelSection(_Section):
+    path: str
+    revision: str | None = None
+    aliases: tuple[str, ...] = ()
+    context_tokens: int | None = Field(default=None, ge=2)
+
+
+class PolicyFile(_LimitedSection):
+    profile: str = "default"
+    mode: Literal["enforce", "observe"] = "enforce"
+    default_max_tokens: int = Field(default=DEFAULT_MAX_TOKENS, ge=1, lt=2**31)
+    tenants: dict[str, TenantSection] = {}
+    models: dict[str, ModelSection] = {}
+
+    @field_validator("profile")
+    @classmethod
+    def _known_profile(cls, profile: str) -> str:
+        if profile not in PROFILES:
+            raise ValueError(f"must be one of {', '.join(PROFILES)}")
+        return profile
+
+
+def parse(content: bytes) -> PolicyFile:
+    try:
+        return PolicyFile.model_validate(YAML(typ="safe", pure=True).load(content))
+    except MarkedYAMLError as error:
+        raise SetupError(f"line {error.problem_mark.line + 1}: {error.problem}") from error
+    except YAMLError as error:
+        raise SetupError(str(error).splitlines()[0]) from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = first.get("ctx", {}).get("error")
+        path = [*map(str, first["loc"]), *([cause.key] if isinstance(cause, _KeyProblem) else [])]
+        raise SetupError(f"{'.'.join(path) or 'the file'}: {cause or first['msg']}") from error

@@ -1,0 +1,80 @@
+"""The policy in force, and keeping it in step with its file."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from admission.errors import SetupError
+from admission.model import Model, load_model
+from admission.policy.policy import Policy, build_policy
+from admission.policy.schema import ModelSection
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.5
+# A rejected file is tried again this often, in case a model that it names has arrived.
+RETRY_POLLS = 60
+
+
+class PolicySource:
+    def __init__(self, path: Path | None, guard: bool) -> None:
+        self._path = path
+        self._guard = guard
+        self._models: dict[ModelSection, Model] = {}
+        # Whether the file as it stands is the policy in force.
+        self.in_step = True
+        self._content = self._read()
+        self.current = self._build(self._content)
+
+    async def watch(self, on_reload: Callable[[], None]) -> None:
+        """Compare content, which follows a ConfigMap's symlink swap where inotify would not."""
+        previous, steady_polls = self._content, 0
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            content = await asyncio.to_thread(self._read)
+            steady_polls = steady_polls + 1 if content == previous else 0
+            previous = content
+            # Waiting for a second equal reading skips a file that is half written.
+            is_new = content != self._content or not self.in_step
+            if is_new and steady_polls % RETRY_POLLS == 1:
+                await self._reload(content)
+                on_reload()
+
+    async def _reload(self, content: bytes | str) -> None:
+        self._content = content
+        try:
+            self.current = await asyncio.to_thread(self._build, content)
+        except Exception as error:  # Whatever is wrong with a file, the service goes on.
+            self.in_step = False
+            log.error("%s The last good policy (%s) stays in force.", error, self.current.digest)
+        else:
+            self.in_step = True
+            log.info("Reloaded the policy %s (%s).", self._path, self.current.digest)
+
+    def _read(self) -> bytes | str:
+        """The file's content, or why it can't be read."""
+        try:
+            return self._path.read_bytes() if self._path else b""
+        except OSError as error:
+            return error.strerror or str(error)
+
+    def _build(self, content: bytes | str) -> Policy:
+        models: dict[ModelSection, Model] = {}
+
+        def load(section: ModelSection) -> Model:
+            models[section] = (
+                models.get(section)
+                or self._models.get(section)
+                or load_model(section.path, section.revision, section.context_tokens)
+            )
+            return models[section]
+
+        try:
+            if isinstance(content, str):
+                raise SetupError(content)
+            policy = build_policy(content, self._guard, load)
+        except SetupError as error:
+            raise SetupError(f"Bad policy {self._path}: {str(error).rstrip('.')}.") from error
+        self._models = models
+        return policy
