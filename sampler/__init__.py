@@ -1,0 +1,1 @@
+"""The torch worker that runs admitted requests."""

@@ -1,0 +1,89 @@
+"""Temperature, min_p, top_k and top_p, and the draw, without ever sorting the vocabulary.
+
+A token's weight is its probability over the best token's, so the best weighs exactly 1
+and survives every filter. Both functions return each row's best logit and its token.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from sampler.decoding.sequence import Sequence
+
+# A top_k up to this is served from a shortlist. Its length is fixed, so that the order of
+# ties, and with it a seeded choice, can't depend on other rows.
+SHORTLIST = 64
+# Weights lie in [0, 1], where float32's bits sort as the numbers do and fit in three digits.
+DIGIT_BITS, DIGITS = 10, 3
+# Mass is summed in integers, whose sums don't depend on a device's order of addition.
+MASS_SCALE = 2.0**40
+
+
+def draw_from_shortlist(
+    logits: torch.Tensor, rows: list[Sequence]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    column = _columns(rows, logits.device)
+    best, tokens = logits.topk(min(SHORTLIST, logits.shape[1]))
+    weights = ((best.double() - best[:, :1]) / column(lambda row: row.rules.job.temperature)).exp()
+    ranks = torch.arange(best.shape[1], device=logits.device)
+    weights *= weights >= column(lambda row: row.rules.job.min_p)
+    weights *= ranks < column(lambda row: row.rules.job.top_k)
+    running = weights.cumsum(1)
+    weights *= running - weights < running[:, -1:] * column(lambda row: row.rules.job.top_p)
+    return best[:, :1], tokens.gather(1, _draw(weights, column(lambda row: row.draw)))
+
+
+def draw_from_vocabulary(
+    logits: torch.Tensor, rows: list[Sequence]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Overwrites `logits`. Tokens that tie with the last one that a filter keeps are kept too."""
+    column, jobs = _columns(rows, logits.device), [row.rules.job for row in rows]
+    best = logits.amax(1, keepdim=True)
+    weights = logits.sub_(best).div_(column(lambda row: row.rules.job.temperature).float()).exp_()
+    # A dead end has no best logit. Its token is never used, but must stay a valid index.
+    weights.nan_to_num_(0.0)
+
+    # A row that doesn't ask for a filter gets a floor of 0, which changes nothing.
+    if any(job.min_p for job in jobs):
+        weights *= weights >= column(lambda row: row.rules.job.min_p).float()
+    if any(job.top_k for job in jobs):
+        top_k = column(lambda row: row.rules.job.top_k).long()
+        ones = torch.ones(1, 1, dtype=torch.long, device=logits.device).expand_as(weights)
+        weights *= weights >= _floor(weights, ones, top_k) * (top_k > 0)
+    if any(job.top_p < 1 for job in jobs):
+        top_p, mass = column(lambda row: row.rules.job.top_p), (weights * MASS_SCALE).long()
+        needed = (mass.sum(1, keepdim=True) * top_p).ceil().long()
+        weights *= weights >= _floor(weights, mass, needed) * (top_p < 1)
+    return best, _draw(weights, column(lambda row: row.draw))
+
+
+def _floor(weights: torch.Tensor, mass: torch.Tensor, needed: torch.Tensor) -> torch.Tensor:
+    """The highest weight such that the tokens at or above it have the `needed` mass.
+
+    Found a digit at a time, each from a histogram of the mass.
+    """
+    bits, radix = weights.view(torch.int32), 1 << DIGIT_BITS
+    floor = torch.zeros_like(needed, dtype=torch.int32)
+    for shift in range(DIGIT_BITS * (DIGITS - 1), -1, -DIGIT_BITS):
+        # Bin 0 takes all that lies below the floor so far, and the last bin all that is far above.
+        bins = (bits - (floor - (1 << shift))).bitwise_right_shift_(shift).clamp_(0, radix).long()
+        histogram = mass.new_zeros(len(mass), radix + 1).scatter_add_(1, bins, mass)
+        at_or_above = histogram[:, 1:].flip(1).cumsum(1)
+        digit = (at_or_above >= needed.clamp(min=1)).sum(1, keepdim=True, dtype=torch.int32) - 1
+        floor += digit.clamp_(min=0) << shift
+    return floor.view(torch.float32)
+
+
+def _draw(weights: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+    running = weights.cumsum(1, dtype=torch.float64)
+    return torch.searchsorted(running, draws * running[:, -1:], right=True).clamp_(
+        max=weights.shape[1] - 1
+    )
+
+
+def _columns(
+    rows: list[Sequence], device: torch.device
+) -> Callable[[Callable[[Sequence], float]], torch.Tensor]:
+    return lambda read: torch.tensor(
+        [[read(row)] for row in rows], dtype=torch.float64, device=device
+    )

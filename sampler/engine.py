@@ -1,0 +1,149 @@
+"""The engine loop's one step: choose the work, run the model, pick tokens, advance each prompt.
+
+Admission sends only what fits, so a job gets all its cache on arrival and is never preempted.
+"""
+
+import logging
+from dataclasses import dataclass, field
+
+import torch
+
+from admission.internal.v1.sampler_pb2 import Job, Progress
+from sampler.decoding.beams import BeamSearch
+from sampler.decoding.group import Group
+from sampler.decoding.picking import DevicePicks, pick_tokens
+from sampler.decoding.rules import Rules
+from sampler.decoding.sampled import SampledChoices
+from sampler.decoding.sequence import Pick
+from sampler.decoding.text import TokenBytes
+from sampler.model.batch import Batch
+from sampler.model.cache import Cache, Slots
+from sampler.model.runner import Runner
+from sampler.schedule import share_prefill
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Running:
+    id: int
+    slots: list[Slots] = field(default_factory=list)
+    # One for each prompt that has not finished.
+    groups: list[Group] = field(default_factory=list)
+
+
+class Engine:
+    def __init__(
+        self, runner: Runner, cache: Cache, token_bytes: TokenBytes, prefill_budget: int
+    ) -> None:
+        self.runner = runner
+        self.cache = cache
+        self.prefill_budget = prefill_budget
+        self._token_bytes = token_bytes
+        self._jobs: dict[int, _Running] = {}
+        self._progress: dict[int, Progress] = {}
+
+    @property
+    def idle(self) -> bool:
+        return not (self._jobs or self._progress)
+
+    @property
+    def cache_tokens_held(self) -> int:
+        return self.cache.held
+
+    def add(self, job: Job) -> None:
+        running = self._jobs[job.id] = _Running(job.id)
+        try:
+            rules = Rules(job, self._token_bytes)
+            kind = BeamSearch if job.beam_width else SampledChoices
+            for position, prompt in enumerate(job.prompts):
+                slots = self.cache.take(len(prompt.ids) + rules.width * job.max_tokens)
+                running.slots.append(slots)
+                running.groups.append(kind(rules, position, prompt.ids, slots))
+        except Exception:
+            self._fail(running)
+
+    def cancel(self, job_id: int) -> None:
+        # A cancel can cross the job's last message.
+        if job_id in self._jobs:
+            self._remove(self._jobs[job_id])
+
+    def clear(self) -> None:
+        for running in list(self._jobs.values()):
+            self._remove(running)
+        self._progress.clear()
+
+    def step(self) -> list[Progress]:
+        """Decode every running sequence by a token, and prefill up to the budget."""
+        if self._jobs:
+            self._run(list(self._jobs.values()))
+        progress, self._progress = self._progress, {}
+        return list(progress.values())
+
+    def launch(
+        self, groups: list[Group], chunks: dict[Group, int]
+    ) -> tuple[list[Group], DevicePicks | None]:
+        """All of a step's device work, which changes nothing that repeating it would trip on.
+
+        Returns the groups that get a token, and their picks, still on the device.
+        """
+        batch, picking = Batch(), []
+        for group in groups:
+            if group.add_to(batch, chunks.get(group, 0)):
+                picking.append(group)
+        with torch.inference_mode():
+            logits = self.runner.forward(batch, self.cache)
+            rows = [sequence for group in picking for sequence in group.live]
+            return picking, pick_tokens(logits, rows) if rows else None
+
+    def _run(self, jobs: list[_Running]) -> None:
+        groups = [group for running in jobs for group in running.groups]
+        chunks = share_prefill(groups, self.prefill_budget)
+        try:
+            picking, on_device = self.launch(groups, chunks)
+            picks = iter(on_device.to_host() if on_device else ())
+        except Exception:
+            self._isolate(jobs)
+            return
+        for group, count in chunks.items():
+            group.prefilled += count
+        picked = {group: [next(picks) for _ in group.live] for group in picking}
+        for running in jobs:
+            try:
+                self._advance(running, picked)
+            except Exception:
+                self._fail(running)
+
+    def _advance(self, running: _Running, picked: dict[Group, list[Pick]]) -> None:
+        for group in running.groups:
+            if group in picked:
+                progress = self._progress_of(running)
+                progress.deltas.extend(group.advance(picked[group]))
+                progress.generated_tokens += len(picked[group])
+        running.groups = [group for group in running.groups if group.live]
+        if not running.groups:
+            self._remove(running)
+
+    def _isolate(self, jobs: list[_Running]) -> None:
+        """Repeat a failed step job by job, so that only the job at fault ends."""
+        # A device that is itself broken raises here, and the process is replaced.
+        torch.zeros(1, device=self.runner.device).item()
+        if len(jobs) == 1:
+            self._fail(jobs[0])
+            return
+        for running in jobs:
+            self._run([running])
+
+    def _fail(self, running: _Running) -> None:
+        log.exception("Job %d failed. The others go on.", running.id)
+        self._progress_of(running).failed = True
+        self._remove(running)
+
+    def _remove(self, running: _Running) -> None:
+        del self._jobs[running.id]
+        for slots in running.slots:
+            self.cache.give_back(slots)
+        self._progress_of(running).gone = True
+
+    def _progress_of(self, running: _Running) -> Progress:
+        return self._progress.setdefault(running.id, Progress(job_id=running.id))

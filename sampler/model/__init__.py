@@ -1,0 +1,1 @@
+"""A transformers model, run on many sequences at once over a preallocated cache."""

@@ -1,0 +1,74 @@
+"""The device, and the model's weights on it. Safetensors only, and never remote code."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+from sampler.errors import StartError
+
+FILES = ["*.json", "model*.safetensors"]
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device.type not in ("cpu", "cuda"):
+            raise StartError(f"--device is {name}, but only cpu and cuda are supported")
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise StartError(f"--device {name} is not usable ({first_line(error)})") from error
+    return device
+
+
+def locate(name: str, revision: str | None) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=FILES, ignore_patterns="*/*")
+        )
+    except (OSError, ValueError) as error:
+        raise StartError(
+            f"{name} is no folder, and the hub did not supply it ({first_line(error)})"
+        ) from error
+
+
+def load_weights(folder: Path, device: torch.device, dtype: str) -> transformers.PreTrainedModel:
+    if not (folder / "tokenizer.json").is_file():
+        raise StartError(f"{folder} has no tokenizer.json")
+    if not any(folder.glob("*.safetensors")):
+        raise StartError(
+            f"{folder} has no safetensors weights; a guard (--sampler none) needs none"
+        )
+    if dtype == "auto" and device.type == "cpu":
+        dtype = "float32"
+    loader: Any = transformers.AutoModelForCausalLM
+    transformers.logging.set_verbosity_error()
+    try:
+        if transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=False
+        ).is_encoder_decoder:
+            raise ValueError("it has an encoder")
+        model, report = loader.from_pretrained(
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        # transformers fills the gaps with random numbers.
+        if report["missing_keys"]:
+            raise ValueError(f"the weights lack {min(report['missing_keys'])}")
+        loaded: transformers.PreTrainedModel = model.to(device).eval()
+    except Exception as error:  # Each architecture fails in its own way.
+        raise StartError(
+            f"it can't load {folder} as a decoder-only model ({first_line(error)})"
+        ) from error
+    return loaded
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

@@ -1,0 +1,43 @@
+"""Weights in the layout that a CPU multiplies fastest.
+
+For a batch of a few rows, torch's default kernel spends most of its time rearranging
+the weights, and does so at every call. oneDNN lets that be done once.
+"""
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+# The batch size that the layout is tuned for.
+USUAL_ROWS = 16
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(
+            weight.detach().contiguous(), USUAL_ROWS
+        )
+        self.bias = None if bias is None else bias.detach()
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
+            inputs, self.weight, self.bias, "none", [], ""
+        )
+        return outputs
+
+
+def pack_linear_layers(model: nn.Module) -> None:
+    weight = next(model.parameters())
+    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return
+    fast_bfloat16 = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if weight.dtype != torch.float32 and not fast_bfloat16:
+        return
+    # Parents only, so that each layer is freed as soon as it is replaced.
+    for parent in [module for module in model.modules() if any(module.children())]:
+        for name, child in list(parent.named_children()):
+            if type(child) is nn.Linear:
+                setattr(parent, name, PackedLinear(child.weight, child.bias))
+            elif type(child) is Conv1D:
+                setattr(parent, name, PackedLinear(child.weight.t(), child.bias))

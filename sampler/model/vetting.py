@@ -1,0 +1,83 @@
+"""Refusing, at start-up, a model that the engine would get wrong."""
+
+import numpy as np
+import torch
+from transformers import PretrainedConfig, PreTrainedModel
+
+from sampler.errors import StartError
+from sampler.model.batch import Batch
+from sampler.model.cache import Cache, Layer
+from sampler.model.load import first_line
+from sampler.model.runner import Runner
+
+TRIAL_TOKENS = 12
+# Of the logits' spread. Rounding stays well below these, and a wrong mask far above.
+TOLERANCE = {torch.float32: 0.005, torch.float16: 0.1, torch.bfloat16: 0.25}
+
+
+def context_of(config: PretrainedConfig, asked: int | None) -> int:
+    own: int | None = getattr(config, "max_position_embeddings", None)
+    if own and asked and asked > own:
+        raise StartError(f"--context-tokens is {asked}, but the model has only {own} positions")
+    if not (context := asked or own):
+        raise StartError("config.json states no context length; set --context-tokens")
+    return context
+
+
+def check_layers(config: PretrainedConfig, layers: list[Layer], context: int) -> None:
+    """Catches what shows only in a context longer than the trial's."""
+
+    def refuse(reason: str) -> StartError:
+        return StartError(f"it can't run this {config.model_type} model: {reason}")
+
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        raise refuse(f"it has {min(others)} layers")
+    if len(layers) < config.num_hidden_layers:
+        raise refuse("not all its layers use transformers' attention interface")
+
+    window = getattr(config, "sliding_window", None)
+    slides = window and window < context and (not kinds or "sliding_attention" in kinds)
+    if slides and not any(layer.window for layer in layers):
+        raise refuse(f"it hides its sliding window from attention; set --context-tokens {window}")
+
+    # These change the frequencies of the whole batch once its longest sequence passes a point.
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        switch = rope.get("original_max_position_embeddings", 0)
+        if context > switch:
+            raise refuse(
+                f"its longrope positions depend on the batch; set --context-tokens {switch}"
+            )
+
+
+def reference_logits(model: PreTrainedModel, context: int) -> torch.Tensor:
+    """What the model, still untouched, makes of the trial prompt."""
+    tokens = _trial(model.config.get_text_config().vocab_size, context)
+    with torch.inference_mode():
+        logits: torch.Tensor = model(torch.from_numpy(tokens).to(model.device)[None]).logits
+    return logits[0, -1].float()
+
+
+def check_against(runner: Runner, expected: torch.Tensor, context: int) -> None:
+    """Run the trial prompt our way: in two chunks, and behind another prompt."""
+    tokens = _trial(runner.config.vocab_size, context)
+    cache = Cache(runner.layers, 2 * len(tokens), runner.dtype, runner.device)
+    slots, half = cache.take(len(tokens)), len(tokens) // 2
+    first, second = Batch(), Batch()
+    first.add_chunk(tokens[:half], slots[:half], outputs=0)
+    second.add_chunk(tokens[::-1], cache.take(len(tokens)), outputs=0)
+    second.add_chunk(tokens[half:], slots, outputs=1)
+    try:
+        with torch.inference_mode():
+            runner.forward(first, cache)
+            (logits,) = runner.forward(second, cache)
+        if not (logits - expected).std() <= TOLERANCE[runner.dtype] * expected.std():
+            raise ValueError("in a batch, its logits differ from transformers' own")
+    except Exception as error:  # Each architecture fails in its own way.
+        kind = runner.config.model_type
+        raise StartError(f"it can't run this {kind} model: {first_line(error)}") from error
+
+
+def _trial(vocabulary: int, context: int) -> np.ndarray:
+    return (np.arange(min(TRIAL_TOKENS, context)) * 37 + 260) % vocabulary

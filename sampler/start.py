@@ -1,0 +1,49 @@
+"""From options to an engine that has proved itself on its model."""
+
+import hashlib
+import logging
+import time
+
+from admission.internal.v1.sampler_pb2 import Hello
+from sampler.decoding.text import TokenBytes
+from sampler.engine import Engine
+from sampler.model.cache import Cache
+from sampler.model.load import choose_device, load_weights, locate
+from sampler.model.packing import pack_linear_layers
+from sampler.model.runner import Runner
+from sampler.model.sizing import prefill_budget, size_cache
+from sampler.model.vetting import check_against, check_layers, context_of, reference_logits
+from sampler.options import Options
+
+log = logging.getLogger(__name__)
+
+
+def start_engine(options: Options) -> tuple[Engine, Hello]:
+    began = time.monotonic()
+    device = choose_device(options.device)
+    folder = locate(options.model, options.revision)
+    model = load_weights(folder, device, options.dtype)
+    config, dtype = model.config.get_text_config(), model.dtype
+    context = context_of(config, options.context_tokens)
+
+    expected = reference_logits(model, context)
+    pack_linear_layers(model)
+    runner = Runner(model)
+    check_layers(config, runner.layers, context)
+    check_against(runner, expected, context)
+
+    tokens = size_cache(runner, options.max_sequences, context, options.cache_tokens)
+    cache = Cache(runner.layers, tokens, dtype, device)
+    engine = Engine(runner, cache, TokenBytes(folder / "tokenizer.json"), prefill_budget(device))
+    identity = b"".join((folder / name).read_bytes() for name in ("config.json", "tokenizer.json"))
+    hello = Hello(
+        model=options.model,
+        fingerprint=hashlib.sha256(identity).hexdigest(),
+        context_tokens=context,
+        sequences=options.max_sequences,
+        cache_tokens=tokens,
+        hardware=f"{device} in {str(dtype).removeprefix('torch.')}",
+        load_seconds=time.monotonic() - began,
+    )
+    log.info("Loaded the weights in %.1f seconds.", hello.load_seconds)
+    return engine, hello
