@@ -1,0 +1,90 @@
+"""The same buckets in Valkey or Redis, where replicas share them."""
+
+import asyncio
+import logging
+
+import redis.asyncio
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from admission.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+# Each bucket is a hash with `level` in tokens and `at` in the store's microseconds.
+KEY_PREFIX = "admission:quota:v1:"
+# A store that is slower than this is treated as down.
+TIMEOUT_SECONDS = 0.25
+PROBE_SECONDS = 1.0
+CONNECTIONS = 16
+
+# LocalBuckets.take as one atomic step, on the store's clock so that replicas' needn't agree.
+TAKE = """
+local per_minute, need, amount = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+local time = redis.call('TIME')
+local now = time[1] * 1e6 + time[2]
+local stored = redis.call('HMGET', KEYS[1], 'level', 'at')
+local elapsed = math.max(0, now - (tonumber(stored[2]) or now))
+local level = math.min(per_minute, (tonumber(stored[1]) or per_minute) + elapsed * per_minute / 6e7)
+local left = level
+if amount < 0 or level >= need then left = level - amount end
+redis.call('HSET', KEYS[1], 'level', left, 'at', now)
+-- A full bucket is the same as none.
+redis.call('EXPIRE', KEYS[1], math.ceil(math.min((per_minute - left) * 60 / per_minute, 1e9)) + 1)
+return string.format('%.17g', level)
+"""
+
+
+class StoreDown(Exception):
+    pass
+
+
+class SharedBuckets:
+    def __init__(self, url: str) -> None:
+        try:
+            # A retry after a lost reply would charge twice.
+            pool = redis.asyncio.BlockingConnectionPool.from_url(
+                url, max_connections=CONNECTIONS, retry=Retry(NoBackoff(), 0)
+            )
+        except ValueError as error:
+            raise SetupError(f"Bad --quota-store: {error}.") from error
+        self._client = redis.asyncio.Redis.from_pool(pool)
+        self._take = self._client.register_script(TAKE)
+        self._turns = asyncio.Semaphore(CONNECTIONS)
+        self.up = True
+
+    async def take(self, key: str, per_minute: float, need: float, amount: float) -> float:
+        # The clock starts at a call's turn, so that a burst here isn't blamed on the store.
+        async with self._turns:
+            if not self.up:
+                raise StoreDown
+            return await self._ask(KEY_PREFIX + key, per_minute, need, amount)
+
+    async def watch(self) -> None:
+        """Find out, with or without traffic, when the store goes and when it is back."""
+        try:
+            while True:
+                try:
+                    # A real write: a read-only replica answers PING too.
+                    async with self._turns:
+                        await self._ask(KEY_PREFIX + "probe", 1, 0, 0)
+                except StoreDown:
+                    pass
+                else:
+                    if not self.up:
+                        log.info("The quota store is back.")
+                    self.up = True
+                await asyncio.sleep(PROBE_SECONDS)
+        finally:
+            await self._client.aclose()
+
+    async def _ask(self, key: str, *arguments: float) -> float:
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                return float(await self._take(keys=[key], args=arguments))
+        except (redis.RedisError, OSError) as error:
+            if self.up:
+                cause = str(error) or "it is too slow"
+                log.warning("Lost the quota store (%s). Using this replica's own buckets.", cause)
+            self.up = False
+            raise StoreDown from error

@@ -1,0 +1,34 @@
+"""The `admission` command."""
+
+from typing import Any
+
+import click
+
+from admission.cli.bounds import bounds
+from admission.cli.check import check
+from admission.cli.generate import generate
+from admission.cli.serve import serve
+from admission.errors import SetupError
+
+
+class _Unusable(click.ClickException):
+    # 1 means that a request was refused.
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SetupError as error:
+            raise _Unusable(str(error)) from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[serve, generate, check, bounds],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="llm-admission")
+def main() -> None:
+    """Admission control for LLM generation: bound every input before it reaches the GPU."""

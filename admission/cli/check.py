@@ -1,0 +1,123 @@
+"""`admission check`."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import click
+from rich.console import Console
+from rich.progress import Progress
+
+from admission.bounds.findings import Findings
+from admission.bounds.review import Review, Submission, Target
+from admission.cli.offline import Offline, require_tenant
+from admission.cli.options import model_and_policy, sampler_option
+from admission.cli.report import Report
+from admission.cli.request_log import Entry, read_log
+from admission.cli.tables import print_table
+from admission.policy.policy import OTHER, Policy
+from admission.v1 import verdict_pb2 as pb
+
+LONG_FILE_BYTES = 1 << 20
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"), default="-")
+@model_and_policy
+@sampler_option("none", "Judge as a guard does, or as a service with a sampler.")
+@click.option(
+    "--against",
+    type=click.Path(path_type=Path),
+    metavar="OLD_POLICY",
+    help="Show what --policy refuses that this one admits.",
+)
+@click.option("--tenant", default=OTHER, show_default=True, help="For lines that name none.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def check(
+    file: BinaryIO,
+    policy: Path | None,
+    against: Path | None,
+    tenant: str,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Judge recorded OpenAI requests. Needs no server.
+
+    FILE, or standard input, holds one JSON body, or JSON Lines: bare bodies, {"path", "body"}
+    lines or OpenAI batch lines. Quotas and queues play no part, and observe is read as enforce.
+
+    Exits with 1 if anything is refused (with --against, newly refused), and 2 if it cannot run.
+    """
+    offline = Offline(**flags)
+    new, old = offline.load(policy), offline.load(against) if against else None
+    require_tenant(new[0], tenant)
+    report = Report(compares=bool(old))
+    for entry in _with_progress(file):
+        if not entry.submission:
+            report.totals["unchecked"] += 1
+            continue
+        name = entry.tenant or tenant
+        findings, without_model = _judge(entry.submission, name, *new)
+        refused_before = bool(old and _judge(entry.submission, name, *old)[0].violations)
+        report.add(entry.line, findings, refused_before)
+        report.totals["without_model"] += without_model
+        if malformed := findings.violations.get(pb.BOUND_REQUEST_FORMAT):
+            print(f"line {entry.line}: {malformed.message}", file=sys.stderr)
+
+    if as_json:
+        whole = {**report.summary(), "bounds": report.rows(), "examples": report.examples()}
+        click.echo(json.dumps(whole, indent=2))
+    else:
+        _print_report(report)
+    sys.exit(1 if report.totals["newly_refused"] else 0)
+
+
+def _judge(
+    submission: Submission, tenant: str, policy: Policy, target: Target
+) -> tuple[Findings, bool]:
+    """The findings, and whether they were reached without knowing the model."""
+    review = Review(policy.tenant(tenant).limits, target)
+    if screened := review.screen(submission):
+        review.measure(screened)
+    return review.findings, bool(screened and not screened.model)
+
+
+def _with_progress(file: BinaryIO) -> Iterator[Entry]:
+    size = os.fstat(file.fileno()).st_size if sys.stderr.isatty() else 0
+    if size < LONG_FILE_BYTES:
+        yield from read_log(file)
+        return
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("Checking", total=size)
+        for count, entry in enumerate(read_log(file)):
+            if count % 100 == 0:
+                progress.update(task, completed=file.tell())
+            yield entry
+
+
+def _print_report(report: Report) -> None:
+    if rows := report.rows():
+        print_table(rows)
+        click.echo()
+    for example in report.examples():
+        click.echo("First under {bound}, line {line}: {message}".format(**example))
+    totals = report.summary()
+    click.echo(
+        "Of {requests}: {admitted} admitted, {refused} refused, {unchecked} to other paths.".format(
+            **totals
+        )
+    )
+    if report.compares:
+        click.echo(
+            "The change newly refuses {newly_refused} and newly admits {newly_admitted}.".format(
+                **totals
+            )
+        )
+    if totals["without_model"]:
+        click.echo(
+            f"{totals['without_model']} named no known model, so their length and token ids went "
+            "unchecked. Give --model, or list the name under the policy's models."
+        )

@@ -1,0 +1,29 @@
+"""The limits and models that a server with the same flags would have, without the server."""
+
+from pathlib import Path
+
+from admission.bounds.review import Target
+from admission.errors import SetupError
+from admission.model import Catalog, Model, load_model
+from admission.policy.policy import Policy
+from admission.policy.source import PolicySource
+from admission.server.settings import DEFAULT_MODEL
+
+
+class Offline:
+    def __init__(
+        self, sampler: str, model: str | None, revision: str | None, context_tokens: int | None
+    ) -> None:
+        self._guard = sampler == "none"
+        name = model or (None if self._guard else DEFAULT_MODEL)
+        self._model: Model | None = load_model(name, revision, context_tokens) if name else None
+
+    def load(self, path: Path | None) -> tuple[Policy, Target]:
+        policy = PolicySource(path, self._guard).current
+        return policy, Target(Catalog(self._model, policy.models), self._guard)
+
+
+def require_tenant(policy: Policy, name: str) -> None:
+    """A server takes an unlisted name for `other`. On a command line it is more likely a typo."""
+    if name not in policy.tenants:
+        raise SetupError(f"The policy has no tenant {name}. It has: {', '.join(policy.tenants)}.")

@@ -1,0 +1,81 @@
+"""Reading recorded requests: one JSON body, or JSON Lines in any of three shapes."""
+
+import io
+import json
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, BinaryIO, NamedTuple
+
+from admission.bounds.review import Submission
+from admission.bounds.table import TRANSPORT_BYTES
+from admission.gateway.openai.decode import decode_body
+from admission.gateway.openai.paths import endpoint_of
+
+
+class Entry(NamedTuple):
+    line: int
+    # None for a request to a path that is not checked.
+    submission: Submission | None
+    tenant: str | None = None
+
+
+def read_log(file: BinaryIO) -> Iterator[Entry]:
+    """Holds one line at a time. A line that isn't JSON goes to the decoder, which says why."""
+    lines: Iterator[tuple[int, bytes]] = enumerate(file, start=1)
+    number, first = next(((n, line) for n, line in lines if not _blank(line)), (0, b""))
+    if not first:
+        return
+    head: Iterable[bytes] = [first]
+    if _parse(first) is None:
+        # Either one body that spans many lines, or a log whose first line is bad.
+        rest = file.read(TRANSPORT_BYTES) + file.readline()
+        if (whole := _parse(first + rest)) is not None or first.rstrip().endswith(b"{"):
+            yield _entry(number, first + rest, whole)
+            return
+        head = chain(head, io.BytesIO(rest))
+    for line_number, line in enumerate(chain(head, file), start=number):
+        if not _blank(line):
+            yield _entry(line_number, line.rstrip(b"\r\n"), _parse(line))
+
+
+def _blank(line: bytes) -> bool:
+    return not line.decode("utf-8-sig", "replace").strip()
+
+
+def _parse(text: bytes) -> Any:
+    try:
+        return json.loads(text.decode("utf-8-sig"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _entry(line: int, text: bytes, record: Any) -> Entry:
+    if not isinstance(record, dict):
+        return Entry(line, _submission(text, chat=False))
+    if "body" not in record or "prompt" in record or "messages" in record:
+        return Entry(line, _submission(text, chat=record.get("messages") is not None))
+
+    # {"path", "body"} or a batch file's {"url", "body"}. Access logs hold the body as a string.
+    body, path, tenant = (
+        record["body"],
+        record.get("path") or record.get("url"),
+        record.get("tenant"),
+    )
+    sent = (
+        body
+        if isinstance(body, str)
+        else json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+    )
+    # A lone surrogate goes back to being the escape that it was.
+    wire = sent.encode(errors="backslashreplace")
+    if isinstance(path, str):
+        endpoint = endpoint_of(path)
+        submission = _submission(wire, endpoint == "chat") if endpoint else None
+    else:
+        submission = _entry(line, wire, _parse(wire)).submission
+    return Entry(line, submission, tenant if isinstance(tenant, str) else None)
+
+
+def _submission(body: bytes, chat: bool) -> Submission:
+    return Submission(len(body), partial(decode_body, body, chat))

@@ -1,0 +1,98 @@
+"""`admission serve`."""
+
+import asyncio
+import logging
+import os
+import shlex
+import shutil
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from admission.cli.options import FILE, host_and_port, model_and_policy, sampler_option, setting
+from admission.server.settings import DEFAULT_LISTEN, DEFAULT_MODEL, Settings
+
+log = logging.getLogger(__name__)
+
+COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
+SECONDS: dict[str, Any] = {"type": click.FloatRange(min=0), "metavar": "SECONDS"}
+ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
+
+
+@click.command()
+@model_and_policy
+@sampler_option("embedded", "Start a sampler, guard another engine, or use a running sampler.")
+@setting("--listen", "The gRPC address.", default=DEFAULT_LISTEN, **ADDRESS)
+@setting(
+    "--metrics-listen",
+    "The HTTP address of metrics and probes.",
+    default="127.0.0.1:9464",
+    **ADDRESS,
+)
+@setting("--device", "Embedded sampler: cpu, cuda or cuda:N. CUDA if there is one.")
+@setting(
+    "--dtype",
+    "Embedded sampler: auto is float32 on a CPU, else the weights' own.",
+    type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
+)
+@setting("--max-sequences", "Embedded sampler: sequences that run at once. 128 if unset.", **COUNT)
+@setting(
+    "--cache-tokens", "Embedded sampler: the cache's size. Sized from memory if unset.", **COUNT
+)
+@setting("--quota-store", "A redis:// URL through which replicas share quotas.", metavar="URL")
+@setting("--drain-seconds", "How long streams may go on after SIGTERM.", default=30, **SECONDS)
+@setting(
+    "--sampler-timeout",
+    "Silence after which the sampler counts as hung.",
+    default=30,
+    type=click.FloatRange(min=2),
+    metavar="SECONDS",
+)
+@setting(
+    "--slow-reader-seconds", "How long a caller may leave output unread.", default=30, **SECONDS
+)
+@setting("--tls-cert", "The server's certificate chain, in PEM.", type=FILE)
+@setting("--tls-key", "Its private key.", type=FILE)
+@setting("--tls-client-ca", "Demand client certificates signed by this CA.", type=FILE)
+def serve(**flags: Any) -> None:
+    """Run the service, by default with a sampler on HuggingFaceTB/SmolLM2-135M-Instruct."""
+    # Imported here so that the other commands start quickly.
+    from admission.server.app import App
+
+    if flags["sampler"] != "none":
+        flags["model"] = flags["model"] or DEFAULT_MODEL
+    settings = Settings(**flags)
+    logging.getLogger("admission").addHandler(logging.StreamHandler())
+    logging.getLogger("admission").setLevel(logging.INFO)
+    with suppress(KeyboardInterrupt):
+        asyncio.new_event_loop().run_until_complete(
+            App(settings, partial(_announce, settings)).run()
+        )
+
+
+def _announce(settings: Settings, address: str, metrics_address: str) -> None:
+    target = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+    if settings.guard:
+        command = f"grpcurl -plaintext {target} admission.v1.AdmissionService/ListBounds"
+    else:
+        elsewhere = "" if target == DEFAULT_LISTEN else f" --address {target}"
+        command = f'{_own_command()} generate{elsewhere} "Name three rivers."'
+    if settings.tls_cert:
+        command = command.replace("-plaintext", "-cacert CA").replace(
+            " generate", " generate --tls-ca CA"
+        )
+    log.info(
+        "Ready on %s, metrics on http://%s/metrics. Try: %s", address, metrics_address, command
+    )
+
+
+def _own_command() -> str:
+    """How to run `admission` from the shell that started this one."""
+    script = Path(sys.executable).with_name("admission")
+    if shutil.which("admission") or not script.exists():
+        return "admission"
+    return shlex.quote(min(str(script), os.path.relpath(script), key=len))

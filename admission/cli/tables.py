@@ -1,0 +1,31 @@
+"""Rows for a terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from admission.bounds.findings import show
+
+
+def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
+    """Columns that no row fills are left out."""
+    columns = [key for key in rows[0] if any(row[key] is not None for row in rows)]
+    table = Table(box=None, pad_edge=False)
+    for key in columns:
+        numeric = any(isinstance(row[key], int | float) for row in rows)
+        heading, wraps = key.replace("_", " "), key == "description"
+        table.add_column(heading, justify="right" if numeric else "left", no_wrap=not wraps)
+    for row in rows:
+        table.add_row(*(_cell(row[key]) for key in columns))
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table)
+
+
+def _cell(value: str | float | None) -> str:
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else show(value)

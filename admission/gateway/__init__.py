@@ -1,0 +1,1 @@
+"""The ways in: the gRPC service, OpenAI bodies and Envoy's external processor."""

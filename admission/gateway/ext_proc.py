@@ -1,0 +1,132 @@
+"""Envoy's external processor: one stream for each HTTP request.
+
+The stream ends as soon as the request is judged. Envoy then carries on alone, so the
+engine's response never passes through here and a restart can't cut it.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import grpc
+
+from admission.bounds.findings import Findings
+from admission.bounds.request import Malformed, Request
+from admission.bounds.review import Submission
+from admission.gateway import status
+from admission.gateway.intake import UNKNOWN_SIZE, Intake
+from admission.gateway.openai.decode import decode_body
+from admission.gateway.openai.paths import Endpoint, endpoint_of
+from admission.gateway.service import Context
+from admission.internal.v1 import ext_proc_pb2 as envoy
+from admission.pipeline import Caller, Pipeline
+from admission.v1 import verdict_pb2 as pb
+
+SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+
+MISCONFIGURED = status.http_error(
+    500,
+    {"x-should-retry": "false"},
+    message="The gateway's ext_proc filter must send headers, with request_body_mode: BUFFERED.",
+    type="server_error",
+    param=None,
+    code="gateway_misconfigured",
+)
+
+
+class ExternalProcessor:
+    def __init__(self, pipeline: Pipeline, intake: Intake) -> None:
+        self._pipeline = pipeline
+        self._intake = intake
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        process: grpc.RpcMethodHandler[bytes, Any] = grpc.stream_stream_rpc_method_handler(
+            self.process, None, envoy.ProcessingResponse.SerializeToString
+        )
+        return grpc.method_handlers_generic_handler(SERVICE, {"Process": process})
+
+    async def process(self, _: object, context: Context) -> None:
+        if answer := await self._last_answer(context):
+            await context.write(answer)
+
+    async def _last_answer(self, context: Context) -> envoy.ProcessingResponse | None:
+        first = await self._read(context, size=0)
+        if first is None:
+            return None
+        if not first.HasField("request_headers"):
+            return _immediate(MISCONFIGURED)
+        headers = _headers(first.request_headers)
+        has_body = not first.request_headers.end_of_stream
+        endpoint = endpoint_of(headers.get(":path", ""))
+        go_on = envoy.ProcessingResponse(request_headers=envoy.PhaseResponse())
+        if not endpoint or not (has_body or headers.get(":method") == "POST"):
+            self._pipeline.metrics.unchecked.inc()
+            return go_on
+        # Envoy's default sends no body at all, and everything would pass unchecked.
+        body_mode = first.protocol_config.request_body_mode
+        if first.HasField("protocol_config") and body_mode != envoy.BODY_MODE_BUFFERED:
+            return _immediate(MISCONFIGURED)
+
+        caller = Caller("ExtProc", headers.get("x-tenant", ""), headers.get("x-request-id", ""))
+        length = headers.get("content-length", "")
+        declared = int(length) if length.isdecimal() else None
+        _, limits = self._pipeline.limits(caller.tenant, "")
+        # Judged on the headers: an empty body has no phase, and an oversized one needs no upload.
+        if not has_body or (declared or 0) > limits.enforced[pb.BOUND_REQUEST_BYTES]:
+            submission = Submission(declared or 0, partial(_decode, b"", endpoint, headers))
+            verdict = await self._pipeline.check(caller, submission)
+            return _immediate(status.as_http(verdict)) if isinstance(verdict, pb.Refusal) else go_on
+
+        await context.write(go_on)
+        second = await self._read(context, UNKNOWN_SIZE if declared is None else declared)
+        if second is None:
+            return None
+        body = second.request_body.body
+        submission = Submission(len(body), partial(_decode, body, endpoint, headers))
+        verdict = await self._pipeline.check(caller, submission)
+        if isinstance(verdict, pb.Refusal):
+            return _immediate(status.as_http(verdict))
+        answer = envoy.ProcessingResponse(request_body=envoy.PhaseResponse())
+        if isinstance(verdict.adjusted, bytes):
+            change = answer.request_body.response
+            change.body_mutation.body = verdict.adjusted
+            # Envoy answers 500 if the old length stays.
+            change.header_mutation.CopyFrom(_set({"content-length": str(len(verdict.adjusted))}))
+        return answer
+
+    async def _read(self, context: Context, size: int) -> envoy.ProcessingRequest | None:
+        wire = await self._intake.read(context, size)
+        return None if wire is None else envoy.ProcessingRequest.FromString(wire)
+
+
+def _decode(
+    body: bytes, endpoint: Endpoint, headers: Mapping[str, str], findings: Findings
+) -> Request | None:
+    if headers.get("content-encoding", "").lower() not in ("", "identity"):
+        raise Malformed("", "is compressed, and can't be checked. Send it without Content-Encoding")
+    request = decode_body(body, endpoint == "chat", findings)
+    if request:
+        request.charge_quota = True
+    return request
+
+
+def _headers(message: envoy.HttpHeaders) -> dict[str, str]:
+    # A gateway that appends to a client's header comes last, and wins.
+    return {each.key: each.raw_value.decode(errors="replace") for each in message.headers.headers}
+
+
+def _set(headers: Mapping[str, str]) -> envoy.HeaderMutation:
+    mutation = envoy.HeaderMutation()
+    for key, value in headers.items():
+        mutation.set_headers.add(header=envoy.HeaderValue(key=key, raw_value=value.encode()))
+    return mutation
+
+
+def _immediate(error: status.HttpError) -> envoy.ProcessingResponse:
+    response = envoy.ImmediateResponse(
+        status=envoy.HttpStatus(code=error.status),
+        headers=_set(error.headers),
+        body=error.body,
+        details="admission_refused",
+    )
+    return envoy.ProcessingResponse(immediate_response=response)

@@ -1,0 +1,113 @@
+"""The bytes of a CheckRequest or GenerateRequest, as a Request.
+
+The handlers take bytes and parse them here. Left to gRPC, a message that doesn't parse
+would end as UNKNOWN, untyped and uncounted.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from admission.bounds.findings import Findings
+from admission.bounds.request import (
+    Chat,
+    Lazy,
+    Malformed,
+    Message,
+    Params,
+    Prompt,
+    Request,
+    Text,
+    Tokens,
+)
+from admission.bounds.review import Submission
+from admission.gateway.openai.decode import decode_body
+from admission.v1 import generation_pb2
+from admission.v1.admission_pb2 import CheckRequest, GenerateRequest
+from admission.v1.generation_pb2 import GenerationRequest
+
+
+def submission(kind: type[CheckRequest | GenerateRequest], wire: bytes) -> Submission:
+    return Submission(len(wire), partial(_decode, kind, wire))
+
+
+def _decode(
+    kind: type[CheckRequest | GenerateRequest], wire: bytes, findings: Findings
+) -> Request | None:
+    try:
+        envelope = kind.FromString(wire)
+    except DecodeError as error:
+        raise Malformed("", f"is not a {kind.__name__}, or has text that is not UTF-8") from error
+    request: Request | None
+    if envelope.HasField("request"):
+        request = _read_request(envelope.request)
+    elif endpoint := envelope.openai.WhichOneof("body"):
+        request = decode_body(getattr(envelope.openai, endpoint), endpoint == "chat", findings)
+    else:
+        raise Malformed("", "is empty. Set request or openai")
+    if request and isinstance(envelope, CheckRequest):
+        request.charge_quota = envelope.charge_quota
+    return request
+
+
+def _read_request(sent: GenerationRequest) -> Request:
+    if not sent.prompts:
+        raise Malformed("prompts", "is empty, but at least 1 prompt is needed")
+    values = {field.name: value for field, value in sent.params.ListFields()}
+    if biases := values.get("logit_bias"):
+        values["logit_bias"] = Lazy(biases, biases.items)
+    if sequences := values.get("bad_token_sequences"):
+        values["bad_token_sequences"] = Lazy(sequences, lambda: (each.ids for each in sequences))
+    return Request(
+        model=sent.model,
+        prompts=Lazy(sent.prompts, partial(_read_prompts, sent)),
+        params=Params(**values),
+        spell=_spell,
+        rewrite=partial(_rewrite, sent),
+    )
+
+
+def _read_prompts(sent: GenerationRequest) -> Iterator[Prompt]:
+    for position, prompt in enumerate(sent.prompts):
+        field = f"prompts[{position}]"
+        match prompt.WhichOneof("kind"):
+            case "text":
+                yield Text(f"{field}.text", prompt.text)
+            case "tokens":
+                yield Tokens(f"{field}.tokens", prompt.tokens.ids)
+            case "chat":
+                yield _read_chat(f"{field}.chat.messages", prompt.chat)
+            case _:
+                raise Malformed(field, "is empty. Set text, tokens or chat")
+
+
+def _read_chat(field: str, chat: generation_pb2.Chat) -> Chat:
+    if not chat.messages:
+        raise Malformed(field, "is empty, but at least 1 message is needed")
+
+    def read() -> Iterator[Message]:
+        for position, message in enumerate(chat.messages):
+            if not message.role:
+                raise Malformed(f"{field}[{position}].role", "is empty")
+            yield Message(message.role, message.content)
+
+    return Chat(field, Lazy(chat.messages, read))
+
+
+def _spell(name: str) -> str:
+    return name if name == "prompts" else f"params.{name}"
+
+
+def _rewrite(sent: GenerationRequest, changes: Mapping[str, Any]) -> GenerationRequest:
+    values = dict(changes)
+    if "bad_token_sequences" in values:
+        values["bad_token_sequences"] = [{"ids": ids} for ids in values["bad_token_sequences"]]
+    rewritten = GenerationRequest()
+    rewritten.CopyFrom(sent)
+    for field, _ in sent.params.ListFields():
+        if field.name in values:
+            rewritten.params.ClearField(field.name)  # type: ignore[arg-type]
+    rewritten.params.MergeFrom(generation_pb2.SamplingParams(**values))
+    return rewritten

@@ -1,0 +1,1 @@
+"""OpenAI-style completions and chat bodies, with vLLM's extra fields."""

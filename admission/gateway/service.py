@@ -1,0 +1,126 @@
+"""The public gRPC service: Check, Generate and ListBounds."""
+
+import asyncio
+import time
+from typing import Any, TypeAlias
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from admission.bounds.table import TABLE
+from admission.gateway import native, responses, status
+from admission.gateway.intake import Intake
+from admission.pipeline import Caller, Pipeline, Started
+from admission.v1 import admission_pb2 as api
+from admission.v1 import verdict_pb2 as pb
+from admission.worker.generation import Ending
+
+SERVICE = api.DESCRIPTOR.services_by_name["AdmissionService"].full_name
+
+Context: TypeAlias = "grpc.aio.ServicerContext[bytes, Any]"
+
+
+class AdmissionService:
+    def __init__(self, pipeline: Pipeline, intake: Intake, slow_reader_seconds: float) -> None:
+        self._pipeline = pipeline
+        self._intake = intake
+        self._slow_reader_seconds = slow_reader_seconds
+        self.open_streams = 0
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        methods: dict[str, grpc.RpcMethodHandler[bytes, Any]] = {
+            "Check": unary(self.check, None, api.CheckResponse.SerializeToString),
+            "Generate": stream(self.generate, None, api.GenerateResponse.SerializeToString),
+            "ListBounds": unary(self.list_bounds, None, api.ListBoundsResponse.SerializeToString),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    async def check(self, _: object, context: Context) -> api.CheckResponse:
+        submission = native.submission(api.CheckRequest, await self._read(context))
+        verdict = await self._pipeline.check(_caller("Check", context), submission)
+        if isinstance(verdict, pb.Refusal):
+            return api.CheckResponse(refusal=verdict)
+        if isinstance(verdict.adjusted, bytes):
+            return api.CheckResponse(
+                admission=verdict.admission, adjusted_openai_body=verdict.adjusted
+            )
+        return api.CheckResponse(admission=verdict.admission, adjusted_request=verdict.adjusted)
+
+    async def generate(self, _: object, context: Context) -> None:
+        remaining = context.time_remaining()
+        deadline = None if remaining is None else time.monotonic() + remaining
+        # Nothing here keeps the request's bytes while its output streams.
+        verdict = await self._pipeline.generate(
+            _caller("Generate", context, deadline),
+            native.submission(api.GenerateRequest, await self._read(context)),
+        )
+        if isinstance(verdict, pb.Refusal):
+            await context.abort(*status.as_grpc(verdict))
+        self.open_streams += 1
+        try:
+            ending = await self._stream(verdict, context)
+        except TimeoutError:
+            ending = None
+        finally:
+            self.open_streams -= 1
+            verdict.generation.close()
+
+        if ending is None:
+            self._pipeline.metrics.slow_readers.inc()
+            await context.abort(grpc.StatusCode.CANCELLED, "The stream was not read in time.")
+        if ending is Ending.SAMPLER_LOST:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "The sampler stopped in mid-stream.")
+        if ending is Ending.FAILED:
+            await context.abort(grpc.StatusCode.INTERNAL, "The sampler failed on this request.")
+
+    async def list_bounds(self, _: object, context: Context) -> api.ListBoundsResponse:
+        try:
+            name = api.ListBoundsRequest.FromString(await self._read(context)).model
+        except DecodeError:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "This is no ListBoundsRequest.")
+        model, limits = self._pipeline.limits(_caller("ListBounds", context).tenant, name)
+        if not model and self._pipeline.sampler:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "model is not served here.")
+        bounds = [
+            api.BoundInfo(
+                bound=rule.bound,
+                limit=limits.enforced.get(rule.bound),
+                audit_limit=limits.audited.get(rule.bound),
+                unit=rule.unit,
+                description=rule.description,
+            )
+            for rule in TABLE
+        ]
+        return api.ListBoundsResponse(model=(name or model.name) if model else "", bounds=bounds)
+
+    async def _read(self, context: Context) -> bytes:
+        wire = await self._intake.read(context)
+        if wire is None:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The call has no message.")
+        return wire
+
+    async def _stream(self, started: Started, context: Context) -> Ending:
+        await self._send([api.GenerateResponse(admission=started.admission)], context)
+        completion_tokens, ending = 0, None
+        while not ending:
+            deltas, ending = await started.generation.take()
+            completion_tokens += sum(len(delta.token_ids) for delta in deltas)
+            batch = responses.pack(deltas)
+            if ending is Ending.FINISHED:
+                batch[-1].usage.prompt_tokens = started.admission.cost.prompt_tokens
+                batch[-1].usage.completion_tokens = completion_tokens
+            if deltas or ending is Ending.FINISHED:
+                await self._send(batch, context)
+        return ending
+
+    async def _send(self, batch: list[api.GenerateResponse], context: Context) -> None:
+        # The whole backlog shares one timeout, so a reader that trickles can't let it grow.
+        async with asyncio.timeout(self._slow_reader_seconds):
+            for response in batch:
+                await context.write(response)
+
+
+def _caller(rpc: str, context: Context, deadline: float | None = None) -> Caller:
+    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+    return Caller(rpc, metadata.get("x-tenant", ""), metadata.get("x-request-id", ""), deadline)

@@ -1,0 +1,113 @@
+"""A Refusal as a gRPC status, and as an OpenAI-shaped HTTP error."""
+
+import json
+import math
+from typing import NamedTuple
+
+import grpc
+from google.protobuf.message import Message
+from google.rpc import error_details_pb2 as details
+from google.rpc import status_pb2
+
+from admission.bounds.table import NAMES
+from admission.v1 import verdict_pb2 as pb
+
+ERROR_DOMAIN = "admission.v1"
+# Clients fail at random, with RESOURCE_EXHAUSTED, on trailers over 8 KB.
+MAX_VIOLATIONS = 8
+MAX_DETAIL_BYTES = 3500
+
+
+class Mapped(NamedTuple):
+    grpc_code: grpc.StatusCode
+    http_status: int
+    openai_type: str
+
+
+INVALID = Mapped(grpc.StatusCode.INVALID_ARGUMENT, 400, "invalid_request_error")
+EXHAUSTED = Mapped(grpc.StatusCode.RESOURCE_EXHAUSTED, 429, "rate_limit_error")
+RETRYABLE = {
+    pb.REASON_QUOTA_EXHAUSTED: EXHAUSTED,
+    pb.REASON_OVERLOADED: EXHAUSTED,
+    pb.REASON_UNAVAILABLE: Mapped(grpc.StatusCode.UNAVAILABLE, 503, "server_error"),
+}
+
+
+class GrpcError(NamedTuple):
+    code: grpc.StatusCode
+    message: str
+    trailers: tuple[tuple[str, str | bytes], ...]
+
+
+class HttpError(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+def as_grpc(refusal: pb.Refusal) -> GrpcError:
+    first = refusal.violations[0]
+    code = RETRYABLE.get(first.reason, INVALID).grpc_code
+    status = status_pb2.Status(code=code.value[0], message=first.message)
+    for detail in _details(refusal):
+        if status.ByteSize() + detail.ByteSize() < MAX_DETAIL_BYTES:
+            status.details.add().Pack(detail)
+    trailers: list[tuple[str, str | bytes]] = [
+        ("grpc-status-details-bin", status.SerializeToString())
+    ]
+    # gRPC's own retries read this header, and not RetryInfo.
+    if refusal.HasField("retry_after"):
+        trailers.append(("grpc-retry-pushback-ms", str(refusal.retry_after.ToMilliseconds())))
+    return GrpcError(code, first.message, tuple(trailers))
+
+
+def _details(refusal: pb.Refusal) -> list[Message]:
+    shown = pb.Refusal(violations=refusal.violations[:MAX_VIOLATIONS])
+    first = shown.violations[0]
+    info = details.ErrorInfo(
+        reason=pb.Reason.Name(first.reason).removeprefix("REASON_"),
+        domain=ERROR_DOMAIN,
+        metadata={"bound": NAMES[first.bound]},
+    )
+    found: list[Message] = [shown, info]
+    if first.reason not in RETRYABLE:
+        bad_request = details.BadRequest()
+        for each in shown.violations:
+            reason = NAMES[each.bound].upper()
+            bad_request.field_violations.add(
+                field=each.field, description=each.message, reason=reason
+            )
+        found.append(bad_request)
+    if first.reason == pb.REASON_QUOTA_EXHAUSTED:
+        spent = details.QuotaFailure.Violation(
+            subject=NAMES[first.bound], description=first.message
+        )
+        found.append(details.QuotaFailure(violations=[spent]))
+    if refusal.HasField("retry_after"):
+        shown.retry_after.CopyFrom(refusal.retry_after)
+        found.append(details.RetryInfo(retry_delay=refusal.retry_after))
+    return found
+
+
+def as_http(refusal: pb.Refusal) -> HttpError:
+    first = refusal.violations[0]
+    mapped = RETRYABLE.get(first.reason, INVALID)
+    overflow = first.bound == pb.BOUND_PROMPT_TOKENS and first.reason == pb.REASON_LIMIT_EXCEEDED
+    headers = {"x-should-retry": "false"}
+    if refusal.HasField("retry_after"):
+        wait = refusal.retry_after.ToMilliseconds()
+        headers = {"retry-after-ms": str(wait), "retry-after": str(math.ceil(wait / 1000))}
+    return http_error(
+        413 if first.bound == pb.BOUND_REQUEST_BYTES else mapped.http_status,
+        headers,
+        message=" ".join(each.message for each in refusal.violations[:MAX_VIOLATIONS]),
+        type=mapped.openai_type,
+        param=first.field or None,
+        # The code that agents look for before they shorten their history.
+        code="context_length_exceeded" if overflow else NAMES[first.bound],
+    )
+
+
+def http_error(status: int, headers: dict[str, str], **error: str | None) -> HttpError:
+    body = json.dumps({"error": error}).encode()
+    return HttpError(status, {"content-type": "application/json", **headers}, body)

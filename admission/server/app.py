@@ -1,0 +1,213 @@
+"""Putting the service together, running it, and taking it down in order."""
+
+import asyncio
+import gc
+import logging
+import signal
+import sys
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from admission.capacity.buckets import LocalBuckets
+from admission.capacity.fair_queue import FairQueue
+from admission.capacity.quota import Quotas
+from admission.capacity.shared_buckets import SharedBuckets
+from admission.capacity.waiting import WaitingRoom
+from admission.gateway.ext_proc import ExternalProcessor
+from admission.gateway.intake import Intake
+from admission.gateway.service import SERVICE, AdmissionService
+from admission.model import load_model
+from admission.pipeline import Pipeline
+from admission.policy.source import PolicySource
+from admission.server import port
+from admission.server.settings import Settings
+from admission.telemetry.http import StatusServer
+from admission.telemetry.metrics import Metrics
+from admission.telemetry.state import StateCollector
+from admission.worker.client import SamplerClient
+from admission.worker.supervisor import follow_external, supervise_embedded
+
+log = logging.getLogger(__name__)
+
+# The event loop counts as stuck when it has not run for this long.
+STUCK_SECONDS = 10.0
+# Time for the last responses to leave once nothing is running.
+FLUSH_SECONDS = 1.0
+# How soon a thread that judges a large request must give the event loop its turn.
+SWITCH_SECONDS = 0.0002
+
+
+class App:
+    def __init__(self, settings: Settings, announce: Callable[[str, str], None]) -> None:
+        """`announce` gets the gRPC and metrics addresses when the service is first ready."""
+        self._settings = settings
+        self._announce = announce
+        self._metrics = Metrics()
+        self._pipeline: Pipeline | None = None
+        self._heartbeat = time.monotonic()
+        self._changed = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def started(self) -> bool:
+        """The policy and tokenizer are loaded. The sampler may still be loading."""
+        return self._pipeline is not None
+
+    def alive(self) -> bool:
+        return not self.started() or time.monotonic() - self._heartbeat < STUCK_SECONDS
+
+    def ready(self) -> bool:
+        pipeline = self._pipeline
+        return bool(
+            pipeline and not pipeline.draining and (not pipeline.sampler or pipeline.sampler.up)
+        )
+
+    async def run(self) -> None:
+        settings = self._settings
+        async with AsyncExitStack() as cleanup:
+            # Ports first: a busy one should fail before a download, not after it.
+            server = grpc.aio.server(options=port.OPTIONS)
+            address = port.bind(server, settings)
+            probes = {"/startupz": self.started, "/livez": self.alive, "/readyz": self.ready}
+            status = StatusServer(settings.metrics_listen, self._metrics.registry, probes)
+            cleanup.callback(status.close)
+
+            store = SharedBuckets(settings.quota_store) if settings.quota_store else None
+            pipeline = self._build_pipeline(store)
+            service, health_service = await self._add_services(server, pipeline)
+            _tune_interpreter()
+
+            # Undone in reverse: calls end, their quota goes back, and the sampler stops last.
+            cleanup.push_async_callback(self._stop_tasks)
+            cleanup.push_async_callback(pipeline.quotas.flush)
+            await server.start()
+            cleanup.push_async_callback(server.stop, FLUSH_SECONDS)
+            self._heartbeat, self._pipeline = time.monotonic(), pipeline
+
+            stop = _Signals()
+            self._start_tasks(pipeline, store)
+            self._spawn(
+                self._report_health(health_service, lambda: self._announce(address, status.address))
+            )
+            await self._until(stop.asked)
+
+            log.info("Stopping.")
+            pipeline.drain()
+            self._changed.set()
+            deadline = time.monotonic() + settings.drain_seconds
+            while service.open_streams and time.monotonic() < deadline and not stop.at_once:
+                await asyncio.sleep(0.05)
+
+    def _build_pipeline(self, store: SharedBuckets | None) -> Pipeline:
+        """Blocks the loop, on which nothing runs yet, so that Ctrl-C interrupts a download."""
+        settings = self._settings
+        policies = PolicySource(settings.policy, settings.guard)
+        model = None
+        if settings.model:
+            log.info("Loading %s.", settings.model)
+            model = load_model(settings.model, settings.revision, settings.context_tokens)
+        waiting = WaitingRoom(FairQueue())
+        sampler = None
+        if model and not settings.guard:
+            sampler = SamplerClient(model, waiting.queue, settings.sampler_timeout)
+            sampler.on_change = self._changed.set
+        self._metrics.start_series(policies.current.tenants)
+        self._metrics.registry.register(StateCollector(policies, model, waiting, sampler, store))
+        quotas = Quotas(LocalBuckets(), store)
+        return Pipeline(policies, model, sampler, quotas, waiting, self._metrics)
+
+    async def _add_services(
+        self, server: grpc.aio.Server, pipeline: Pipeline
+    ) -> tuple[AdmissionService, health.aio.HealthServicer]:
+        intake = Intake()
+        service = AdmissionService(pipeline, intake, self._settings.slow_reader_seconds)
+        server.add_generic_rpc_handlers([service.handler()])
+        if self._settings.guard:
+            server.add_generic_rpc_handlers([ExternalProcessor(pipeline, intake).handler()])
+        health_service = health.aio.HealthServicer()
+        await _set_health(health_service, serving=False)
+        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+        names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
+        return service, health_service
+
+    def _start_tasks(self, pipeline: Pipeline, store: SharedBuckets | None) -> None:
+        policies, settings = pipeline.policies, self._settings
+        self._spawn(self._beat())
+        if settings.policy:
+            self._spawn(
+                policies.watch(lambda: self._metrics.start_series(policies.current.tenants))
+            )
+        if store:
+            self._spawn(store.watch())
+        if pipeline.sampler and settings.sampler == "embedded":
+            self._spawn(supervise_embedded(pipeline.sampler, settings.sampler_arguments()))
+        elif pipeline.sampler:
+            self._spawn(
+                follow_external(pipeline.sampler, Path(settings.sampler.removeprefix("unix:")))
+            )
+
+    def _spawn(self, endless: Coroutine[None, None, None]) -> None:
+        self._tasks.append(asyncio.create_task(endless))
+
+    async def _until(self, event: asyncio.Event) -> None:
+        """Wait for the event. A background task ends only by failing, and that ends the service."""
+        waiter = asyncio.create_task(event.wait())
+        done, _ = await asyncio.wait([waiter, *self._tasks], return_when=asyncio.FIRST_COMPLETED)
+        waiter.cancel()
+        for task in done:
+            task.result()
+
+    async def _stop_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _beat(self) -> None:
+        while True:
+            self._heartbeat = time.monotonic()
+            await asyncio.sleep(1)
+
+    async def _report_health(
+        self, service: health.aio.HealthServicer, announce: Callable[[], None]
+    ) -> None:
+        announced = False
+        while True:
+            self._changed.clear()
+            await _set_health(service, self.ready())
+            if self.ready() and not announced:
+                announced = True
+                announce()
+            await self._changed.wait()
+
+
+class _Signals:
+    """SIGTERM asks for a drain. Ctrl-C, or a second signal, doesn't wait for it."""
+
+    def __init__(self) -> None:
+        self.asked = asyncio.Event()
+        self.at_once = False
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._receive, number)
+
+    def _receive(self, number: int) -> None:
+        self.at_once = number == signal.SIGINT or self.asked.is_set()
+        self.asked.set()
+
+
+async def _set_health(service: health.aio.HealthServicer, serving: bool) -> None:
+    statuses = health_pb2.HealthCheckResponse
+    for name in ("", SERVICE):
+        await service.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+
+def _tune_interpreter() -> None:
+    sys.setswitchinterval(SWITCH_SECONDS)
+    # What is loaded by now lives for good. Scanning it again would only add pauses.
+    gc.collect()
+    gc.freeze()

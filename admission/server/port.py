@@ -1,0 +1,66 @@
+"""The gRPC server's options, credentials and address."""
+
+import os
+import socket
+import ssl
+
+import grpc
+
+from admission.bounds.table import TRANSPORT_BYTES
+from admission.errors import SetupError
+from admission.gateway.intake import FLOW_CONTROL_OPTIONS
+from admission.server.settings import Settings
+
+OPTIONS = [
+    ("grpc.max_receive_message_length", TRANSPORT_BYTES),
+    # On by default, which lets a second server share a busy port in silence.
+    ("grpc.so_reuseport", 0),
+    # Clients of a headless Service look for new replicas only when a connection ends.
+    # Streams that are running by then go on to their end.
+    ("grpc.max_connection_age_ms", 120_000),
+    # Finds callers that vanished without closing, and so frees their room.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    *FLOW_CONTROL_OPTIONS,
+]
+
+
+def bind(server: grpc.aio.Server, settings: Settings) -> str:
+    """Take the port, and return the address with its real port number."""
+    address, credentials = settings.listen, _credentials(settings)
+    host, _, port = address.rpartition(":")
+    try:
+        # gRPC would log its own paragraph, and raise without the cause.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host.strip("[]"), int(port)), family=family).close()
+        if credentials:
+            return f"{host}:{server.add_secure_port(address, credentials)}"
+        return f"{host}:{server.add_insecure_port(address)}"
+    except (OSError, RuntimeError) as error:
+        number = getattr(error, "errno", 0) or 0
+        cause = os.strerror(number) if number > 0 else "no such address here"
+        raise SetupError(f"Cannot listen on {address}: {cause}. Change --listen.") from error
+
+
+def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    if not (cert or key or client_ca):
+        return None
+    if not (cert and key):
+        raise SetupError("TLS needs both --tls-cert and --tls-key.")
+    try:
+        # gRPC would report a bad file as a port that it can't bind.
+        trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        trial.load_cert_chain(cert, key, password="")
+        if client_ca:
+            trial.load_verify_locations(client_ca)
+    except OSError as error:
+        raise SetupError(
+            f"The TLS files are not PEM, or key and certificate differ: {error}"
+        ) from error
+    return grpc.ssl_server_credentials(
+        [(key.read_bytes(), cert.read_bytes())],
+        root_certificates=client_ca.read_bytes() if client_ca else None,
+        require_client_auth=bool(client_ca),
+    )

@@ -1,0 +1,46 @@
+"""What `admission serve` was told. The flags' help says what each means."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_LISTEN = "127.0.0.1:50051"
+SAMPLER_FLAGS = (
+    "model",
+    "revision",
+    "context_tokens",
+    "device",
+    "dtype",
+    "max_sequences",
+    "cache_tokens",
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None
+    revision: str | None
+    context_tokens: int | None
+    policy: Path | None
+    listen: str
+    metrics_listen: str
+    sampler: str
+    device: str | None
+    dtype: str | None
+    max_sequences: int | None
+    cache_tokens: int | None
+    quota_store: str | None
+    drain_seconds: float
+    sampler_timeout: float
+    slow_reader_seconds: float
+    tls_cert: Path | None
+    tls_key: Path | None
+    tls_client_ca: Path | None
+
+    @property
+    def guard(self) -> bool:
+        return self.sampler == "none"
+
+    def sampler_arguments(self) -> list[str]:
+        values = {name: getattr(self, name) for name in SAMPLER_FLAGS}
+        return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value]

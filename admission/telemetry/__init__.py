@@ -1,0 +1,1 @@
+"""What operators see: metrics, the refusal log and the HTTP probes."""

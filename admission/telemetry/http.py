@@ -1,0 +1,60 @@
+"""The plain HTTP port: /metrics, and probes that work whatever TLS the gRPC port demands."""
+
+import socket
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+from prometheus_client import CollectorRegistry, make_wsgi_app
+from prometheus_client.exposition import ThreadingWSGIServer
+
+from admission.errors import SetupError
+
+
+class StatusServer:
+    """Runs on threads, so it answers even while the event loop is busy."""
+
+    def __init__(
+        self, address: str, registry: CollectorRegistry, probes: Mapping[str, Callable[[], bool]]
+    ) -> None:
+        self._metrics = make_wsgi_app(registry)
+        self._probes = probes
+        host, _, port = address.rpartition(":")
+
+        class Server(ThreadingWSGIServer):
+            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            request_queue_size = 128
+
+        try:
+            self._server = Server((host.strip("[]"), int(port)), _QuietHandler)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot serve metrics on {address}: {error.strerror}. Change --metrics-listen."
+            ) from error
+        self._server.set_app(self._answer)
+        self.address = f"{host}:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def _answer(self, environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
+        path = environ["PATH_INFO"]
+        if path in ("/", "/metrics"):
+            page: Iterable[bytes] = self._metrics(environ, respond)
+            return page
+        status = "404 Not Found"
+        if path in self._probes:
+            status = "200 OK" if self._probes[path]() else "503 Service Unavailable"
+        respond(status, [("Content-Type", "text/plain")])
+        return [f"{status}\n".encode()]
+
+
+class _QuietHandler(WSGIRequestHandler):
+    timeout = 10
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass

@@ -1,0 +1,85 @@
+"""The counters and histograms that calls move. No label value comes from a caller."""
+
+from collections.abc import Iterable
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+
+from admission.bounds.findings import Findings
+from admission.bounds.table import NAMES, TABLE
+
+RPCS = ("Check", "Generate", "ExtProc")
+VERDICTS = ("admitted", "refused")
+RATIOS = (0.1, 0.25, 0.5, 0.75, 0.9, 1.0, 2.0)
+DECISION_SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0)
+QUEUE_SECONDS = (0.001, 0.01, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        prometheus_client.disable_created_metrics()
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"admission_{name}_total", meaning, labels, registry=registry)
+
+        def histogram(
+            name: str, meaning: str, buckets: tuple[float, ...], *labels: str
+        ) -> Histogram:
+            return Histogram(
+                f"admission_{name}", meaning, labels, registry=registry, buckets=buckets
+            )
+
+        self.requests = counter("requests", "Verdicts.", "rpc", "verdict", "tenant")
+        self.refusals = counter("refusals", "One for each bound in a refusal.", "bound", "tenant")
+        self.audited = counter(
+            "audited",
+            "Limits that admitted requests broke, audited or observed.",
+            "bound",
+            "tenant",
+        )
+        self.abandoned = counter("abandoned", "Callers who left before a verdict.", "tenant")
+        self.served = counter("served_tokens", "Prompt and output tokens computed.", "tenant")
+        self.unchecked = counter("unchecked_requests", "Requests from Envoy to other paths.")
+        self.slow_readers = counter("slow_readers", "Streams cancelled for not being read.")
+        self.decision_seconds = histogram(
+            "decision_seconds", "Time to judge a request, without the queue.", DECISION_SECONDS
+        )
+        self.queue_seconds = histogram(
+            "queue_seconds", "Time spent waiting for room.", QUEUE_SECONDS
+        )
+        usage = histogram("bound_usage_ratio", "A request's value over its limit.", RATIOS, "bound")
+        self._usage = {rule.bound: usage.labels(rule.name) for rule in TABLE if rule.unit}
+        self._verdicts: dict[tuple[str, ...], Counter] = {}
+
+    def start_series(self, tenants: Iterable[str]) -> None:
+        """A series that first appears at 1 hides that first event from rate()."""
+        for tenant in tenants:
+            self.abandoned.labels(tenant)
+            self.served.labels(tenant)
+            for name in NAMES.values():
+                self.refusals.labels(name, tenant)
+                self.audited.labels(name, tenant)
+            for rpc in RPCS:
+                for verdict in VERDICTS:
+                    self._verdict_series(rpc, verdict, tenant)
+
+    def count(self, rpc: str, tenant: str, findings: Findings) -> None:
+        self._verdict_series(rpc, "refused" if findings.violations else "admitted", tenant).inc()
+        for bound in findings.violations:
+            self.refusals.labels(NAMES[bound], tenant).inc()
+        if not findings.violations:
+            for bound in findings.audited:
+                self.audited.labels(NAMES[bound], tenant).inc()
+        limits = findings.limits.enforced
+        for bound, observed in findings.observed.items():
+            if limit := limits.get(bound):
+                # Capped so that one absurd value can't ruin the histogram's sum.
+                self._usage[bound].observe(min(observed / limit, 100))
+
+    def _verdict_series(self, *labels: str) -> Counter:
+        # labels() takes a lock and validates on every call.
+        if labels not in self._verdicts:
+            self._verdicts[labels] = self.requests.labels(*labels)
+        return self._verdicts[labels]

@@ -1,0 +1,1 @@
+"""Admission's side of the sampler: its client, and keeping it running."""

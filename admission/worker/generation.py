@@ -1,0 +1,61 @@
+"""One job's output on its way from the sampler to a caller."""
+
+import asyncio
+from collections.abc import Callable
+from enum import Enum, auto
+
+from admission.internal.v1.sampler_pb2 import Progress
+from admission.v1.generation_pb2 import ChoiceDelta
+
+
+class Ending(Enum):
+    FINISHED = auto()
+    # The sampler met a fault in this job alone.
+    FAILED = auto()
+    SAMPLER_LOST = auto()
+
+
+class Generation:
+    """Buffers deltas, so that the sampler's stream never waits for one caller."""
+
+    def __init__(
+        self,
+        cancel: Callable[[], None],
+        on_tokens: Callable[[int], None],
+        on_gone: Callable[[int], None],
+    ) -> None:
+        self.ending: Ending | None = None
+        self._cancel = cancel
+        self._on_tokens = on_tokens
+        self._on_gone = on_gone
+        self._generated_tokens = 0
+        self._deltas: list[ChoiceDelta] = []
+        self._news = asyncio.Event()
+
+    async def take(self) -> tuple[list[ChoiceDelta], Ending | None]:
+        """All deltas since the last call, and the ending if no more will come."""
+        await self._news.wait()
+        self._news.clear()
+        deltas, self._deltas = self._deltas, []
+        return deltas, self.ending
+
+    def close(self) -> None:
+        """The caller has left. The room comes back when the sampler confirms."""
+        if not self.ending:
+            self._cancel()
+
+    def advance(self, progress: Progress) -> None:
+        self._generated_tokens += progress.generated_tokens
+        self._on_tokens(progress.generated_tokens)
+        for delta in progress.deltas:
+            # A copy, or one slow caller would keep every job's share of the step in memory.
+            self._deltas.append(ChoiceDelta())
+            self._deltas[-1].CopyFrom(delta)
+            self._news.set()
+        if progress.gone:
+            self.end(Ending.FAILED if progress.failed else Ending.FINISHED)
+
+    def end(self, ending: Ending) -> None:
+        self.ending = ending
+        self._news.set()
+        self._on_gone(self._generated_tokens)
