@@ -1,0 +1,74 @@
+"""The order in which waiting requests get room."""
+
+from collections import Counter
+
+import pytest
+
+from admission.bounds.limits import Room
+from admission.capacity.fair_queue import FairQueue, Ticket
+
+
+class Line:
+    def __init__(self, sequences):
+        self.queue, self.started = FairQueue(), []
+        self.queue.open(Room(sequences, 10**6))
+
+    def join(self, tenant, tokens=10, weight=1, sequences=1):
+        room = Room(sequences, tokens)
+        ticket = Ticket(tenant, weight, room, 1, lambda: self.started.append(ticket))
+        self.queue.join(ticket)
+        return ticket
+
+    def finish_oldest(self):
+        ticket = self.started.pop(0)
+        self.queue.count_served(ticket, ticket.room.cache_tokens - 1)
+        self.queue.leave(ticket)
+        return ticket
+
+
+@pytest.mark.parametrize("sizes", [(10, 100), (100, 10)])
+def test_shares_follow_weights_in_tokens_and_not_in_requests(sizes):
+    line, served = Line(4), Counter()
+    shapes = {"heavy": (sizes[0], 2), "light": (sizes[1], 1)}
+    for tenant in [*shapes] * 8:
+        line.join(tenant, *shapes[tenant])
+    for _ in range(3000):
+        ticket = line.finish_oldest()
+        served[ticket.tenant] += ticket.room.cache_tokens
+        line.join(ticket.tenant, *shapes[ticket.tenant])
+    assert served["heavy"] / served["light"] == pytest.approx(2, rel=0.03)
+
+
+def test_an_idle_tenant_saves_up_no_credit():
+    line = Line(1)
+    for _ in range(100):
+        line.join("busy")
+        line.finish_oldest()
+    for tenant in ["busy"] * 10 + ["returning"] * 10:
+        line.join(tenant)
+    assert Counter(line.finish_oldest().tenant for _ in range(10))["busy"] in (5, 6)
+
+
+@pytest.mark.parametrize("small_tenant", ["same", "another"])
+def test_small_requests_fill_the_room_but_cannot_starve_a_wide_one(small_tenant):
+    line = Line(8)
+    line.join(small_tenant)
+    wide = line.join("same", tokens=100, sequences=8)
+    for _ in range(100):
+        line.join(small_tenant)
+    assert line.queue.ledger.used.sequences == 8
+    before = 0
+    while line.finish_oldest() is not wide:
+        before += 1
+    assert before == 1 + 10
+
+
+def test_a_caller_who_leaves_is_dropped_and_blocks_nobody():
+    line = Line(2)
+    line.join("a")
+    wide = line.join("a", tokens=0, sequences=2)
+    small = line.join("a")
+    assert small not in line.started
+    line.queue.leave(wide)
+    assert small in line.started
+    assert line.queue.waiting("a") == 0

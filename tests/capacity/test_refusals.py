@@ -1,0 +1,122 @@
+"""Valid requests that are refused for want of room, and what they are told."""
+
+import time
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+
+from admission.bounds.table import NAMES
+from admission.pipeline import Cleared, Started
+from admission.v1 import verdict_pb2 as pb
+from tests.support.pipelines import Bench
+from tests.support.requests import request
+
+# Costs 100 tokens, and is 15 bytes long.
+SENT = request([7], max_tokens=99)
+
+# For each bound: limits under which the last of so many requests breaks it.
+SCENARIOS = {
+    "tokens_per_minute": ("tokens_per_minute: 150", 2, pb.REASON_QUOTA_EXHAUSTED),
+    "queued_requests": ("queued_requests: 2", 4, pb.REASON_OVERLOADED),
+    "queued_bytes": ("queued_bytes: 30", 4, pb.REASON_OVERLOADED),
+    "queue_seconds": ("queue_seconds: 0.01", 2, pb.REASON_OVERLOADED),
+    "sampler": ("", 0, pb.REASON_UNAVAILABLE),
+}
+
+
+def bounds(refusal):
+    return [NAMES[violation.bound] for violation in refusal.violations]
+
+
+@pytest.mark.parametrize("bound", SCENARIOS)
+async def test_each_capacity_bound_refuses_with_a_time_to_retry(smol, bound):
+    limits, count, reason = SCENARIOS[bound]
+    bench = Bench(smol, f"limits: {{{limits}}}")
+    earlier = [await bench.enqueue(SENT) for _ in range(count - 1)]
+    if not count:
+        bench.crash()
+    refusal = await bench.generate(SENT)
+    assert (bounds(refusal), refusal.violations[0].reason) == ([bound], reason)
+    assert refusal.retry_after.ToMilliseconds() > 0
+    assert not any(task.done() and not isinstance(task.result(), Started) for task in earlier)
+
+
+@pytest.mark.parametrize("bound", ["tokens_per_minute", "queued_requests"])
+async def test_a_spent_quota_or_a_full_queue_refuses_before_tokenizing(smol, bound):
+    tokenizer = Mock(wraps=smol.tokenizer, size=smol.tokenizer.size)
+    limits, count, _ = SCENARIOS[bound]
+    bench = Bench(replace(smol, tokenizer=tokenizer), f"limits: {{{limits}}}")
+    _ = [await bench.enqueue(SENT) for _ in range(count - 1)]
+    assert bounds(await bench.generate(request("some text", max_tokens=99))) == [bound]
+    assert tokenizer.method_calls == []
+    # One that can never pass is told so, and not told to retry.
+    assert not (await bench.generate(request(temperature=9))).HasField("retry_after")
+
+
+async def test_the_wait_ends_before_the_callers_deadline(smol):
+    bench = Bench(smol)
+    await bench.generate(SENT)
+    refusal = await bench.generate(SENT, deadline=time.monotonic() + 0.1)
+    assert bounds(refusal) == ["queue_seconds"]
+    assert refusal.violations[0].limit < 0.1
+
+
+async def test_a_full_queues_retry_time_follows_the_samplers_pace(smol):
+    async def advised(seconds_held):
+        bench = Bench(smol, "limits: {queued_requests: 1}")
+        _ = [await bench.enqueue(SENT) for _ in range(2)]
+        bench.now += seconds_held
+        return (await bench.generate(SENT)).retry_after.ToMilliseconds()
+
+    assert (await advised(1), await advised(5)) == (2000, 10_000)
+
+
+async def test_one_tenants_full_queue_leaves_anothers_open(smol):
+    bench = Bench(smol, "limits: {queued_requests: 1}\ntenants: {a: {}}")
+    _ = [await bench.enqueue(SENT) for _ in range(2)]
+    assert not (await bench.enqueue(SENT, "a")).done()
+
+
+async def test_a_quota_refusal_is_right_about_when_to_retry(smol):
+    bench = Bench(smol, "limits: {tokens_per_minute: 120}")
+    await bench.check(SENT, charge_quota=True)
+    wait = (await bench.check(SENT, charge_quota=True)).retry_after.ToMilliseconds() / 1000
+    assert wait == 40
+    bench.now += wait - 1
+    assert isinstance(await bench.check(SENT, charge_quota=True), pb.Refusal)
+    bench.now += 1
+    assert isinstance(await bench.check(SENT, charge_quota=True), Cleared)
+
+
+async def test_a_check_is_free_unless_it_asks_to_be_charged(smol):
+    bench = Bench(smol, "limits: {tokens_per_minute: 100}")
+    assert all([isinstance(await bench.check(SENT), Cleared) for _ in range(3)])
+    assert await bench.quota_left(100) == 100
+
+
+async def test_a_request_larger_than_the_bucket_passes_when_full_and_leaves_a_debt(smol):
+    bench = Bench(smol, "limits: {tokens_per_minute: 60}")
+    assert isinstance(await bench.check(SENT, charge_quota=True), Cleared)
+    assert await bench.quota_left(60) == -40
+    assert (await bench.check(SENT, charge_quota=True)).retry_after.seconds == 100
+
+
+async def test_an_audited_quota_refuses_nobody(smol):
+    bench = Bench(smol, "audit_limits: {tokens_per_minute: 150}")
+    verdicts = [await bench.check(SENT, charge_quota=True) for _ in range(2)]
+    assert [len(verdict.admission.audited) for verdict in verdicts] == [0, 1]
+
+
+async def test_a_guard_that_observes_refuses_and_changes_nothing(smol):
+    bench = Bench(smol, "mode: observe", guard=True)
+    for body, broken in [({"prompt": "a", "n": 0}, 1), (b"{", 1), ({"prompt": "a", "stop": ["a", "a"]}, 0)]:
+        admission, adjusted = await bench.check(body)
+        assert (len(admission.audited), len(admission.adjustments), adjusted) == (broken, 0, None)
+    value = bench.pipeline.metrics.registry.get_sample_value
+    assert value("admission_audited_total", {"bound": "n", "tenant": "other"}) == 1
+
+
+async def test_a_guard_never_tells_generate_to_retry(smol):
+    refusal = await Bench(smol, guard=True).generate(SENT)
+    assert (bounds(refusal), refusal.HasField("retry_after")) == (["sampler"], False)

@@ -1,0 +1,97 @@
+"""What a policy file means, and what is said of a wrong one."""
+
+import asyncio
+
+import pytest
+
+from admission.errors import SetupError
+from admission.policy import source
+from admission.policy.policy import build_policy
+from admission.v1 import verdict_pb2 as pb
+
+POLICY = """
+profile: vllm-0.35
+limits: {bad_words: 128, tokens_per_minute: 1e6}
+audit_limits: {stop_strings: 2}
+
+tenants:
+  search: {weight: 2, limits: {bad_words: 8, tokens_per_minute: null}}
+  2024:
+"""
+
+
+def build(text, guard=False):
+    return build_policy(text if isinstance(text, bytes) else text.encode(), guard, load=None)
+
+
+def test_a_tenant_overrides_the_file_which_overrides_the_profile():
+    policy = build(POLICY)
+    search, other = policy.tenant("search"), policy.tenant("nobody")
+    bounds = (pb.BOUND_STOP_STRINGS, pb.BOUND_BAD_WORDS, pb.BOUND_TOKENS_PER_MINUTE)
+    assert [other.limits.enforced.get(bound) for bound in bounds] == [4, 128, 10**6]
+    assert [search.limits.enforced.get(bound) for bound in bounds] == [4, 8, None]
+    assert (other.name, other.weight, search.weight) == ("other", 1, 2)
+    assert policy.tenant("2024").limits.audited == {pb.BOUND_STOP_STRINGS: 2}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(encoding):
+    assert build(POLICY.replace("\n", "\r\n\r\n").encode(encoding)).tenants == build(POLICY).tenants
+
+
+@pytest.mark.parametrize("text", ["", "# nothing\n", "limits:\n  # n: 4\ntenants:\n"])
+def test_an_empty_file_or_section_gives_the_defaults(text):
+    assert build(text).tenant("").limits.enforced[pb.BOUND_N] == 128
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("limits: {stop_string: 4}", "limits.stop_string: unknown key; the nearest known one is stop_strings"),
+        ("limit: {}", "limit: unknown key; the nearest known one is limits"),
+        ("tenants: {a: {wieght: 2}}", "tenants.a.wieght: unknown key; the nearest known one is weight"),
+        ("tenants: {a: {limits: {n: 0}}}", "tenants.a.limits.n: must be a whole number from 1"),
+        ("tenants: {a: {weight: 0}}", "tenants.a.weight: "),
+        ("limits: {n: 1.5}", "limits.n: must be a whole number"),
+        ("limits: {n: true}", "limits.n: must be a whole number"),
+        ("limits: {temperature: .nan}", "limits.temperature: must be a number"),
+        ("limits: {n: null}", "limits.n: null lifts only a limit that has no default"),
+        ("limits: {top_p: 1}", "limits.top_p: this bound has no number"),
+        ("limits: [n]", "limits: must be a mapping"),
+        ("limits: {n: 1}\nlimits: {n: 2}", "line 2: found duplicate key"),
+        ("limits:\n\tn: 1", "line 2"),
+        ("profile: vllm", "profile: must be one of default, vllm-0.35"),
+        ("mode: observe", "mode: only a guard"),
+        ("models: {a: {path: x}}", "models: only a guard"),
+    ],
+)
+def test_an_error_names_the_key(text, message):
+    with pytest.raises(SetupError) as caught:
+        build(text)
+    assert message in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+async def test_reloading_follows_a_configmap_and_survives_a_bad_file(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(source, "POLL_SECONDS", 0.01)
+
+    def publish(version, text):
+        """As the kubelet does it: a new folder, then one rename of a symlink."""
+        (tmp_path / version).mkdir()
+        if text:
+            (tmp_path / version / "policy.yaml").write_text(text)
+        (tmp_path / "..tmp").symlink_to(version)
+        (tmp_path / "..tmp").rename(tmp_path / "..data")
+
+    publish("first", "limits: {n: 1}")
+    (tmp_path / "policy.yaml").symlink_to("..data/policy.yaml")
+    policies, reloads = source.PolicySource(tmp_path / "policy.yaml", guard=True), asyncio.Queue()
+    watching = asyncio.create_task(policies.watch(lambda: reloads.put_nowait(None)))
+
+    steps = [("limits: {n: 2}", 2, True), ("limits: {m: 3}", 2, False), (None, 2, False), ("limits: {n: 4}", 4, True)]
+    for version, (text, n, in_step) in enumerate(steps):
+        publish(str(version), text)
+        await reloads.get()
+        assert (policies.current.tenant("").limits.enforced[pb.BOUND_N], policies.in_step) == (n, in_step)
+    watching.cancel()
+    assert "limits.m: unknown key" in caplog.text

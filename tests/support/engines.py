@@ -1,0 +1,67 @@
+"""Running jobs on a real engine, in this process."""
+
+import functools
+import itertools
+import os
+from collections import defaultdict
+
+from admission.gateway.responses import merge
+from admission.internal.v1.sampler_pb2 import Job
+from sampler.options import Options
+from sampler.start import start_engine
+from tests.support.models import END
+
+# `make gpu` sets this to cuda.
+DEVICE = os.environ.get("ADMISSION_DEVICE", "cpu")
+
+_ids = itertools.count(1)
+
+
+def start(model, **options):
+    defaults = {"device": DEVICE, "dtype": "float32", "cache_tokens": 4096}
+    return start_engine(Options(model=model, **defaults | options))[0]
+
+
+shared_engine = functools.cache(start)
+
+
+def job(*prompts, banned=(), **fields):
+    """A greedy job, with the defaults that admission would fill in."""
+    defaults = {"n": 1, "max_tokens": 16, "top_p": 1, "repetition_penalty": 1, "length_penalty": 1}
+    defaults |= {"end_token_ids": [END], "skip_special_tokens": True}
+    return Job(
+        prompts=[{"ids": ids} for ids in prompts or [[5, 6, 7]]],
+        banned=[{"ids": ids} for ids in banned],
+        **defaults | fields,
+    )
+
+
+def add(engine, new):
+    new.id = next(_ids)
+    engine.add(new)
+    return new.id
+
+
+def run_all(engine, jobs, every=0):
+    """Each job's whole choices, or None if it failed. With `every`, they join that many steps apart."""
+    waiting, ids, failed = list(jobs), [], set()
+    deltas = defaultdict(lambda: defaultdict(list))
+    for step in itertools.count():
+        while waiting and step >= every * len(ids):
+            ids.append(add(engine, waiting.pop(0)))
+        if engine.idle and not waiting:
+            break
+        for progress in engine.step():
+            if progress.failed:
+                failed.add(progress.job_id)
+            for delta in progress.deltas:
+                deltas[progress.job_id][delta.index].append(delta)
+    assert engine.cache_tokens_held == 0
+    return [
+        None if id_ in failed else [merge(deltas[id_][index]) for index in sorted(deltas[id_])]
+        for id_ in ids
+    ]
+
+
+def run(engine, one):
+    return run_all(engine, [one])[0]

@@ -1,0 +1,186 @@
+"""Real programs on loopback, started and stopped by their own process ids."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from admission.v1.admission_pb2 import CheckRequest, GenerateRequest
+from admission.v1.admission_pb2_grpc import AdmissionServiceStub
+from tests.support.requests import ROOT, envelope
+
+SCRIPTS = Path(sys.executable).parent
+
+
+def program(name):
+    """A program's path. Without it a test is skipped for a user, and fails in CI."""
+    folders = [str(SCRIPTS), str(ROOT / ".tools/bin"), os.environ["PATH"]]
+    if path := shutil.which(name, path=os.pathsep.join(folders)):
+        return path
+    if os.environ.get("CI"):
+        pytest.fail(f"{name} is not installed")
+    pytest.skip(f"needs {name}; .ci/install-tools shows where it comes from")
+
+
+def run(name, *arguments, check=True, **options):
+    done = subprocess.run(
+        [program(name), *map(str, arguments)], capture_output=True, text=True, timeout=500, **options
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition, seconds=90):
+    """The timeout only ends a test that has failed. It is no target."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def http_get(url):
+    try:
+        with urllib.request.urlopen(url, timeout=30) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, ""
+    except OSError:
+        return 0, ""
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Process:
+    def __init__(self, name, *arguments, env=None, cwd=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("w") as log:
+            self.process = psutil.Popen(
+                [program(name), *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | (env or {}),
+                cwd=cwd,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for(self, condition):
+        def holds():
+            assert self.process.poll() is None, self.log
+            return condition()
+
+        try:
+            return eventually(holds, 300)
+        except BaseException:
+            self.close()
+            raise
+
+    def wait_for_line(self, pattern):
+        return self.wait_for(lambda: re.search(pattern, self.log))
+
+    def close(self):
+        with suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                self.process.kill()
+        self.process.wait()
+        self._folder.cleanup()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        if failure and self._log.exists():
+            print(self.log[-4000:])
+        self.close()
+
+
+class Service(Process):
+    """`admission serve`, with a client."""
+
+    def __init__(self, *flags, policy=None, wait=True, port=None, command="admission", **options):
+        self.address = f"127.0.0.1:{port or free_port()}"
+        self.metrics_address = f"127.0.0.1:{free_port()}"
+        self._policy_folder = tempfile.TemporaryDirectory()
+        self.policy = Path(self._policy_folder.name, "policy.yaml")
+        if policy is not None:
+            self.policy.write_text(policy)
+            flags = (*flags, "--policy", self.policy)
+        ports = ("--listen", self.address, "--metrics-listen", self.metrics_address)
+        super().__init__(command, "serve", *ports, *flags, **options)
+        self.channel = grpc.insecure_channel(self.address)
+        self.stub = AdmissionServiceStub(self.channel)
+        if wait:
+            self.wait_for_line("Ready on")
+
+    def check(self, sent, tenant="", **fields):
+        message = envelope(CheckRequest, sent, **fields)
+        return self.stub.Check(message, metadata=[("x-tenant", tenant)], timeout=120)
+
+    def generate(self, sent, tenant="", timeout=300):
+        message = envelope(GenerateRequest, sent)
+        return self.stub.Generate(message, metadata=[("x-tenant", tenant)], timeout=timeout)
+
+    def probe(self, path):
+        return http_get(f"http://{self.metrics_address}{path}")[0] == 200
+
+    def samples(self):
+        _, page = http_get(f"http://{self.metrics_address}/metrics")
+        return [each for family in text_string_to_metric_families(page) for each in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels. There must be one."""
+        found = [s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items()]
+        assert found, f"no series {name}{labels}"
+        return sum(found)
+
+    def close(self):
+        self.channel.close()
+        super().close()
+        self._policy_folder.cleanup()
+
+
+class Valkey(Process):
+    def __init__(self, port=None):
+        self.port = port or free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        super().__init__("valkey-server", "--bind", "127.0.0.1", "--port", self.port, "--save", "")
+        self.wait_for_line("Ready to accept")
+
+
+def failure(call):
+    """The error that a stream ends in."""
+    with pytest.raises(grpc.RpcError) as caught:
+        list(call)
+    return caught.value
+
+
+def text_of(responses, index=0):
+    return "".join(d.text for response in responses for d in response.choices if d.index == index)
