@@ -124,15 +124,31 @@ REQUESTS = [
     ("beam_width", lambda past: request(beam_width=32 + past), ""),
     ("beam_width", lambda past: request(beam_width=1 - past), ""),
     ("beam_width", lambda past: {"prompt": "a", "n": 32 + past, "use_beam_search": True}, ""),
-    ("prompts", lambda past: request(*["a"] * (1024 + past), max_tokens=1), "limits: {sequences: 2000}"),
+    (
+        "prompts",
+        lambda past: request(*["a"] * (1024 + past), max_tokens=1),
+        "limits: {sequences: 2000}",
+    ),
     ("sequences", lambda past: request(*["a"] * (8 + past), n=128, max_tokens=1), ""),
     ("sequences", lambda past: request(*["a"] * (32 + past), beam_width=32, max_tokens=1), ""),
-    ("sequences", lambda past: request(n=2048 + past, max_tokens=1), "limits: {n: 9999, sequences: 9999}"),
+    (
+        "sequences",
+        lambda past: request(n=2048 + past, max_tokens=1),
+        "limits: {n: 9999, sequences: 9999}",
+    ),
     ("messages", lambda past: request([("user", "")] * (1024 + past)), "limits: {messages: 1024}"),
     ("max_tokens", lambda past: request(max_tokens=64 + past), "limits: {max_tokens: 64}"),
     ("top_k", lambda past: {"prompt": "a", "top_k": 2**63 - 1 + past}, ""),
-    ("request_tokens", lambda past: request([7] * (128 + past), n=128, max_tokens=7), "limits: {request_tokens: 1024}"),
-    ("cache_tokens", lambda past: request([7] * (4 + past), beam_width=8, max_tokens=12), "limits: {cache_tokens: 100}"),
+    (
+        "request_tokens",
+        lambda past: request([7] * (128 + past), n=128, max_tokens=7),
+        "limits: {request_tokens: 1024}",
+    ),
+    (
+        "cache_tokens",
+        lambda past: request([7] * (4 + past), beam_width=8, max_tokens=12),
+        "limits: {cache_tokens: 100}",
+    ),
 ]
 
 PATHS = pytest.mark.parametrize("path", [{}, {"beam_width": 4}], ids=["sampling", "beam"])
@@ -163,7 +179,9 @@ def test_a_request_passes_at_its_limit_and_not_past_it(smol, bound, make, policy
 
 
 def test_a_chat_needs_a_template(smol):
-    assert judge(request([("user", "Hi")]), replace(smol, template=None)).bounds == ["chat_template"]
+    assert judge(request([("user", "Hi")]), replace(smol, template=None)).bounds == [
+        "chat_template"
+    ]
 
 
 @PATHS

@@ -23,7 +23,9 @@ def guard(smol):
 def test_only_duplicates_are_changed(guard):
     body = {"prompt": "a", "max_tokens": 99999, "logit_bias": {"1": 500}, "x": [1.5, "é"]}
     assert guard(body).passed.adjusted is None
-    assert json.loads(guard(body | {"stop": ["a", "b", "a"]}).passed.adjusted) == body | {"stop": ["a", "b"]}
+    assert json.loads(guard(body | {"stop": ["a", "b", "a"]}).passed.adjusted) == body | {
+        "stop": ["a", "b"]
+    }
 
 
 @pytest.mark.parametrize(("body", "tokens"), [({"prompt": "a"}, 16), ({"messages": HELLO}, 1024)])
@@ -45,14 +47,20 @@ def test_an_unknown_model_gets_the_checks_that_need_none(guard):
     [
         {"tools": TOOLS},
         {"chat_template": "{{ 1 }}"},
-        {"messages": [{"role": "user", "content": [{"type": "text", "text": LONG}, {"type": "image_url"}]}]},
+        {
+            "messages": [
+                {"role": "user", "content": [{"type": "text", "text": LONG}, {"type": "image_url"}]}
+            ]
+        },
     ],
 )
 def test_overflow_is_left_to_the_engine_when_the_count_is_uncertain(guard, uncertain):
     body = {"messages": [{"role": "user", "content": LONG}], "max_tokens": 1}
     assert guard(body).bounds == ["prompt_tokens"]
     assert guard(body | uncertain).passed.cost.estimated
-    assert guard(body | uncertain, policy="limits: {prompt_tokens: 100}").bounds == ["prompt_tokens"]
+    assert guard(body | uncertain, policy="limits: {prompt_tokens: 100}").bounds == [
+        "prompt_tokens"
+    ]
 
 
 def test_a_missing_template_is_the_engines_business(smol):
@@ -63,7 +71,10 @@ def test_a_missing_template_is_the_engines_business(smol):
 @pytest.mark.parametrize("prompt", [LONG, [7] * 9000], ids=["text", "ids"])
 @pytest.mark.parametrize(("keep", "tokens"), [(100, 100), (-1, CONTEXT - 1)])
 def test_truncation_is_understood(guard, prompt, keep, tokens):
-    assert guard({"prompt": prompt, "truncate_prompt_tokens": keep}).passed.cost.prompt_tokens == tokens
+    assert (
+        guard({"prompt": prompt, "truncate_prompt_tokens": keep}).passed.cost.prompt_tokens
+        == tokens
+    )
 
 
 def test_scoring_needs_echo(guard):
@@ -93,7 +104,9 @@ def test_each_named_model_brings_its_own_vocabulary(guard, tmp_path):
     policy = f"models: {{coder: {{path: {tmp_path}, aliases: [coder-lora]}}}}"
     assert guard({"prompt": [50000]}, policy=policy).bounds == ["vocabulary"]
     assert guard({"prompt": [50000], "model": "coder-lora"}, policy=policy).passed
-    assert guard({"prompt": [7] * 1024, "model": "coder"}, policy=policy).bounds == ["prompt_tokens"]
+    assert guard({"prompt": [7] * 1024, "model": "coder"}, policy=policy).bounds == [
+        "prompt_tokens"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,9 @@ PATHS = pytest.mark.parametrize("path", [{}, {"beam_width": 4}], ids=["sampling"
 
 
 def told(judged):
-    return [(each.field, pb.AdjustmentKind.Name(each.kind)[16:]) for each in judged.findings.adjustments]
+    return [
+        (each.field, pb.AdjustmentKind.Name(each.kind)[16:]) for each in judged.findings.adjustments
+    ]
 
 
 def spied(model):
@@ -48,23 +50,32 @@ def test_a_stage_reports_each_broken_bound_once_and_in_order(smol):
 def test_duplicates_go_in_order_and_the_caller_is_told(smol, path):
     sent = request(stop_token_ids=[9, 7, 9, 8, 7], bad_words=["b", "a", "b"], **path)
     judged = judge(sent, smol)
-    assert told(judged) == [("params.stop_token_ids", "DEDUPLICATED"), ("params.bad_words", "DEDUPLICATED")]
+    assert told(judged) == [
+        ("params.stop_token_ids", "DEDUPLICATED"),
+        ("params.bad_words", "DEDUPLICATED"),
+    ]
     assert judged.passed.adjusted == request(stop_token_ids=[9, 7, 8], bad_words=["b", "a"], **path)
     job = judge(sent, smol, to_run=True).job
     assert job.end_token_ids == [9, 7, 8, END]
-    assert [list(ban.ids) for ban in job.banned] == [smol.tokenizer.encode(w) for w in ("b", " b", "a", " a")]
+    assert [list(ban.ids) for ban in job.banned] == [
+        smol.tokenizer.encode(w) for w in ("b", " b", "a", " a")
+    ]
 
 
 @PATHS
 def test_a_list_is_counted_after_its_duplicates_are_gone(smol, path):
     words = [f"w{number}" for number in range(1025)]
-    assert judge(request(stop_token_ids=[*range(256)] * 2, bad_words=words[:-1] * 2, **path), smol).passed
+    assert judge(
+        request(stop_token_ids=[*range(256)] * 2, bad_words=words[:-1] * 2, **path), smol
+    ).passed
     refused = judge(request(stop_token_ids=[*range(257)] * 2, bad_words=words * 2, **path), smol)
     assert [each.observed for each in refused.violations] == [257, 1025]
 
 
 def test_other_lists_lose_their_duplicates_too(smol):
-    sent = request(stop=["a", "a"], allowed_token_ids=[7, 8, 7], bad_token_sequences=[[1, 2], [1, 2]])
+    sent = request(
+        stop=["a", "a"], allowed_token_ids=[7, 8, 7], bad_token_sequences=[[1, 2], [1, 2]]
+    )
     expected = request(stop=["a"], allowed_token_ids=[7, 8], bad_token_sequences=[[1, 2]])
     assert judge(sent, smol).passed.adjusted == expected
 
@@ -72,13 +83,17 @@ def test_other_lists_lose_their_duplicates_too(smol):
 @PATHS
 def test_too_many_bad_words_are_refused_before_any_is_tokenized(smol, path):
     model, tokenizer = spied(smol)
-    assert judge(request(bad_words=[f"w{n}" for n in range(1025)], **path), model).bounds == ["bad_words"]
+    assert judge(request(bad_words=[f"w{n}" for n in range(1025)], **path), model).bounds == [
+        "bad_words"
+    ]
     assert tokenizer.method_calls == []
 
 
 def test_tokenizing_bad_words_stops_once_they_are_too_many_tokens(smol):
     model, tokenizer = spied(smol)
-    assert judge(request(bad_words=[f"{n:0256}" for n in range(1024)]), model).bounds == ["bad_word_tokens"]
+    assert judge(request(bad_words=[f"{n:0256}" for n in range(1024)]), model).bounds == [
+        "bad_word_tokens"
+    ]
     assert tokenizer.encode.call_count == 64
 
 
@@ -97,7 +112,9 @@ def test_an_ordinary_request_is_not_adjusted(smol):
 
 
 def test_max_tokens_and_bias_are_clamped_and_reported(smol):
-    judged = judge(request([7] * 10, max_tokens=2**31 - 1, logit_bias={1: 500, 2: -1e9, 3: 5}), smol)
+    judged = judge(
+        request([7] * 10, max_tokens=2**31 - 1, logit_bias={1: 500, 2: -1e9, 3: 5}), smol
+    )
     assert told(judged) == [("params.max_tokens", "CLAMPED"), ("params.logit_bias", "CLAMPED")]
     expected = request([7] * 10, max_tokens=CONTEXT - 10, logit_bias={1: 100, 2: -100, 3: 5})
     assert judged.passed.adjusted == expected
@@ -117,22 +134,35 @@ def test_an_unset_max_tokens_follows_the_policy(smol, policy, expected):
 
 
 def test_values_that_mean_off_reach_the_sampler_as_off(smol):
-    job = judge(request(temperature=1e-40, top_k=10**9, seed=-1, ignore_eos=True), smol, to_run=True).job
-    assert (job.temperature, job.top_k, job.HasField("seed"), job.end_token_ids) == (0, 0, False, [])
+    job = judge(
+        request(temperature=1e-40, top_k=10**9, seed=-1, ignore_eos=True), smol, to_run=True
+    ).job
+    assert (job.temperature, job.top_k, job.HasField("seed"), job.end_token_ids) == (
+        0,
+        0,
+        False,
+        [],
+    )
 
 
 def test_an_audit_limit_is_reported_and_the_limit_is_still_enforced(smol):
     policy = "audit_limits: {stop_strings: 1}"
     judged = judge(request(stop=["a", "b"]), smol, policy=policy)
     assert judged.passed
-    assert [(NAMES[b], v.limit, v.observed) for b, v in judged.findings.audited.items()] == [("stop_strings", 1, 2)]
-    assert judge(request(stop=[str(n) for n in range(33)]), smol, policy=policy).bounds == ["stop_strings"]
+    assert [(NAMES[b], v.limit, v.observed) for b, v in judged.findings.audited.items()] == [
+        ("stop_strings", 1, 2)
+    ]
+    assert judge(request(stop=[str(n) for n in range(33)]), smol, policy=policy).bounds == [
+        "stop_strings"
+    ]
 
 
 def test_no_policy_exceeds_the_model_or_the_sampler(smol):
     policy = "limits: {prompt_tokens: 99999, cache_tokens: 99999}"
     assert judge(request([7] * CONTEXT), smol, policy=policy).bounds == ["prompt_tokens"]
-    assert judge(request(max_tokens=100), smol, policy=policy, room=Room(1, 100)).bounds == ["cache_tokens"]
+    assert judge(request(max_tokens=100), smol, policy=policy, room=Room(1, 100)).bounds == [
+        "cache_tokens"
+    ]
 
 
 def test_a_tokenizer_that_outruns_the_model_cannot_smuggle_an_id(smol):

@@ -5,7 +5,13 @@ import time
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from admission.bounds.limits import Room
 from admission.pipeline import Started
@@ -13,7 +19,9 @@ from tests.support.pipelines import Bench, settle
 from tests.support.requests import request
 
 QUOTA, ROOM = 1500, Room(sequences=6, cache_tokens=200)
-POLICY = f"limits: {{tokens_per_minute: {QUOTA}, queued_requests: 3}}\ntenants: {{a: {{weight: 2}}}}"
+POLICY = (
+    f"limits: {{tokens_per_minute: {QUOTA}, queued_requests: 3}}\ntenants: {{a: {{weight: 2}}}}"
+)
 TENANTS = ("a", "other")
 
 
@@ -32,8 +40,12 @@ class Capacity(RuleBasedStateMachine):
             self.loop.run_forever()
 
     def started(self):
-        done = [(tenant, call) for tenant, call in self.calls if call.done() and not call.cancelled()]
-        return [(tenant, call.result()) for tenant, call in done if isinstance(call.result(), Started)]
+        done = [
+            (tenant, call) for tenant, call in self.calls if call.done() and not call.cancelled()
+        ]
+        return [
+            (tenant, call.result()) for tenant, call in done if isinstance(call.result(), Started)
+        ]
 
     @rule(
         tenant=st.sampled_from(TENANTS),
@@ -58,7 +70,9 @@ class Capacity(RuleBasedStateMachine):
     @rule(data=st.data(), turns=st.integers(0, 3))
     def finish(self, data, turns):
         job_id = data.draw(st.sampled_from(sorted(self.bench.running)))
-        tenant, started = next(e for e in self.started() if e[1].generation is self.bench.running[job_id])
+        tenant, started = next(
+            e for e in self.started() if e[1].generation is self.bench.running[job_id]
+        )
         tokens = data.draw(st.integers(0, started.admission.cost.output_tokens))
         self.output_used[tenant] += tokens
         self.loop.call_soon(self.bench.finish, job_id, tokens)
@@ -74,7 +88,11 @@ class Capacity(RuleBasedStateMachine):
         costs = [each.admission.cost for _, each in self.started() if not each.generation.ending]
         used = self.bench.queue.ledger.used
         assert sum(cost.sequences for cost in costs) <= used.sequences <= ROOM.sequences
-        assert sum(c.prompt_tokens + c.output_tokens for c in costs) <= used.cache_tokens <= ROOM.cache_tokens
+        assert (
+            sum(c.prompt_tokens + c.output_tokens for c in costs)
+            <= used.cache_tokens
+            <= ROOM.cache_tokens
+        )
         assert all(level >= 0 for level, _ in self.bench.buckets._levels.values())
 
     def teardown(self):
@@ -89,7 +107,11 @@ class Capacity(RuleBasedStateMachine):
             prompts = sum(5 for owner, _ in self.started() if owner == tenant)
             left = self.loop.run_until_complete(self.bench.quota_left(QUOTA, tenant))
             assert left == QUOTA - prompts - self.output_used[tenant]
-            assert self.bench.queue.waiting(tenant) == self.bench.pipeline.waiting.bytes_held[tenant] == 0
+            assert (
+                self.bench.queue.waiting(tenant)
+                == self.bench.pipeline.waiting.bytes_held[tenant]
+                == 0
+            )
         self.loop.close()
 
 

@@ -110,7 +110,11 @@ async def test_an_audited_quota_refuses_nobody(smol):
 
 async def test_a_guard_that_observes_refuses_and_changes_nothing(smol):
     bench = Bench(smol, "mode: observe", guard=True)
-    for body, broken in [({"prompt": "a", "n": 0}, 1), (b"{", 1), ({"prompt": "a", "stop": ["a", "a"]}, 0)]:
+    for body, broken in [
+        ({"prompt": "a", "n": 0}, 1),
+        (b"{", 1),
+        ({"prompt": "a", "stop": ["a", "a"]}, 0),
+    ]:
         admission, adjusted = await bench.check(body)
         assert (len(admission.audited), len(admission.adjustments), adjusted) == (broken, 0, None)
     value = bench.pipeline.metrics.registry.get_sample_value

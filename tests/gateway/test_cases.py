@@ -35,11 +35,19 @@ def test_admitted_cases_mean_what_their_senders_meant(smol):
         body = {"messages": [{"role": role, "content": content} for role, content in messages]}
         return judge(body, smol, to_run=True).job.prompts
 
-    assert job("temperature-tiny").temperature == job("temperature-zero-lost-in-proto").temperature == 0
+    assert (
+        job("temperature-tiny").temperature
+        == job("temperature-zero-lost-in-proto").temperature
+        == 0
+    )
     assert job("stop-plain-string").stop == ["END"]
     assert job("max-completion-tokens").max_tokens == 5
     assert job("logit-bias-string-keys").logit_bias == {198: -100, 49151: 1.5, 0: -5}
-    assert job("content-text-parts").prompts == prompt_of(("user", "My boat is green.\nWhat colour is my boat?"))
-    assert job("developer-role").prompts == prompt_of(("system", "Reply in one word."), ("user", "Name one river."))
+    assert job("content-text-parts").prompts == prompt_of(
+        ("user", "My boat is green.\nWhat colour is my boat?")
+    )
+    assert job("developer-role").prompts == prompt_of(
+        ("system", "Reply in one word."), ("user", "Name one river.")
+    )
     whole = job("max-tokens-whole-context")
     assert whole.max_tokens + len(whole.prompts[0].ids) == smol.context_tokens

@@ -18,25 +18,51 @@ HELLO = [{"role": "user", "content": "Hello"}]
     ("body", "same_as"),
     [
         ({"prompt": "a", "max_tokens": 8.0, "stop": "x"}, request("a", max_tokens=8, stop=["x"])),
-        (dict.fromkeys(set(fields.KNOWN) - {"messages"}) | {"prompt": "a"}, request("a", max_tokens=16)),
+        (
+            dict.fromkeys(set(fields.KNOWN) - {"messages"}) | {"prompt": "a"},
+            request("a", max_tokens=16),
+        ),
         ({"prompt": ["a", "b"]}, request("a", "b", max_tokens=16)),
         ({"prompt": [7, 8.0]}, request([7, 8], max_tokens=16)),
         ({"prompt": [[7], [8, 9]]}, request([7], [8, 9], max_tokens=16)),
-        ({"prompt": "a", "n": 3, "use_beam_search": True}, request("a", n=3, beam_width=3, max_tokens=16)),
+        (
+            {"prompt": "a", "n": 3, "use_beam_search": True},
+            request("a", n=3, beam_width=3, max_tokens=16),
+        ),
         ({"prompt": "a", "beam_width": 3}, request("a", beam_width=3, max_tokens=16)),
         ({"prompt": "a", "logprobs": 0}, request("a", logprobs=0, max_tokens=16)),
         ({"messages": HELLO, "logprobs": False, "top_logprobs": 0}, request([("user", "Hello")])),
-        ({"messages": HELLO, "logprobs": True, "top_logprobs": 3}, request([("user", "Hello")], logprobs=3)),
-        ({"messages": HELLO, "max_tokens": 9, "max_completion_tokens": 4}, request([("user", "Hello")], max_tokens=4)),
         (
-            {"messages": HELLO, "tools": [], "response_format": {"type": "text"}, "echo": False, "best_of": 1},
+            {"messages": HELLO, "logprobs": True, "top_logprobs": 3},
+            request([("user", "Hello")], logprobs=3),
+        ),
+        (
+            {"messages": HELLO, "max_tokens": 9, "max_completion_tokens": 4},
+            request([("user", "Hello")], max_tokens=4),
+        ),
+        (
+            {
+                "messages": HELLO,
+                "tools": [],
+                "response_format": {"type": "text"},
+                "echo": False,
+                "best_of": 1,
+            },
             request([("user", "Hello")]),
         ),
         (
-            {"messages": [{"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}, {"role": "tool", "content": "5"}]},
+            {
+                "messages": [
+                    {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]},
+                    {"role": "tool", "content": "5"},
+                ]
+            },
             request([("assistant", ""), ("tool", "5")]),
         ),
-        ('\ufeff{\r\n "prompt": "\\ud83d\\ude43 \\\\ud83d"\r\n}\r\n'.encode(), request("🙃 \\ud83d", max_tokens=16)),
+        (
+            '\ufeff{\r\n "prompt": "\\ud83d\\ude43 \\\\ud83d"\r\n}\r\n'.encode(),
+            request("🙃 \\ud83d", max_tokens=16),
+        ),
     ],
 )
 def test_a_body_runs_as_its_native_twin(smol, body, same_as):
@@ -69,7 +95,11 @@ def test_a_body_runs_as_its_native_twin(smol, body, same_as):
         ({"prompt": "a", "allowed_token_ids": []}, "allowed_token_ids", "allowed_token_ids"),
         ({"messages": HELLO, "max_completion_tokens": 0}, "max_tokens", "max_completion_tokens"),
         ({"messages": HELLO, "tools": [{}]}, "unsupported_field", "tools"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "unsupported_field", "messages[0].content[0]"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "unsupported_field",
+            "messages[0].content[0]",
+        ),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -83,19 +113,30 @@ json_values = st.recursive(
     st.none()
     | st.booleans()
     | st.integers(-3, 40)
-    | st.sampled_from([2**31, 2**63, -(2**63) - 1, 10**400, -(10**400), "user", "text", "7", "\ud83d", '"[{\\'])
+    | st.sampled_from(
+        [2**31, 2**63, -(2**63) - 1, 10**400, -(10**400), "user", "text", "7", "\ud83d", '"[{\\']
+    )
     | st.floats()
     | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3)
-    | st.dictionaries(st.sampled_from(["role", "content", "type", "text", "tool_calls", "7", "]"]), inner, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(["role", "content", "type", "text", "tool_calls", "7", "]"]),
+            inner,
+            max_size=3,
+        )
+    ),
     max_leaves=8,
 )
-messages = st.lists(st.fixed_dictionaries({"role": st.just("user"), "content": json_values}), max_size=2)
+messages = st.lists(
+    st.fixed_dictionaries({"role": st.just("user"), "content": json_values}), max_size=2
+)
 
 
 @settings(max_examples=1500)
 @given(
-    base=st.sampled_from([{"prompt": "a"}, {"messages": HELLO}]) | st.fixed_dictionaries({"messages": messages}),
+    base=st.sampled_from([{"prompt": "a"}, {"messages": HELLO}])
+    | st.fixed_dictionaries({"messages": messages}),
     more=st.dictionaries(st.sampled_from([*fields.KNOWN, "unknown"]), json_values, max_size=3),
     guard=st.booleans(),
 )

@@ -32,7 +32,9 @@ def test_a_retryable_refusal_says_when(reason, code, http, more):
     error, page = status.as_grpc(refusal), status.as_http(refusal)
     assert (error.code, page.status) == (code, http)
     assert detail_names(error) == ["Refusal", "ErrorInfo", *more, "RetryInfo"]
-    assert dict(error.trailers)["grpc-retry-pushback-ms"] == page.headers["retry-after-ms"] == "1500"
+    assert (
+        dict(error.trailers)["grpc-retry-pushback-ms"] == page.headers["retry-after-ms"] == "1500"
+    )
     assert page.headers["retry-after"] == "2"
 
 
@@ -53,7 +55,11 @@ def test_a_request_that_breaks_everything_fits_in_the_trailers(smol):
 def test_an_overflow_is_worded_for_agents(smol):
     page = status.as_http(pb.Refusal(violations=judge({"prompt": " a" * 9000}, smol).violations))
     error = json.loads(page.body)["error"]
-    assert (page.status, error["code"], error["param"]) == (400, "context_length_exceeded", "prompt")
+    assert (page.status, error["code"], error["param"]) == (
+        400,
+        "context_length_exceeded",
+        "prompt",
+    )
     assert "maximum context length" in error["message"]
     assert "retry-after" not in page.headers
 

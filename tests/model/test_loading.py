@@ -62,7 +62,11 @@ def test_a_gated_model_gets_the_hubs_usual_token(tmp_path):
 
     with HTTPServer(("127.0.0.1", 0), GatedHub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_TOKEN": "hf_x", "HF_HOME": str(tmp_path)}
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_TOKEN": "hf_x",
+            "HF_HOME": str(tmp_path),
+        }
         done = run("admission", "bounds", "--model", "team/gated", env=env, check=False)
         hub.shutdown()
     assert "Bearer hf_x" in tokens

@@ -14,8 +14,36 @@ from admission.model.files import locate
 from admission.model.tokenizer import Tokenizer
 from tests.support.models import GPT2, SMOL
 
-PIECES = [" ", "  ", "\n", "\r\n", "\t", "a", "the", " quick", "'s", "'LL", "123", "=", "-", "\x04", "\x00"]
-PIECES += ["é", "e\u0301", "鯨", "🙃", "\u00a0", "\u2028", "٣", "½", "<|im_end|>", "<|endoftext|>", "<|im_"]
+PIECES = [
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "a",
+    "the",
+    " quick",
+    "'s",
+    "'LL",
+    "123",
+    "=",
+    "-",
+    "\x04",
+    "\x00",
+]
+PIECES += [
+    "é",
+    "e\u0301",
+    "鯨",
+    "🙃",
+    "\u00a0",
+    "\u2028",
+    "٣",
+    "½",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|im_",
+]
 texts = st.lists(st.sampled_from(PIECES) | st.text(max_size=6), max_size=30).map("".join)
 
 
@@ -36,7 +64,9 @@ def test_the_fast_encoder_gives_the_references_ids(name, text, framed, literal):
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 @settings(max_examples=150)
-@given(runs=st.lists(st.tuples(st.sampled_from(PIECES), st.integers(1, 9000)), min_size=1, max_size=4))
+@given(
+    runs=st.lists(st.tuples(st.sampled_from(PIECES), st.integers(1, 9000)), min_size=1, max_size=4)
+)
 def test_a_prompt_that_fits_exactly_is_never_cut_short(name, runs):
     ours, reference = pair(name)
     text = "".join(piece * count for piece, count in runs)
@@ -53,7 +83,9 @@ def test_an_endless_prompt_is_read_no_further_than_a_full_context(smol, monkeypa
 
 
 def test_a_tokenizer_that_the_fast_library_cannot_load_uses_the_reference(tmp_path):
-    made = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 2}, unk_token="?"))
+    made = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 2}, unk_token="?")
+    )
     made.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     made.enable_truncation(2)
     made.save(str(tmp_path / "tokenizer.json"))
@@ -71,12 +103,18 @@ def test_a_typed_control_token_stays_text(smol, contents):
     assert [id_ for id_ in ids if id_ <= 2] == [1, 2] * (len(contents) + 1) + [1]
     reference = pair(SMOL)[1].usual
     undisturbed = reference.encode(smol.template.render(messages)).ids
-    assert reference.decode(ids, skip_special_tokens=False) == reference.decode(undisturbed, skip_special_tokens=False)
+    assert reference.decode(ids, skip_special_tokens=False) == reference.decode(
+        undisturbed, skip_special_tokens=False
+    )
 
 
 def test_a_chat_gives_the_ids_that_transformers_gives(smol):
     from transformers import AutoTokenizer
 
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "\nHello."}]
-    expected = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(messages, add_generation_prompt=True)
-    assert smol.tokenizer.encode_chat(smol.template.render(messages), 99).ids == expected["input_ids"]
+    expected = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(
+        messages, add_generation_prompt=True
+    )
+    assert (
+        smol.tokenizer.encode_chat(smol.template.render(messages), 99).ids == expected["input_ids"]
+    )

@@ -47,9 +47,15 @@ def test_an_empty_file_or_section_gives_the_defaults(text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("limits: {stop_string: 4}", "limits.stop_string: unknown key; the nearest known one is stop_strings"),
+        (
+            "limits: {stop_string: 4}",
+            "limits.stop_string: unknown key; the nearest known one is stop_strings",
+        ),
         ("limit: {}", "limit: unknown key; the nearest known one is limits"),
-        ("tenants: {a: {wieght: 2}}", "tenants.a.wieght: unknown key; the nearest known one is weight"),
+        (
+            "tenants: {a: {wieght: 2}}",
+            "tenants.a.wieght: unknown key; the nearest known one is weight",
+        ),
         ("tenants: {a: {limits: {n: 0}}}", "tenants.a.limits.n: must be a whole number from 1"),
         ("tenants: {a: {weight: 0}}", "tenants.a.weight: "),
         ("limits: {n: 1.5}", "limits.n: must be a whole number"),
@@ -88,10 +94,18 @@ async def test_reloading_follows_a_configmap_and_survives_a_bad_file(tmp_path, m
     policies, reloads = source.PolicySource(tmp_path / "policy.yaml", guard=True), asyncio.Queue()
     watching = asyncio.create_task(policies.watch(lambda: reloads.put_nowait(None)))
 
-    steps = [("limits: {n: 2}", 2, True), ("limits: {m: 3}", 2, False), (None, 2, False), ("limits: {n: 4}", 4, True)]
+    steps = [
+        ("limits: {n: 2}", 2, True),
+        ("limits: {m: 3}", 2, False),
+        (None, 2, False),
+        ("limits: {n: 4}", 4, True),
+    ]
     for version, (text, n, in_step) in enumerate(steps):
         publish(str(version), text)
         await reloads.get()
-        assert (policies.current.tenant("").limits.enforced[pb.BOUND_N], policies.in_step) == (n, in_step)
+        assert (policies.current.tenant("").limits.enforced[pb.BOUND_N], policies.in_step) == (
+            n,
+            in_step,
+        )
     watching.cancel()
     assert "limits.m: unknown key" in caplog.text

@@ -61,7 +61,9 @@ class Bench:
 
     async def check(self, sent, tenant="", **fields):
         wire = envelope(CheckRequest, sent, **fields).SerializeToString()
-        return await self.pipeline.check(Caller("Check", tenant), native.submission(CheckRequest, wire))
+        return await self.pipeline.check(
+            Caller("Check", tenant), native.submission(CheckRequest, wire)
+        )
 
     async def quota_left(self, per_minute, tenant="other"):
         await settle()

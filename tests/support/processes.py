@@ -37,7 +37,11 @@ def program(name):
 
 def run(name, *arguments, check=True, **options):
     done = subprocess.run(
-        [program(name), *map(str, arguments)], capture_output=True, text=True, timeout=500, **options
+        [program(name), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=500,
+        **options,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
@@ -157,7 +161,9 @@ class Service(Process):
 
     def metric(self, name, **labels):
         """The sum of the series that have these labels. There must be one."""
-        found = [s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items()]
+        found = [
+            s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items()
+        ]
         assert found, f"no series {name}{labels}"
         return sum(found)
 

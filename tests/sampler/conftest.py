@@ -1,0 +1,8 @@
+import pytest
+
+from tests.support.models import make_tiny
+
+
+@pytest.fixture(scope="session")
+def small_vocabulary(tmp_path_factory):
+    return make_tiny(tmp_path_factory.mktemp("small"), vocab_size=24, initializer_range=0.2)
