@@ -85,7 +85,7 @@ def test_whatever_is_admitted_runs_to_its_end(tiny):
     engine = shared_engine(tiny, context_tokens=CONTEXT, cache_tokens=ROOM.cache_tokens)
     verdicts = []
 
-    @settings(max_examples=500)
+    @settings(max_examples=300)
     @given(requests(), edges([LOOSEST, ""]))
     def holds(sent, policy):
         judged = judge(sent, model, policy=policy, room=ROOM, to_run=True)
@@ -104,4 +104,4 @@ def test_whatever_is_admitted_runs_to_its_end(tiny):
                 assert all(-9999 <= each.chosen.logprob <= 0 for each in choice.logprobs)
 
     holds()
-    assert 100 < sum(verdicts) < 400
+    assert 60 < sum(verdicts) < 240

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from sampler.decoding.race import race, race_vocabulary
 from sampler.decoding.sequence import Sequence
 
 # A top_k up to this is served from a shortlist. Its length is fixed, so that the order of
@@ -30,7 +31,7 @@ def draw_from_shortlist(
     weights *= ranks < column(lambda row: row.rules.job.top_k)
     running = weights.cumsum(1)
     weights *= running - weights < running[:, -1:] * column(lambda row: row.rules.job.top_p)
-    return best[:, :1], tokens.gather(1, _draw(weights, column(lambda row: row.draw)))
+    return best[:, :1], race(weights, tokens, _keys(rows, logits.device))
 
 
 def draw_from_vocabulary(
@@ -54,7 +55,7 @@ def draw_from_vocabulary(
         top_p, mass = column(lambda row: row.rules.job.top_p), (weights * MASS_SCALE).long()
         needed = (mass.sum(1, keepdim=True) * top_p).ceil().long()
         weights *= weights >= _floor(weights, mass, needed) * (top_p < 1)
-    return best, _draw(weights, column(lambda row: row.draw))
+    return best, race_vocabulary(weights, _keys(rows, logits.device))
 
 
 def _floor(weights: torch.Tensor, mass: torch.Tensor, needed: torch.Tensor) -> torch.Tensor:
@@ -74,11 +75,8 @@ def _floor(weights: torch.Tensor, mass: torch.Tensor, needed: torch.Tensor) -> t
     return floor.view(torch.float32)
 
 
-def _draw(weights: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-    running = weights.cumsum(1, dtype=torch.float64)
-    return torch.searchsorted(running, draws * running[:, -1:], right=True).clamp_(
-        max=weights.shape[1] - 1
-    )
+def _keys(rows: list[Sequence], device: torch.device) -> torch.Tensor:
+    return torch.tensor([[row.key] for row in rows], device=device)
 
 
 def _columns(

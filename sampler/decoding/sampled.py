@@ -9,6 +9,8 @@ from sampler.decoding.group import Group
 from sampler.decoding.sequence import Pick, Sequence
 from sampler.model.cache import Slots
 
+KEYS = 2**63
+
 
 class SampledChoices(Group):
     def _begin(self, prompt_tokens: Slots) -> list[Sequence]:
@@ -19,7 +21,7 @@ class SampledChoices(Group):
             random = np.random.default_rng(
                 (job.seed + choice) % 2**64 if job.HasField("seed") else None
             )
-            sequence = Sequence(self.rules, prompt_tokens, slots, draw=random.random())
+            sequence = Sequence(self.rules, prompt_tokens, slots, key=int(random.integers(KEYS)))
             self._choices[sequence] = (self.first_index + choice, random)
         return list(self._choices)
 
@@ -32,7 +34,7 @@ class SampledChoices(Group):
             else:
                 delta, held = sequence.preview(pick, 0)
                 sequence.append(delta.token_ids[0], held)
-                sequence.draw = random.random()
+                sequence.key = int(random.integers(KEYS))
             delta.index = index
             deltas.append(delta)
             if not delta.finish_reason:

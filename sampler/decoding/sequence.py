@@ -37,8 +37,8 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     counts: Counter[int] = field(default_factory=Counter)
     held: Held = field(default_factory=Held)
-    # The random number, from [0, 1), that decides its next token.
-    draw: float = 0.0
+    # The random integer that decides its next token.
+    key: int = 0
 
     def preview(self, pick: Pick, rank: int) -> tuple[pb.ChoiceDelta, Held]:
         """What a token of the pick would release, and whether it would finish the sequence."""

@@ -1,4 +1,4 @@
-"""After any order of admits, cancels, timeouts and crashes, all room and all unused quota is back."""
+"""After any order of admits, cancels, timeouts and crashes, all room and unused quota is back."""
 
 import asyncio
 import time

@@ -41,7 +41,8 @@ def test_a_retryable_refusal_says_when(reason, code, http, more):
 def test_a_request_that_breaks_everything_fits_in_the_trailers(smol):
     sent = request(
         n=-1, beam_width=999, stop=["", "a" * 999], stop_token_ids=[-1], bad_words=["", "a" * 999],
-        logprobs=99, max_tokens=0, min_tokens=-1, temperature=math.nan, top_p=9, top_k=-9, model="x",
+        logprobs=99, max_tokens=0, min_tokens=-1, temperature=math.nan, top_p=9,
+        top_k=-9, model="x",
     )  # fmt: skip
     refusal = pb.Refusal(violations=judge(sent, smol).violations)
     error = status.as_grpc(refusal)

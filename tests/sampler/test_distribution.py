@@ -1,8 +1,4 @@
-"""Every filter and penalty, against a plain float64 reference.
-
-A draw is a number in [0, 1). Feeding an even grid of them measures each token's
-probability to within one cell, with no statistical slack.
-"""
+"""Every filter and penalty, against a plain float64 reference."""
 
 import math
 from collections import Counter
@@ -16,7 +12,7 @@ from sampler.decoding.rules import Rules
 from sampler.decoding.sequence import Sequence
 from tests.support.engines import DEVICE, job, run, run_all, shared_engine
 
-VOCABULARY, GRID = 300, 4000
+VOCABULARY, DRAWS = 300, 10_000
 PROMPT, OUTPUT = [1, 2, 3, 3], [3, 4, 4, 4, 5]
 LOGITS = np.random.default_rng(0).normal(0, 2, VOCABULARY).astype(np.float32)
 LOGITS[:8] = [4.1, 3.5, -1.0, 4.6, 5.0, 3.1, 3.8, 2.0]
@@ -81,8 +77,8 @@ def reference(asked):
     return {token: weights[token] / mass for token in kept if weights[token]}
 
 
-def row(rules, draw):
-    return Sequence(rules, np.unique(PROMPT), None, OUTPUT, Counter(OUTPUT), draw=draw)
+def row(rules, key):
+    return Sequence(rules, np.unique(PROMPT), None, OUTPUT, Counter(OUTPUT), key=int(key))
 
 
 def picked(rows):
@@ -93,20 +89,34 @@ def picked(rows):
 @pytest.mark.parametrize("setting", SETTINGS, ids=str)
 def test_each_token_has_the_references_probability(setting):
     rules = Rules(job(**{"temperature": 1} | setting), None)
-    counts = Counter(picked([row(rules, (cell + 0.5) / GRID) for cell in range(GRID)]))
+    keys = np.random.default_rng(2).integers(2**63, size=DRAWS)
+    counts = Counter(picked([row(rules, key) for key in keys]))
     expected = reference(rules.job)
     assert counts.keys() <= expected.keys()
-    assert {token: counts[token] / GRID for token in expected} == pytest.approx(
-        expected, abs=1.01 / GRID
+    for token, chance in expected.items():
+        deviation = math.sqrt(DRAWS * chance * (1 - chance))
+        assert abs(counts[token] - DRAWS * chance) < 4 * deviation + 3, token
+
+
+@pytest.mark.parametrize("setting", [{}, {"top_p": 0.9}, {"top_k": 50}], ids=str)
+def test_rounding_in_the_logits_changes_no_pick(setting):
+    noise = np.random.default_rng(3)
+    rules = Rules(job(temperature=1, **setting), None)
+    rows = [row(rules, key) for key in noise.integers(2**63, size=300)]
+    logits = noise.normal(0, 2, (300, 50_257))
+    first, second = (
+        [int(pick.tokens[0]) for pick in pick_tokens(each.float().to(DEVICE), rows).to_host()]
+        for each in torch.tensor(logits + noise.normal(0, 1e-5, (2, *logits.shape)))
     )
-    assert set(picked([row(rules, 0.0), row(rules, math.nextafter(1, 0))])) <= expected.keys()
+    assert first == second
 
 
 def test_no_row_changes_anothers_pick():
     settings = [*SETTINGS, {"temperature": 0}, {"beam_width": 3}, {"logprobs": 5}]
     draws = np.random.default_rng(1)
     rows = [
-        row(Rules(job(**{"temperature": 1} | each), None), draws.random()) for each in settings * 4
+        row(Rules(job(**{"temperature": 1} | each), None), draws.integers(2**63))
+        for each in settings * 4
     ]
     assert picked(rows) == [picked([each])[0] for each in rows]
 

@@ -127,7 +127,8 @@ def test_beams_are_the_same_when_many_end_early(small_vocabulary, seed):
     choose = random.Random(seed)
     assert_same_beams(
         small_vocabulary,
-        prompt=choose.choices(range(24), k=choose.randint(1, 9)),
+        # The padding token has a blank embedding, after which every token ties.
+        prompt=choose.choices(range(3, 24), k=choose.randint(1, 9)),
         ends=choose.sample(range(24), choose.randint(1, 3)),
         width=choose.randint(2, 5),
         max_tokens=choose.randint(3, 14),

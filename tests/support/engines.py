@@ -43,7 +43,7 @@ def add(engine, new):
 
 
 def run_all(engine, jobs, every=0):
-    """Each job's whole choices, or None if it failed. With `every`, they join that many steps apart."""
+    """Each job's whole choices, or None if it failed. They join `every` steps apart."""
     waiting, ids, failed = list(jobs), [], set()
     deltas = defaultdict(lambda: defaultdict(list))
     for step in itertools.count():
