@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve test lint stubs
+.PHONY: serve test lint stubs alerts
 
 serve: $(INSTALLED)
 	@exec $(BIN)/admission serve $(ARGS)
@@ -20,6 +20,14 @@ lint: $(INSTALLED)-dev
 
 stubs: $(INSTALLED)-dev
 	$(BIN)/python proto/generate.py .
+
+# Kustomize can't wrap a rules file in a custom resource, so the resource holds a copy.
+alerts:
+	{ echo '# Written by `make alerts` from deploy/prometheus/rules.yaml.'; \
+	  printf 'apiVersion: monitoring.coreos.com/v1\nkind: PrometheusRule\n'; \
+	  printf 'metadata:\n  name: admission\nspec:\n'; \
+	  sed 's/^/  /' deploy/prometheus/rules.yaml; \
+	} > deploy/kubernetes/components/prometheus-operator/rule.yaml
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

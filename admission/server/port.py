@@ -1,8 +1,7 @@
-"""The gRPC server's options, credentials and address."""
+"""The gRPC server's options and address."""
 
 import os
 import socket
-import ssl
 
 import grpc
 
@@ -10,6 +9,7 @@ from admission.bounds.table import TRANSPORT_BYTES
 from admission.errors import SetupError
 from admission.gateway.intake import FLOW_CONTROL_OPTIONS
 from admission.server.settings import Settings
+from admission.server.tls import server_credentials
 
 OPTIONS = [
     ("grpc.max_receive_message_length", TRANSPORT_BYTES),
@@ -28,7 +28,7 @@ OPTIONS = [
 
 def bind(server: grpc.aio.Server, settings: Settings) -> str:
     """Take the port, and return the address with its real port number."""
-    address, credentials = settings.listen, _credentials(settings)
+    address, credentials = settings.listen, server_credentials(settings)
     host, _, port = address.rpartition(":")
     try:
         # gRPC would log its own paragraph, and raise without the cause.
@@ -41,26 +41,3 @@ def bind(server: grpc.aio.Server, settings: Settings) -> str:
         number = getattr(error, "errno", 0) or 0
         cause = os.strerror(number) if number > 0 else "no such address here"
         raise SetupError(f"Cannot listen on {address}: {cause}. Change --listen.") from error
-
-
-def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
-    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
-    if not (cert or key or client_ca):
-        return None
-    if not (cert and key):
-        raise SetupError("TLS needs both --tls-cert and --tls-key.")
-    try:
-        # gRPC would report a bad file as a port that it can't bind.
-        trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        trial.load_cert_chain(cert, key, password="")
-        if client_ca:
-            trial.load_verify_locations(client_ca)
-    except OSError as error:
-        raise SetupError(
-            f"The TLS files are not PEM, or key and certificate differ: {error}"
-        ) from error
-    return grpc.ssl_server_credentials(
-        [(key.read_bytes(), cert.read_bytes())],
-        root_certificates=client_ca.read_bytes() if client_ca else None,
-        require_client_auth=bool(client_ca),
-    )

@@ -1,0 +1,32 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile --target full  -t llm-admission:0.1.0 .
+#   docker build -f deploy/Dockerfile --target guard -t llm-admission-guard:0.1.0 .
+
+FROM python:3.11-slim-bookworm AS base
+RUN useradd --uid 10001 --no-create-home --home-dir /tmp admission \
+    && install --directory --owner admission /cache
+RUN python -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH \
+    HF_HOME=/cache \
+    ADMISSION_LISTEN=0.0.0.0:50051 \
+    ADMISSION_METRICS_LISTEN=0.0.0.0:9464
+WORKDIR /src
+COPY constraints.txt deploy/guard-requirements.txt ./
+RUN pip install --no-cache-dir --constraint constraints.txt --requirement guard-requirements.txt
+EXPOSE 50051 9464
+ENTRYPOINT ["admission"]
+CMD ["serve"]
+
+FROM base AS guard
+COPY . .
+RUN pip install --no-cache-dir --no-deps .
+ENV ADMISSION_SAMPLER=none
+USER 10001
+
+FROM base AS full
+# Gigabytes that seldom change get a layer of their own. constraints.txt pins them.
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir --constraint constraints.txt numpy psutil torch transformers
+COPY . .
+RUN pip install --no-cache-dir --no-deps .
+USER 10001

@@ -1,0 +1,17 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - namespace.yaml
+  - deployment.yaml
+  - service.yaml
+  - disruption-budget.yaml
+  - network-policy.yaml
+configMapGenerator:
+  # Its name stays the same, so a change reaches the running pods and restarts none.
+  - name: admission-policy
+    files: [policy.yaml]
+    options: {disableNameSuffixHash: true}
+  # Its name follows its content, so a change rolls the pods. Both containers read it.
+  - name: admission-settings
+    literals:
+      - ADMISSION_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct

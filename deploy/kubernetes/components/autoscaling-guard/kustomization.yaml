@@ -1,0 +1,15 @@
+# A guard has no queue, so it scales on its CPU. One process uses about one core at most.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+components:
+  - ../autoscaling
+patches:
+  - target: {kind: HorizontalPodAutoscaler}
+    patch: |
+      - op: replace
+        path: /spec/metrics/0
+        value:
+          type: Resource
+          resource:
+            name: cpu
+            target: {type: AverageValue, averageValue: 500m}

@@ -1,0 +1,8 @@
+# Scales on the queue, which needs an adapter that serves Prometheus as custom metrics.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - autoscaler.yaml
+patches:
+  - target: {kind: Deployment, name: admission}
+    patch: '[{"op": "remove", "path": "/spec/replicas"}]'

@@ -1,0 +1,81 @@
+# promtool test rules deploy/prometheus/rules.test.yaml
+rule_files: [rules.yaml]
+tests:
+  - name: only a busy tenant with a high ratio fires
+    input_series:
+      - {series: 'admission_requests_total{tenant="search",verdict="refused"}', values: 0+20x30}
+      - {series: 'admission_requests_total{tenant="search",verdict="admitted"}', values: 0+80x30}
+      - {series: 'admission_requests_total{tenant="chat",verdict="refused"}', values: 0+20x30}
+      - {series: 'admission_requests_total{tenant="chat",verdict="admitted"}', values: 0+980x30}
+      - {series: 'admission_requests_total{tenant="quiet",verdict="refused"}', values: 0+0.2x30}
+    alert_rule_test:
+      - {alertname: AdmissionTenantRefused, eval_time: 5m}
+      - alertname: AdmissionTenantRefused
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: search}
+            exp_annotations:
+              summary: Over 10% of the requests of search are refused.
+              runbook: docs/deployment.md#admissiontenantrefused
+
+  - name: lasting overload fires, and a burst or bad requests do not
+    input_series:
+      - {series: 'admission_requests_total{namespace="full"}', values: 0+100x30}
+      - {series: 'admission_refusals_total{namespace="full",bound="queue_seconds"}', values: 0+5x30}
+      - {series: 'admission_requests_total{namespace="calm"}', values: 0+100x30}
+      - {series: 'admission_refusals_total{namespace="calm",bound="beam_width"}', values: 0+50x30}
+      - {series: 'admission_refusals_total{namespace="calm",bound="queued_requests"}', values: 0x20 90x9}
+    alert_rule_test:
+      - alertname: AdmissionOverloaded
+        eval_time: 24m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: full}
+            exp_annotations:
+              summary: Over 1% of requests are refused for lack of room.
+              runbook: docs/deployment.md#admissionoverloaded
+
+  - name: a sampler that stays down or keeps failing fires, and one restart does not
+    input_series:
+      - {series: 'admission_sampler_up{instance="down"}', values: 0x30}
+      - {series: 'admission_sampler_up{instance="failing"}', values: 1x30}
+      - {series: 'admission_sampler_losses_total{instance="failing"}', values: 0+1x30}
+      - {series: 'admission_sampler_up{instance="restarted"}', values: 1x17 0 0 0 1x9}
+      - {series: 'admission_sampler_losses_total{instance="restarted"}', values: 0x17 1x12}
+    alert_rule_test:
+      - alertname: AdmissionSamplerDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: down}
+            exp_annotations:
+              summary: The sampler of down is down, or keeps failing.
+              runbook: docs/deployment.md#admissionsamplerdown
+          - exp_labels: {severity: critical, instance: failing}
+            exp_annotations:
+              summary: The sampler of failing is down, or keeps failing.
+              runbook: docs/deployment.md#admissionsamplerdown
+
+  - name: a rejected policy fires until it is mended
+    input_series:
+      - {series: 'admission_policy_reload_ok{instance="a"}', values: 1 0x4 1x4}
+    alert_rule_test:
+      - {alertname: AdmissionPolicyRejected, eval_time: 8m}
+      - alertname: AdmissionPolicyRejected
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: a rejects its policy file, and would not start with it.
+              runbook: docs/deployment.md#admissionpolicyrejected
+
+  - name: a lost quota store fires after five minutes
+    input_series:
+      - {series: 'admission_quota_store_up{instance="a"}', values: 1 0x10}
+    alert_rule_test:
+      - {alertname: AdmissionQuotaStoreLost, eval_time: 3m}
+      - alertname: AdmissionQuotaStoreLost
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: a has lost the quota store, and counts quotas alone.
+              runbook: docs/deployment.md#admissionquotastorelost

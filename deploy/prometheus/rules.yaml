@@ -1,0 +1,45 @@
+groups:
+  - name: admission
+    rules:
+      - alert: AdmissionTenantRefused
+        # The second half keeps a quiet tenant's one mistake from firing it.
+        expr: |
+          sum by (namespace, tenant) (rate(admission_requests_total{verdict="refused"}[10m]))
+            / sum by (namespace, tenant) (rate(admission_requests_total[10m])) > 0.1
+          and sum by (namespace, tenant) (increase(admission_requests_total{verdict="refused"}[10m])) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 10% of the requests of {{ $labels.tenant }} are refused.
+          runbook: docs/deployment.md#admissiontenantrefused
+      - alert: AdmissionOverloaded
+        expr: |
+          sum by (namespace) (rate(admission_refusals_total{bound=~"queued_requests|queued_bytes|queue_seconds"}[5m]))
+            / sum by (namespace) (rate(admission_requests_total[5m])) > 0.01
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1% of requests are refused for lack of room.
+          runbook: docs/deployment.md#admissionoverloaded
+      - alert: AdmissionSamplerDown
+        # One that keeps crashing is up too often for the first half to hold.
+        expr: admission_sampler_up == 0 or increase(admission_sampler_losses_total[30m]) > 2.5
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: The sampler of {{ $labels.instance }} is down, or keeps failing.
+          runbook: docs/deployment.md#admissionsamplerdown
+      - alert: AdmissionPolicyRejected
+        expr: admission_policy_reload_ok == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} rejects its policy file, and would not start with it."
+          runbook: docs/deployment.md#admissionpolicyrejected
+      - alert: AdmissionQuotaStoreLost
+        expr: admission_quota_store_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has lost the quota store, and counts quotas alone."
+          runbook: docs/deployment.md#admissionquotastorelost
