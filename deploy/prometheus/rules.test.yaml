@@ -2,6 +2,7 @@
 rule_files: [rules.yaml]
 tests:
   - name: only a busy tenant with a high ratio fires
+    interval: 1m
     input_series:
       - {series: 'admission_requests_total{tenant="search",verdict="refused"}', values: 0+20x30}
       - {series: 'admission_requests_total{tenant="search",verdict="admitted"}', values: 0+80x30}
@@ -19,6 +20,7 @@ tests:
               runbook: docs/deployment.md#admissiontenantrefused
 
   - name: lasting overload fires, and a burst or bad requests do not
+    interval: 1m
     input_series:
       - {series: 'admission_requests_total{namespace="full"}', values: 0+100x30}
       - {series: 'admission_refusals_total{namespace="full",bound="queue_seconds"}', values: 0+5x30}
@@ -35,6 +37,7 @@ tests:
               runbook: docs/deployment.md#admissionoverloaded
 
   - name: a sampler that stays down or keeps failing fires, and one restart does not
+    interval: 1m
     input_series:
       - {series: 'admission_sampler_up{instance="down"}', values: 0x30}
       - {series: 'admission_sampler_up{instance="failing"}', values: 1x30}
@@ -55,6 +58,7 @@ tests:
               runbook: docs/deployment.md#admissionsamplerdown
 
   - name: a rejected policy fires until it is mended
+    interval: 1m
     input_series:
       - {series: 'admission_policy_reload_ok{instance="a"}', values: 1 0x4 1x4}
     alert_rule_test:
@@ -68,6 +72,7 @@ tests:
               runbook: docs/deployment.md#admissionpolicyrejected
 
   - name: a lost quota store fires after five minutes
+    interval: 1m
     input_series:
       - {series: 'admission_quota_store_up{instance="a"}', values: 1 0x10}
     alert_rule_test:

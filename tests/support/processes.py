@@ -130,7 +130,8 @@ class Service(Process):
     """`admission serve`, with a client."""
 
     def __init__(self, *flags, policy=None, wait=True, port=None, command="admission", **options):
-        self.address = f"127.0.0.1:{port or free_port()}"
+        self.port = port or free_port()
+        self.address = f"127.0.0.1:{self.port}"
         self.metrics_address = f"127.0.0.1:{free_port()}"
         self._policy_folder = tempfile.TemporaryDirectory()
         self.policy = Path(self._policy_folder.name, "policy.yaml")
@@ -139,7 +140,7 @@ class Service(Process):
             flags = (*flags, "--policy", self.policy)
         ports = ("--listen", self.address, "--metrics-listen", self.metrics_address)
         super().__init__(command, "serve", *ports, *flags, **options)
-        self.channel = grpc.insecure_channel(self.address)
+        self.channel = grpc.insecure_channel(self.address, [("grpc.max_reconnect_backoff_ms", 200)])
         self.stub = AdmissionServiceStub(self.channel)
         if wait:
             self.wait_for_line("Ready on")
@@ -190,3 +191,36 @@ def failure(call):
 
 def text_of(responses, index=0):
     return "".join(d.text for response in responses for d in response.choices if d.index == index)
+
+
+def guard(*flags, **options):
+    return Service("--sampler", "none", *flags, **options)
+
+
+class Sampler(Process):
+    """`admission-sampler`, as a pod's second container runs it."""
+
+    def __init__(self, socket, model, *flags):
+        super().__init__("admission-sampler", "--socket", socket, "--model", model, *flags)
+        self.wait_for_line("Loaded the weights")
+
+
+class Envoy(Process):
+    """One of deploy/envoy's files, with nothing changed but its port numbers."""
+
+    def __init__(self, name, ports):
+        self.port = free_port()
+        config = (ROOT / "deploy/envoy" / name).read_text()
+        for shipped, port in {8080: self.port, **ports}.items():
+            assert config.count(f"port_value: {shipped}}}") == 1
+            config = config.replace(f"port_value: {shipped}}}", f"port_value: {port}}}")
+        super().__init__(
+            "envoy", "--config-yaml", config, "--disable-hot-restart", "--concurrency", 1
+        )
+        self.wait_for_line("starting workers")
+        self.wait_for(lambda: listens(self.port))
+
+
+def listens(port):
+    with socket.socket() as trial:
+        return trial.connect_ex(("127.0.0.1", port)) == 0
