@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve test lint stubs alerts
+.PHONY: serve test lint stubs alerts benchmark gpu
 
 serve: $(INSTALLED)
 	@exec $(BIN)/admission serve $(ARGS)
@@ -17,6 +17,16 @@ lint: $(INSTALLED)-dev
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/buf lint proto
 	$(BIN)/buf breaking proto --against proto/baseline.binpb
+
+# NAME is sampler, decisions, gateway, overload or soak.
+benchmark: $(INSTALLED)-dev
+	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+
+# Installs and downloads nothing, so it runs without a network. BIN may name another environment.
+gpu: DEVICE = cuda
+gpu:
+	HF_HUB_OFFLINE=1 ADMISSION_DEVICE=$(DEVICE) $(BIN)/python -m pytest tests/sampler -m 'not hub'
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.sampler --device $(DEVICE) --random-1b $(ARGS)
 
 stubs: $(INSTALLED)-dev
 	$(BIN)/python proto/generate.py .

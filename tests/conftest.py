@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from admission.model import load_model
-from tests.support.models import SMOL, make_tiny
+from tests.support.models import SMOL, copy_tokenizer, make_tiny
 
 settings.register_profile(
     "seeded",
@@ -26,4 +26,7 @@ def smol():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    return make_tiny(tmp_path_factory.mktemp("tiny"))
+    """Random weights, with SmolLM2's tokenizer and chat template."""
+    folder = make_tiny(tmp_path_factory.mktemp("tiny"))
+    copy_tokenizer(folder)
+    return folder

@@ -8,6 +8,7 @@ from sampler.decoding.adjust import adjust
 from sampler.decoding.rules import Rules
 from sampler.decoding.sequence import Sequence
 from tests.support.engines import DEVICE, job, run, shared_engine
+from tests.support.models import BANANA
 
 
 def masked(*rows):
@@ -54,9 +55,8 @@ def test_a_ban_looks_at_the_output_and_not_at_the_prompt(tiny):
     "path", [{}, {"temperature": 1}, {"temperature": 1, "top_k": 4}, {"beam_width": 3}], ids=str
 )
 def test_a_dead_end_finishes_and_releases_its_held_text(tiny, path):
-    banana = 21285
     dead_end = job(
-        allowed_token_ids=[banana], banned=[[banana] * 3], stop=["nana!"], logprobs=2, **path
+        allowed_token_ids=[BANANA], banned=[[BANANA] * 3], stop=["nana!"], logprobs=2, **path
     )
     (choice,) = run(shared_engine(tiny), dead_end)
     assert (choice.text, choice.finish_reason) == (" banana banana", FINISH_REASON_NO_ALLOWED_TOKEN)

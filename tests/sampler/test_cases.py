@@ -6,13 +6,13 @@ import pytest
 
 from admission.v1.generation_pb2 import FINISH_REASON_STOP
 from tests.support.engines import add, run, run_all, shared_engine
-from tests.support.models import SMOL
+from tests.support.models import BANANA, SMOL
 from tests.support.requests import cases, judge
 
 pytestmark = pytest.mark.hub
 
 OUTPUTS = cases("outputs")
-NEW, YORK, JERSEY, EXAGGERATED, BANANA, APPLE = 1315, 2863, 12153, 24098, 21285, 11977
+NEW, YORK, JERSEY, EXAGGERATED, APPLE = 1315, 2863, 12153, 24098, 11977
 
 
 @pytest.fixture

@@ -6,7 +6,9 @@ import random
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
 
+from sampler.model.load import locate
 from tests.support.engines import DEVICE, job, run, run_all, shared_engine
 from tests.support.models import GPT2, SMOL, make_tiny
 
@@ -47,7 +49,8 @@ def reference(model):
 
 
 def prompts_for(model):
-    return transformers.AutoTokenizer.from_pretrained(model)(TEXTS).input_ids
+    tokenizer = Tokenizer.from_file(str(locate(model, None) / "tokenizer.json"))
+    return [tokenizer.encode(text).ids[:300] for text in TEXTS]
 
 
 def generate(model, prompt, ends, **options):

@@ -6,9 +6,8 @@ from tokenizers import Tokenizer, decoders, models
 from admission.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from sampler.decoding.text import Held, StopStrings, TokenBytes
 from tests.support.engines import job, run, shared_engine
-from tests.support.models import END
+from tests.support.models import BANANA, END
 
-BANANA = 21285
 LETTERS = st.sampled_from("ab鯨🙃")
 
 

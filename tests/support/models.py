@@ -4,10 +4,11 @@ import shutil
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
-VOCABULARY, CONTEXT, END = 49152, 8192, 2
+VOCABULARY, CONTEXT, END, BANANA = 49152, 8192, 2, 21285
 
 TINY = {
     "vocab_size": VOCABULARY,
@@ -32,13 +33,25 @@ def copy_tokenizer(folder):
         shutil.copyfile(Path(source, name), Path(folder, name))
 
 
+def write_byte_tokenizer(folder):
+    """Needs no network. Its control tokens and " banana" have the ids that SmolLM2's have."""
+    controls = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    pieces = [*controls, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces += ["Ġbanana" if id_ == BANANA else f"Ġw{id_}" for id_ in range(len(pieces), VOCABULARY)]
+    tokenizer = Tokenizer(models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(controls)
+    tokenizer.save(str(Path(folder, "tokenizer.json")))
+
+
 def make_tiny(folder, kind="llama", **changes):
-    """A model folder with random weights and SmolLM2's tokenizer."""
+    """A model folder with random weights, made without a network."""
     import torch
     import transformers
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **TINY | changes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    copy_tokenizer(folder)
+    write_byte_tokenizer(folder)
     return str(folder)

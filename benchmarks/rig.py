@@ -1,0 +1,72 @@
+"""A guard and a floor server side by side, and the CPU time that each spends on a call."""
+
+import ctypes
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import grpc
+
+from admission.bounds.table import NAMES
+from admission.v1.admission_pb2 import CheckRequest, CheckResponse
+from benchmarks.texts import Texts
+from tests.support.models import SMOL
+from tests.support.processes import Process, free_port, guard, listens
+from tests.support.requests import ROOT, envelope
+
+CHECK = "/admission.v1.AdmissionService/Check"
+ROUNDS = 7
+
+Trial = Callable[[], float]
+
+
+def wire(sent: Any) -> bytes:
+    return envelope(CheckRequest, sent).SerializeToString()
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all the process's threads, to the nanosecond. /proc counts in hundredths."""
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
+
+
+def cpu_per_call(process: Process, call: Callable[[Any], object], inputs: Iterable[Any]) -> Trial:
+    """Each round of the trial uses its own share of the inputs."""
+    every = list(inputs)
+    shares = (every[turn::ROUNDS] for turn in range(ROUNDS))
+
+    def trial() -> float:
+        share, before = next(shares), cpu_seconds(process.process.pid)
+        for each in share:
+            call(each)
+        return (cpu_seconds(process.process.pid) - before) / len(share)
+
+    return trial
+
+
+class Rig(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self.texts = Texts()
+        self.guard = self.enter_context(guard("--model", SMOL))
+        self.check = self.guard.channel.unary_unary(CHECK)
+        port = free_port()
+        floor = Process("python", "-m", "benchmarks.floor", f"127.0.0.1:{port}", cwd=ROOT)
+        self._floor = self.enter_context(floor)
+        floor.wait_for(lambda: listens(port))
+        self._channel = self.enter_context(grpc.insecure_channel(f"127.0.0.1:{port}"))
+
+    def verdict(self, sent: bytes) -> str:
+        violations = CheckResponse.FromString(self.check(sent)).refusal.violations
+        return NAMES[violations[0].bound] if violations else "admitted"
+
+    def ours(self, wires: Iterable[bytes], expected: str = "admitted") -> Trial:
+        def call(sent: bytes) -> None:
+            assert (verdict := self.verdict(sent)) == expected, verdict
+
+        return cpu_per_call(self.guard, call, wires)
+
+    def floor(self, method: str, wires: Iterable[bytes]) -> Trial:
+        return cpu_per_call(self._floor, self._channel.unary_unary(f"/floor/{method}"), wires)
