@@ -27,7 +27,6 @@ COSTLIEST: dict[str, Callable[[], Any]] = {
     "One word that just fits": lambda: request(word(12_000)),
     "600 KB of spaces": lambda: request(" " * choose.randint(599_000, 600_000)),
     "8 MB of a byte that has no token": lambda: request("\x04" * FULL),
-    "8 MB of words of that byte": lambda: request("\x04\x05\x06" * (FULL // 3)),
     "4,096 tiny messages": lambda: request([("user", word(1)) for _ in range(4096)]),
     "8 MB in 4,096 messages": lambda: request([("user", word(2000))] * 4096),
     "1,024 bad words of 256 bytes": lambda: request(bad_words=[word(256) for _ in range(1024)]),

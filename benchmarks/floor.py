@@ -14,7 +14,8 @@ async def empty(_wire: bytes, _context: object) -> bytes:
 
 
 async def parse(wire: bytes, _context: object) -> bytes:
-    if body := CheckRequest.FromString(wire).openai.completions:
+    sent = CheckRequest.FromString(wire).openai
+    if body := sent.completions or sent.chat:
         json.loads(body)
     return b""
 

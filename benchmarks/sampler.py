@@ -56,9 +56,9 @@ def static_batches(model: Any, mixed: list[Work], **options: Any) -> None:
 
 def continuous_batching(model: Any, mixed: list[Work]) -> float:
     """Its start-up is not timed, as ours is not."""
-    config = transformers.ContinuousBatchingConfig(
-        block_size=32, num_blocks=AT_ONCE * 10, max_batch_tokens=256
-    )
+    # The fastest of the sizes that were tried on a CPU. Its own would take all the memory.
+    sizes = {"num_blocks": 64, "max_batch_tokens": 512} if model.device.type == "cpu" else {}
+    config = transformers.ContinuousBatchingConfig(**sizes)
     generation = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
     with model.continuous_batching_context_manager(
         generation_config=generation, continuous_batching_config=config

@@ -19,7 +19,11 @@ UNKNOWN_SIZE = 8 * MIB
 # A slow sender keeps its call but loses its turn, so that a few can't block everyone.
 TURN_SECONDS = 1.0
 
-FLOW_CONTROL_OPTIONS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 64 * 1024)]
+FLOW_CONTROL_OPTIONS = [
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 64 * 1024),
+    ("grpc.http2.max_frame_size", MIB),
+]
 
 
 class Intake:

@@ -1,10 +1,8 @@
 """Putting the service together, running it, and taking it down in order."""
 
 import asyncio
-import gc
 import logging
 import signal
-import sys
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
@@ -27,6 +25,7 @@ from admission.pipeline import Pipeline
 from admission.policy.source import PolicySource
 from admission.server import port
 from admission.server.settings import Settings
+from admission.server.tuning import tune_interpreter
 from admission.telemetry.http import StatusServer
 from admission.telemetry.metrics import Metrics
 from admission.telemetry.state import StateCollector
@@ -39,8 +38,6 @@ log = logging.getLogger(__name__)
 STUCK_SECONDS = 10.0
 # Time for the last responses to leave once nothing is running.
 FLUSH_SECONDS = 1.0
-# How soon a thread that judges a large request must give the event loop its turn.
-SWITCH_SECONDS = 0.0002
 
 
 class App:
@@ -80,7 +77,7 @@ class App:
             store = SharedBuckets(settings.quota_store) if settings.quota_store else None
             pipeline = self._build_pipeline(store)
             service, health_service = await self._add_services(server, pipeline)
-            _tune_interpreter()
+            tune_interpreter()
 
             # Undone in reverse: calls end, their quota goes back, and the sampler stops last.
             cleanup.push_async_callback(self._stop_tasks)
@@ -204,10 +201,3 @@ async def _set_health(service: health.aio.HealthServicer, serving: bool) -> None
     statuses = health_pb2.HealthCheckResponse
     for name in ("", SERVICE):
         await service.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
-
-
-def _tune_interpreter() -> None:
-    sys.setswitchinterval(SWITCH_SECONDS)
-    # What is loaded by now lives for good. Scanning it again would only add pauses.
-    gc.collect()
-    gc.freeze()

@@ -6,11 +6,11 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from admission.bounds.findings import Findings
-from admission.bounds.table import NAMES, TABLE
+from admission.bounds.table import NAMES
+from admission.telemetry.usage import UsageHistogram
 
 RPCS = ("Check", "Generate", "ExtProc")
 VERDICTS = ("admitted", "refused")
-RATIOS = (0.1, 0.25, 0.5, 0.75, 0.9, 1.0, 2.0)
 DECISION_SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0)
 QUEUE_SECONDS = (0.001, 0.01, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
 
@@ -24,12 +24,8 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"admission_{name}_total", meaning, labels, registry=registry)
 
-        def histogram(
-            name: str, meaning: str, buckets: tuple[float, ...], *labels: str
-        ) -> Histogram:
-            return Histogram(
-                f"admission_{name}", meaning, labels, registry=registry, buckets=buckets
-            )
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"admission_{name}", meaning, registry=registry, buckets=buckets)
 
         self.requests = counter("requests", "Verdicts.", "rpc", "verdict", "tenant")
         self.refusals = counter("refusals", "One for each bound in a refusal.", "bound", "tenant")
@@ -49,8 +45,8 @@ class Metrics:
         self.queue_seconds = histogram(
             "queue_seconds", "Time spent waiting for room.", QUEUE_SECONDS
         )
-        usage = histogram("bound_usage_ratio", "A request's value over its limit.", RATIOS, "bound")
-        self._usage = {rule.bound: usage.labels(rule.name) for rule in TABLE if rule.unit}
+        self._usage = UsageHistogram()
+        registry.register(self._usage)
         self._verdicts: dict[tuple[str, ...], Counter] = {}
 
     def start_series(self, tenants: Iterable[str]) -> None:
@@ -72,11 +68,7 @@ class Metrics:
         if not findings.violations:
             for bound in findings.audited:
                 self.audited.labels(NAMES[bound], tenant).inc()
-        limits = findings.limits.enforced
-        for bound, observed in findings.observed.items():
-            if limit := limits.get(bound):
-                # Capped so that one absurd value can't ruin the histogram's sum.
-                self._usage[bound].observe(min(observed / limit, 100))
+        self._usage.observe(findings)
 
     def _verdict_series(self, *labels: str) -> Counter:
         # labels() takes a lock and validates on every call.

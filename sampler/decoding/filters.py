@@ -14,6 +14,8 @@ from sampler.decoding.sequence import Sequence
 # A top_k up to this is served from a shortlist. Its length is fixed, so that the order of
 # ties, and with it a seeded choice, can't depend on other rows.
 SHORTLIST = 64
+# The shortlist is found in the vocabulary folded into this many rows.
+FOLD = 24
 # Weights lie in [0, 1], where float32's bits sort as the numbers do and fit in three digits.
 DIGIT_BITS, DIGITS = 10, 3
 # Mass is summed in integers, whose sums don't depend on a device's order of addition.
@@ -24,7 +26,7 @@ def draw_from_shortlist(
     logits: torch.Tensor, rows: list[Sequence]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     column = _columns(rows, logits.device)
-    best, tokens = logits.topk(min(SHORTLIST, logits.shape[1]))
+    best, tokens = _shortlist(logits)
     weights = ((best.double() - best[:, :1]) / column(lambda row: row.rules.job.temperature)).exp()
     ranks = torch.arange(best.shape[1], device=logits.device)
     weights *= weights >= column(lambda row: row.rules.job.min_p)
@@ -56,6 +58,23 @@ def draw_from_vocabulary(
         needed = (mass.sum(1, keepdim=True) * top_p).ceil().long()
         weights *= weights >= _floor(weights, mass, needed) * (top_p < 1)
     return best, race_vocabulary(weights, _keys(rows, logits.device))
+
+
+def _shortlist(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`topk`, with most of the vocabulary ruled out by a maximum, which is far cheaper.
+
+    The best tokens lie in the columns whose own best are the highest.
+    """
+    rows, size = logits.shape
+    columns = size // FOLD
+    if columns <= SHORTLIST:
+        return logits.topk(min(SHORTLIST, size))
+    best_columns = logits[:, : FOLD * columns].unflatten(1, (FOLD, columns)).amax(1).topk(SHORTLIST)
+    starts = torch.arange(0, FOLD * columns, columns, device=logits.device)
+    left_over = torch.arange(FOLD * columns, size, device=logits.device).expand(rows, -1)
+    tokens = torch.cat([(best_columns.indices[:, :, None] + starts).flatten(1), left_over], 1)
+    best, places = logits.gather(1, tokens).topk(SHORTLIST)
+    return best, tokens.gather(1, places)
 
 
 def _floor(weights: torch.Tensor, mass: torch.Tensor, needed: torch.Tensor) -> torch.Tensor:

@@ -111,6 +111,18 @@ def test_rounding_in_the_logits_changes_no_pick(setting):
     assert first == second
 
 
+@pytest.mark.parametrize("size", [49_152, 50_257])
+def test_top_k_finds_the_best_wherever_they_lie_in_a_large_vocabulary(size):
+    torch.manual_seed(0)
+    logits = torch.randn(size, device=DEVICE)
+    # Some at the very end, some side by side, and some at even distances.
+    logits[-3:], logits[70:80], logits[5::4096] = 9.0, 9.1, 9.2
+    rules = Rules(job(temperature=1e6, top_k=64), None)
+    rows = [row(rules, key) for key in np.random.default_rng(4).integers(2**63, size=800)]
+    picks = pick_tokens(logits.repeat(len(rows), 1), rows).to_host()
+    assert {int(pick.tokens[0]) for pick in picks} == set(logits.topk(64).indices.tolist())
+
+
 def test_no_row_changes_anothers_pick():
     settings = [*SETTINGS, {"temperature": 0}, {"beam_width": 3}, {"logprobs": 5}]
     draws = np.random.default_rng(1)

@@ -208,12 +208,15 @@ class Sampler(Process):
 class Envoy(Process):
     """One of deploy/envoy's files, with nothing changed but its port numbers."""
 
-    def __init__(self, name, ports):
+    def __init__(self, name, ports, without=None):
+        """`without` names a filter to switch off, for a benchmark's floor."""
         self.port = free_port()
         config = (ROOT / "deploy/envoy" / name).read_text()
         for shipped, port in {8080: self.port, **ports}.items():
             assert config.count(f"port_value: {shipped}}}") == 1
             config = config.replace(f"port_value: {shipped}}}", f"port_value: {port}}}")
+        if without:
+            config = re.sub(rf"( *)- name: {without}\n", r"\g<0>\1  disabled: true\n", config)
         super().__init__(
             "envoy", "--config-yaml", config, "--disable-hot-restart", "--concurrency", 1
         )

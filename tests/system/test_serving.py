@@ -161,3 +161,12 @@ def test_the_command_line_prints_choices_or_the_refusal(service):
         1,
         "Refused (beam_width): params.beam_width is 33, but at most 32 is allowed.\n",
     )
+
+
+def test_the_usage_histogram_shows_how_near_a_request_came(service):
+    def at_most(ratio):
+        return service.metric("admission_bound_usage_ratio_bucket", bound="logprobs", le=ratio)
+
+    for logprobs in (10, 20, 21):
+        service.check(request(logprobs=logprobs))
+    assert list(map(at_most, ["0.25", "0.5", "1.0", "+Inf"])) == [0, 1, 2, 3]

@@ -1,5 +1,6 @@
 """A body's bytes as a JSON object that is safe to read."""
 
+import gc
 import json
 import re
 from array import array
@@ -37,6 +38,8 @@ def parse(
         constants.append(name)
         return float(name)
 
+    # The parser holds the GIL. With the collector on, 8 MB of `[]` would hold it for a second.
+    gc.disable()
     try:
         document = json.loads(body.decode("utf-8-sig"), parse_constant=note_constant)
     except UnicodeDecodeError as error:
@@ -46,6 +49,8 @@ def parse(
         raise Malformed("", f"is not JSON: {problem} at character {error.pos}") from error
     except ValueError as error:
         raise Malformed("", "holds a number with too many digits") from error
+    finally:
+        gc.enable()
     if not isinstance(document, dict):
         raise Malformed("", "must be a JSON object")
 

@@ -1,0 +1,102 @@
+"""The latency that ext_proc adds through real Envoy, and vLLM's Rust front end as a peer."""
+
+import http.client
+import json
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from admission.model.files import locate
+from benchmarks.measure import cost, duration, in_turn, timed
+from benchmarks.rig import ROUNDS, Rig, cpu_per_call, wire
+from tests.support.models import SMOL
+from tests.support.processes import Envoy, Process, free_port, listens
+from tests.support.upstream import Upstream
+
+
+def body(prompt: str, **fields: Any) -> bytes:
+    usual = {"model": SMOL, "prompt": prompt, "max_tokens": 16, "stop": ["\n\n", "User:"]}
+    return json.dumps(usual | fields).encode()
+
+
+def post(connection: http.client.HTTPConnection, path: str, sent: bytes) -> int:
+    connection.request("POST", path, sent, {"content-type": "application/json"})
+    response = connection.getresponse()
+    response.read()
+    return response.status
+
+
+def through_envoy(rig: Rig) -> None:
+    with (
+        Upstream() as upstream,
+        Envoy("ext-proc.yaml", {50051: rig.guard.port, 8000: upstream.server_port}) as guarded,
+        Envoy(
+            "ext-proc.yaml", {8000: upstream.server_port}, without="envoy.filters.http.ext_proc"
+        ) as bare,
+    ):
+
+        def round_trip(envoy: Envoy) -> Callable[[], float]:
+            connection = http.client.HTTPConnection("127.0.0.1", envoy.port)
+
+            def call(sent: bytes) -> None:
+                assert post(connection, "/v1/completions", sent) == 200
+
+            def trial() -> float:
+                bodies = [body(rig.texts.of_tokens(200)) for _ in range(300)]
+                return statistics.median(timed(lambda sent=sent: call(sent))() for sent in bodies)
+
+            return trial
+
+        with_guard, without = in_turn(ROUNDS, round_trip(guarded), round_trip(bare))
+    cost(
+        f"Round trip with ext_proc / without (adds {duration(with_guard - without)})",
+        with_guard,
+        without,
+    )
+
+
+def against_vllm(rig: Rig, program: Path) -> None:
+    port, texts = free_port(), rig.texts
+    flags = f"--host 127.0.0.1 --port {port} --max-model-len 8192 --served-model-name {SMOL}"
+    arguments = ("render", locate(SMOL, None), *flags.split())
+    work = {
+        "200 tokens": (300, "admitted", lambda _: body(texts.of_tokens(200))),
+        "8,000 tokens": (10, "admitted", lambda _: body(texts.of_tokens(8000))),
+        "660 KB prompt": (3, "prompt_tokens", lambda n: body(texts.of_length(660_000, n))),
+        "50,000 bad words": (
+            1,
+            "bad_words",
+            lambda _: body("Hi", bad_words=[f"w{n}" for n in range(50_000)]),
+        ),
+    }
+    with Process(program.resolve(), *arguments, env={"VLLM_NO_USAGE_STATS": "1"}) as peer:
+        peer.wait_for(lambda: listens(port))
+        for name, (calls, verdict, make) in work.items():
+            bodies, statuses = list(map(make, range(calls * ROUNDS))), set()
+            connection = http.client.HTTPConnection("127.0.0.1", port)
+
+            def render(
+                sent: bytes, connection: Any = connection, statuses: set[int] = statuses
+            ) -> None:
+                statuses.add(post(connection, "/v1/completions/render", sent))
+
+            times = in_turn(
+                ROUNDS, rig.ours(map(wire, bodies), verdict), cpu_per_call(peer, render, bodies)
+            )
+            cost(f"CPU for {name} / vllm-rs (HTTP {statuses})", *times)
+
+
+@click.command(help=__doc__)
+@click.option("--vllm-rs", type=Path, help="The file vllm/vllm-rs out of vLLM 0.35's wheel.")
+def main(vllm_rs: Path | None) -> None:
+    with Rig() as rig:
+        through_envoy(rig)
+        if vllm_rs:
+            against_vllm(rig, vllm_rs)
+
+
+if __name__ == "__main__":
+    main()
