@@ -48,15 +48,15 @@ def draw_from_vocabulary(
 
     # A row that doesn't ask for a filter gets a floor of 0, which changes nothing.
     if any(job.min_p for job in jobs):
-        weights *= weights >= column(lambda row: row.rules.job.min_p).float()
+        weights.masked_fill_(weights < column(lambda row: row.rules.job.min_p).float(), 0)
     if any(job.top_k for job in jobs):
         top_k = column(lambda row: row.rules.job.top_k).long()
         ones = torch.ones(1, 1, dtype=torch.long, device=logits.device).expand_as(weights)
-        weights *= weights >= _floor(weights, ones, top_k) * (top_k > 0)
+        weights.masked_fill_(weights < _floor(weights, ones, top_k) * (top_k > 0), 0)
     if any(job.top_p < 1 for job in jobs):
         top_p, mass = column(lambda row: row.rules.job.top_p), (weights * MASS_SCALE).long()
         needed = (mass.sum(1, keepdim=True) * top_p).ceil().long()
-        weights *= weights >= _floor(weights, mass, needed) * (top_p < 1)
+        weights.masked_fill_(weights < _floor(weights, mass, needed) * (top_p < 1), 0)
     return best, race_vocabulary(weights, _keys(rows, logits.device))
 
 
@@ -84,9 +84,12 @@ def _floor(weights: torch.Tensor, mass: torch.Tensor, needed: torch.Tensor) -> t
     """
     bits, radix = weights.view(torch.int32), 1 << DIGIT_BITS
     floor = torch.zeros_like(needed, dtype=torch.int32)
+    # Allocated once: on a CPU, fresh memory of this size costs more than the arithmetic.
+    digits, bins = torch.empty_like(bits), torch.empty_like(bits, dtype=torch.long)
     for shift in range(DIGIT_BITS * (DIGITS - 1), -1, -DIGIT_BITS):
         # Bin 0 takes all that lies below the floor so far, and the last bin all that is far above.
-        bins = (bits - (floor - (1 << shift))).bitwise_right_shift_(shift).clamp_(0, radix).long()
+        torch.sub(bits, floor - (1 << shift), out=digits)
+        bins.copy_(digits.bitwise_right_shift_(shift).clamp_(0, radix))
         histogram = mass.new_zeros(len(mass), radix + 1).scatter_add_(1, bins, mass)
         at_or_above = histogram[:, 1:].flip(1).cumsum(1)
         digit = (at_or_above >= needed.clamp(min=1)).sum(1, keepdim=True, dtype=torch.int32) - 1
