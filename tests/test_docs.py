@@ -1,0 +1,58 @@
+"""The manual's tables and examples say what the code does."""
+
+import re
+
+import pytest
+
+from admission.bounds.findings import show
+from admission.bounds.table import TABLE
+from admission.cli import serve
+from admission.gateway.openai import fields
+from admission.policy.profiles import PROFILES
+from admission.policy.schema import parse
+from tests.support.requests import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def bound_rows():
+    for rule in TABLE:
+        default, vllm = (PROFILES[name].get(rule.bound) for name in ("default", "vllm-0.35"))
+        limit = show(default) if default else "none" if rule.unit else ""
+        cells = [f"`{rule.name}`", limit, "" if vllm == default else show(vllm), rule.unit]
+        yield f"| {' | '.join(cells)} | {rule.description} |"
+
+
+def test_the_table_of_bounds_is_the_codes():
+    assert re.findall(r"^\| `.*", page("bounds.md"), re.MULTILINE) == list(bound_rows())
+
+
+def test_the_table_of_fields_is_the_decoders():
+    rows = re.findall(r"^\| (`.*?) \| (\w+).*? \| .*\|$", page("gateways.md"), re.MULTILINE)
+    listed = {key: fate for keys, fate in rows for key in re.findall(r"`(\w+)`", keys)}
+    assert listed == {key: "refused" if key in fields.FOREIGN else "checked" for key in fields.KNOWN}
+
+
+def test_every_flag_of_serve_is_listed():
+    section = page("deployment.md").split("## Flags")[1].split("\n## ")[0]
+    listed = re.findall(r"--[\w-]+", " ".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE)))
+    assert sorted(listed) == sorted(option.opts[0] for option in serve.params)
+
+
+def test_every_example_policy_loads():
+    examples = re.findall(r"```yaml\n(.*?)```", page("policy.md"), re.DOTALL)
+    assert [parse(example.encode()) for example in examples]
+
+
+@pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
+def test_links_lead_somewhere(file):
+    for target, _, anchor in re.findall(r"\]\((?!http)([^)#]*)(#([^)]*))?\)", file.read_text()):
+        linked = file.parent / target if target else file
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
