@@ -46,6 +46,11 @@ COSTLIEST: dict[str, Callable[[], Any]] = {
     "8 MB of token ids, to be truncated": lambda: filled(
         b'{"truncate_prompt_tokens":9,"prompt":[', b"1.0", b"]}"
     ),
+    "1,024 prompts with a long suffix": lambda: {
+        "prompt": ["a"] * 1024,
+        "suffix": word(12_000),
+        "truncate_prompt_tokens": 1,
+    },
     "8 MB of tools": lambda: filled(b'{"prompt":"a","tools":[', b"{}", b"]}"),
 }
 

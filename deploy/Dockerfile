@@ -24,7 +24,8 @@ ENV ADMISSION_SAMPLER=none
 USER 10001
 
 FROM base AS full
-# Gigabytes that seldom change get a layer of their own. constraints.txt pins them.
+# Gigabytes that seldom change get a layer of their own. constraints.txt pins these four,
+# and torch chooses its own CUDA libraries.
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir --constraint constraints.txt numpy psutil torch transformers
 COPY . .

@@ -4,11 +4,14 @@ Admission sends only what fits, so a job gets all its cache on arrival and is ne
 """
 
 import logging
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 
 from admission.internal.v1.sampler_pb2 import Job, Progress
+from admission.v1.generation_pb2 import ChoiceDelta
 from sampler.decoding.beams import BeamSearch
 from sampler.decoding.group import Group
 from sampler.decoding.picking import DevicePicks, pick_tokens
@@ -23,6 +26,9 @@ from sampler.schedule import share_prefill
 
 log = logging.getLogger(__name__)
 
+# A beam search's whole output is known only at its end. Each step releases this much of it.
+RELEASE_BYTES = 64 * 1024
+
 
 @dataclass
 class _Running:
@@ -30,6 +36,8 @@ class _Running:
     slots: list[Slots] = field(default_factory=list)
     # One for each prompt that has not finished.
     groups: list[Group] = field(default_factory=list)
+    # The last deltas of those that have.
+    unsent: deque[Iterator[ChoiceDelta]] = field(default_factory=deque)
 
 
 class Engine:
@@ -75,8 +83,10 @@ class Engine:
 
     def step(self) -> list[Progress]:
         """Decode every running sequence by a token, and prefill up to the budget."""
-        if self._jobs:
-            self._run(list(self._jobs.values()))
+        if computing := [running for running in self._jobs.values() if running.groups]:
+            self._run(computing)
+        for running in [running for running in self._jobs.values() if running.unsent]:
+            self._release(running)
         progress, self._progress = self._progress, {}
         return list(progress.values())
 
@@ -118,10 +128,23 @@ class Engine:
         for group in running.groups:
             if group in picked:
                 progress = self._progress_of(running)
-                progress.deltas.extend(group.advance(picked[group]))
+                deltas = group.advance(picked[group])
+                if group.live:
+                    progress.deltas.extend(deltas)
+                else:
+                    running.unsent.append(iter(deltas))
                 progress.generated_tokens += len(picked[group])
         running.groups = [group for group in running.groups if group.live]
-        if not running.groups:
+
+    def _release(self, running: _Running) -> None:
+        progress, size = self._progress_of(running), 0
+        while running.unsent and size < RELEASE_BYTES:
+            if delta := next(running.unsent[0], None):
+                progress.deltas.append(delta)
+                size += delta.ByteSize()
+            else:
+                running.unsent.popleft()
+        if not (running.groups or running.unsent):
             self._remove(running)
 
     def _isolate(self, jobs: list[_Running]) -> None:

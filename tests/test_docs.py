@@ -34,7 +34,9 @@ def test_the_table_of_bounds_is_the_codes():
 def test_the_table_of_fields_is_the_decoders():
     rows = re.findall(r"^\| (`.*?) \| (\w+).*? \| .*\|$", page("gateways.md"), re.MULTILINE)
     listed = {key: fate for keys, fate in rows for key in re.findall(r"`(\w+)`", keys)}
-    assert listed == {key: "refused" if key in fields.FOREIGN else "checked" for key in fields.KNOWN}
+    assert listed == {
+        key: "refused" if key in fields.FOREIGN else "checked" for key in fields.KNOWN
+    }
 
 
 def test_every_flag_of_serve_is_listed():

@@ -8,7 +8,11 @@ def test_the_committed_stubs_are_those_of_the_proto_files(tmp_path):
     run("python", ROOT / "proto/generate.py", tmp_path)
 
     def stubs(root):
-        return {f.relative_to(root): f.read_text() for f in root.glob("admission/**/*_pb2*.py*") if f.suffix != ".pyc"}
+        return {
+            f.relative_to(root): f.read_text()
+            for f in root.glob("admission/**/*_pb2*.py*")
+            if f.suffix != ".pyc"
+        }
 
     assert stubs(tmp_path) == stubs(ROOT), "run `make stubs`"
 

@@ -24,8 +24,7 @@ def tokenize_bans(
             things = "or more tokens"
             break
         # The two forms often differ in their number of tokens. Both must go.
-        bare = word.lstrip(" ")
-        forms = [tuple(model.tokenizer.encode(form)) for form in (bare, " " + bare)]
+        forms = [tuple(form) for form in model.tokenizer.bare_and_spaced(word.lstrip(" "))]
         if not all(forms):
             message = f"{field} holds a word that the model has no tokens for. Remove it."
             findings.refuse(pb.REASON_INVALID_VALUE, pb.BOUND_BAD_WORDS, field, message)

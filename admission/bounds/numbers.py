@@ -60,6 +60,14 @@ def check_numbers(request: Request, guard: bool, findings: Findings) -> None:
         _check_repetition(spell("repetition_penalty"), params.repetition_penalty, findings)
 
 
+def assume_larger_max_tokens(request: Request) -> None:
+    """A guard can't know which of the two keys its engine reads."""
+    older, spell = request.overridden_max_tokens, request.spell
+    if older is not None and older > (request.params.max_tokens or 0):
+        request.params.max_tokens = older
+        request.spell = lambda name: name if name == "max_tokens" else spell(name)
+
+
 def check_min_tokens(request: Request, most: int, findings: Findings) -> None:
     wanted = request.params.min_tokens or 0
     if wanted > most:

@@ -1,5 +1,6 @@
 """Prompts as tokens, counted no further than the answer needs."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,15 +38,17 @@ def count_prompts(
 ) -> Counted:
     counted = Counted()
     budget = min(findings.limit(pb.BOUND_REQUEST_TOKENS), findings.limit(pb.BOUND_CACHE_TOKENS))
+    kept = _kept_tokens(request, model)
+    extras = _estimate(request.prompt_extras, model) if request.prompt_extras else 0
     for prompt in prompts:
-        kept = _kept_tokens(request, model)
         limit = int(min(findings.limit(pb.BOUND_PROMPT_TOKENS), kept, budget))
         encoded = _encode(request, prompt, limit, model, guard, findings)
         if findings.violations.keys() & {pb.BOUND_CHAT_TEMPLATE, pb.BOUND_VOCABULARY}:
             break
         if encoded is None:
             counted.estimated = True
-            length = int(min(_estimate_within_context(request, prompt, model), kept))
+            own = _estimate("\n".join(_texts(prompt)), model) if model else guess_tokens(prompt)
+            length = int(min(extras + own, kept, model.context_tokens - 1 if model else math.inf))
             # Overflow is left to the engine, but adding a tool lifts no operator's limit.
             fits = not model or findings.at_most(
                 pb.BOUND_PROMPT_TOKENS, prompt.field, length, OVERFLOW
@@ -133,13 +136,10 @@ def _encode_chat_as_engine(chat: Chat, limit: int, model: Model) -> Encoded | No
         return None
 
 
-def _estimate_within_context(request: Request, prompt: Prompt, model: Model | None) -> int:
-    extras = request.prompt_extras or ""
+def _estimate(text: str, model: Model | None) -> int:
     if not model:
-        return guess_tokens(prompt) + len(extras) // CHARACTERS_PER_TOKEN
-    most = model.context_tokens - 1
-    text = "\n".join([extras, *_texts(prompt)])
-    return min(model.tokenizer.encode_within(text, most).length, most)
+        return len(text) // CHARACTERS_PER_TOKEN
+    return model.tokenizer.encode_within(text, model.context_tokens).length
 
 
 def _check_length(field: str, length: int, findings: Findings) -> bool:
@@ -156,5 +156,10 @@ def _messages(chat: Chat) -> list[dict[str, Any]]:
 
 def _texts(prompt: Prompt) -> list[str]:
     if isinstance(prompt, Chat):
-        return [message.content for message in prompt.messages]
+        return [
+            each.content + json.dumps(each.extra, ensure_ascii=False)
+            if each.extra
+            else each.content
+            for each in prompt.messages
+        ]
     return [prompt.text] if isinstance(prompt, Text) else []

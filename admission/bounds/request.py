@@ -118,4 +118,6 @@ class Request:
     prompt_extras: str | None = None
     # Set where the request's format has its own default.
     default_max_tokens: int | None = None
+    # A max_tokens that a newer key overrides, where some engines read only the older one.
+    overridden_max_tokens: int | None = None
     charge_quota: bool = False

@@ -13,7 +13,7 @@ from admission.bounds import bans, cost, job, shape
 from admission.bounds.findings import Findings
 from admission.bounds.limits import Limits, Room
 from admission.bounds.lists import Lists, check_lists
-from admission.bounds.numbers import check_numbers
+from admission.bounds.numbers import assume_larger_max_tokens, check_numbers
 from admission.bounds.prompts import count_prompts
 from admission.bounds.request import Malformed, Prompt, Request
 from admission.model import Catalog, Model
@@ -92,7 +92,9 @@ class Review:
 
         prompts = shape.read_prompts(request, findings)
         shape.check_fan_out(request, findings)
-        if not guard:
+        if guard:
+            assume_larger_max_tokens(request)
+        else:
             shape.check_supported(request, prompts, findings)
         check_numbers(request, guard, findings)
         lists = check_lists(request, model, findings)

@@ -30,7 +30,8 @@ def read_log(file: BinaryIO) -> Iterator[Entry]:
     if _parse(first) is None:
         # Either one body that spans many lines, or a log whose first line is bad.
         rest = file.read(TRANSPORT_BYTES) + file.readline()
-        if (whole := _parse(first + rest)) is not None or first.rstrip().endswith(b"{"):
+        whole, second = _parse(first + rest), _parse(io.BytesIO(rest.lstrip()).readline())
+        if whole is not None or (first.rstrip().endswith(b"{") and not isinstance(second, dict)):
             yield _entry(number, first + rest, whole)
             return
         head = chain(head, io.BytesIO(rest))

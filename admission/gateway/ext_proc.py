@@ -4,6 +4,7 @@ The stream ends as soon as the request is judged. Envoy then carries on alone, s
 engine's response never passes through here and a restart can't cut it.
 """
 
+import time
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -13,8 +14,9 @@ import grpc
 from admission.bounds.findings import Findings
 from admission.bounds.request import Malformed, Request
 from admission.bounds.review import Submission
+from admission.bounds.table import MIB
 from admission.gateway import status
-from admission.gateway.intake import UNKNOWN_SIZE, Intake
+from admission.gateway.intake import Intake
 from admission.gateway.openai.decode import decode_body
 from admission.gateway.openai.paths import Endpoint, endpoint_of
 from admission.gateway.service import Context
@@ -23,6 +25,10 @@ from admission.pipeline import Caller, Pipeline
 from admission.v1 import verdict_pb2 as pb
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+# A guess at a body without a length. It is low, since its turn also covers the client's upload.
+CHUNKED_SIZE = MIB
+# Envoy's health check notices a drain sooner than this.
+QUIET_SECONDS = 2.0
 
 MISCONFIGURED = status.http_error(
     500,
@@ -38,6 +44,13 @@ class ExternalProcessor:
     def __init__(self, pipeline: Pipeline, intake: Intake) -> None:
         self._pipeline = pipeline
         self._intake = intake
+        self._open_streams = 0
+        self._quiet_at = 0.0
+
+    @property
+    def busy(self) -> bool:
+        """Requests are being judged, or Envoy may not have stopped sending them."""
+        return bool(self._open_streams) or time.monotonic() < self._quiet_at
 
     def handler(self) -> grpc.GenericRpcHandler:
         process: grpc.RpcMethodHandler[bytes, Any] = grpc.stream_stream_rpc_method_handler(
@@ -46,8 +59,13 @@ class ExternalProcessor:
         return grpc.method_handlers_generic_handler(SERVICE, {"Process": process})
 
     async def process(self, _: object, context: Context) -> None:
-        if answer := await self._last_answer(context):
-            await context.write(answer)
+        self._open_streams += 1
+        self._quiet_at = time.monotonic() + QUIET_SECONDS
+        try:
+            if answer := await self._last_answer(context):
+                await context.write(answer)
+        finally:
+            self._open_streams -= 1
 
     async def _last_answer(self, context: Context) -> envoy.ProcessingResponse | None:
         first = await self._read(context, size=0)
@@ -78,7 +96,7 @@ class ExternalProcessor:
             return _immediate(status.as_http(verdict)) if isinstance(verdict, pb.Refusal) else go_on
 
         await context.write(go_on)
-        second = await self._read(context, UNKNOWN_SIZE if declared is None else declared)
+        second = await self._read(context, CHUNKED_SIZE if declared is None else declared)
         if second is None:
             return None
         body = second.request_body.body

@@ -18,10 +18,12 @@ BUDGET_BYTES = 96 * MIB
 UNKNOWN_SIZE = 8 * MIB
 # A slow sender keeps its call but loses its turn, so that a few can't block everyone.
 TURN_SECONDS = 1.0
+# Flow control lets this much of a message in unasked, so a smaller one needs no turn.
+LOOKAHEAD_BYTES = 64 * 1024
 
 FLOW_CONTROL_OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 64 * 1024),
+    ("grpc.http2.lookahead_bytes", LOOKAHEAD_BYTES),
     ("grpc.http2.max_frame_size", MIB),
 ]
 
@@ -35,7 +37,16 @@ class Intake:
         self, context: grpc.aio.ServicerContext[bytes, Any], size: int = UNKNOWN_SIZE
     ) -> bytes | None:
         """The call's next message, or None if it has no more."""
-        size = min(size, BUDGET_BYTES)
+        message: object
+        if size <= LOOKAHEAD_BYTES:
+            message = await context.read()
+        else:
+            message = await self._read_in_turn(context, min(size, BUDGET_BYTES))
+        return message if isinstance(message, bytes) else None
+
+    async def _read_in_turn(
+        self, context: grpc.aio.ServicerContext[bytes, Any], size: int
+    ) -> object:
         if self._line or size > self._free:
             await self._wait_for_turn(size)
         else:
@@ -48,11 +59,10 @@ class Intake:
 
         overdue = asyncio.get_running_loop().call_later(TURN_SECONDS, end_turn)
         try:
-            message = await context.read()
+            return await context.read()
         finally:
             overdue.cancel()
             end_turn()
-        return message if isinstance(message, bytes) else None
 
     async def _wait_for_turn(self, size: int) -> None:
         turn = asyncio.get_running_loop().create_future()

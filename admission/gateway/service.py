@@ -25,7 +25,11 @@ class AdmissionService:
         self._pipeline = pipeline
         self._intake = intake
         self._slow_reader_seconds = slow_reader_seconds
-        self.open_streams = 0
+        self._open_streams = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open_streams)
 
     def handler(self) -> grpc.GenericRpcHandler:
         unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
@@ -57,13 +61,13 @@ class AdmissionService:
         )
         if isinstance(verdict, pb.Refusal):
             await context.abort(*status.as_grpc(verdict))
-        self.open_streams += 1
+        self._open_streams += 1
         try:
             ending = await self._stream(verdict, context)
         except TimeoutError:
             ending = None
         finally:
-            self.open_streams -= 1
+            self._open_streams -= 1
             verdict.generation.close()
 
         if ending is None:

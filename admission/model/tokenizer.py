@@ -36,10 +36,21 @@ class Tokenizer:
         self.encoder = fastest_encoder(spec, reference, list(special))
         self._longest_token = max(len(token.encode()) for token in vocabulary)
         self._swallows_space = any(token.lstrip or token.rstrip for token in added.values())
+        # SentencePiece puts a space before every text, so a bare word shows only behind something.
+        self._line_break = self.encode("\n")
+        self._adds_space = self.encode("\na") != self._line_break + self.encode("a")
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text that is known to be short."""
         return self.encoder.encode(text, False, False)
+
+    def bare_and_spaced(self, word: str) -> tuple[list[int], list[int]]:
+        """A short word's ids as it stands within a text, without a space before it and with one."""
+        if self._adds_space:
+            behind, start = self.encode("\n" + word), len(self._line_break)
+            if behind[:start] == self._line_break:
+                return behind[start:], self.encode(word)
+        return self.encode(word), self.encode(" " + word)
 
     def encode_within(
         self, text: str, limit: int, *, framed: bool = False, literal: bool = False

@@ -76,7 +76,7 @@ class App:
 
             store = SharedBuckets(settings.quota_store) if settings.quota_store else None
             pipeline = self._build_pipeline(store)
-            service, health_service = await self._add_services(server, pipeline)
+            services, health_service = await self._add_services(server, pipeline)
             tune_interpreter()
 
             # Undone in reverse: calls end, their quota goes back, and the sampler stops last.
@@ -97,7 +97,9 @@ class App:
             pipeline.drain()
             self._changed.set()
             deadline = time.monotonic() + settings.drain_seconds
-            while service.open_streams and time.monotonic() < deadline and not stop.at_once:
+            while time.monotonic() < deadline and not stop.at_once:
+                if not any(service.busy for service in services):
+                    break
                 await asyncio.sleep(0.05)
 
     def _build_pipeline(self, store: SharedBuckets | None) -> Pipeline:
@@ -120,18 +122,20 @@ class App:
 
     async def _add_services(
         self, server: grpc.aio.Server, pipeline: Pipeline
-    ) -> tuple[AdmissionService, health.aio.HealthServicer]:
+    ) -> tuple[list[AdmissionService | ExternalProcessor], health.aio.HealthServicer]:
         intake = Intake()
-        service = AdmissionService(pipeline, intake, self._settings.slow_reader_seconds)
-        server.add_generic_rpc_handlers([service.handler()])
+        services: list[AdmissionService | ExternalProcessor] = [
+            AdmissionService(pipeline, intake, self._settings.slow_reader_seconds)
+        ]
         if self._settings.guard:
-            server.add_generic_rpc_handlers([ExternalProcessor(pipeline, intake).handler()])
+            services.append(ExternalProcessor(pipeline, intake))
+        server.add_generic_rpc_handlers([service.handler() for service in services])
         health_service = health.aio.HealthServicer()
         await _set_health(health_service, serving=False)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        return service, health_service
+        return services, health_service
 
     def _start_tasks(self, pipeline: Pipeline, store: SharedBuckets | None) -> None:
         policies, settings = pipeline.policies, self._settings

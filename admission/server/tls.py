@@ -4,6 +4,7 @@ import logging
 import ssl
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -20,7 +21,9 @@ def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
     if not (cert and key):
         raise SetupError("TLS needs both --tls-cert and --tls-key.")
     files = _Files(cert, key, client_ca)
-    return grpc.dynamic_ssl_server_credentials(files.load(), files.if_renewed, bool(client_ca))
+    # gRPC's type stubs leave out that None means "unchanged".
+    renewed: Any = files.if_renewed
+    return grpc.dynamic_ssl_server_credentials(files.load(), renewed, bool(client_ca))
 
 
 class _Files:

@@ -17,6 +17,8 @@ static_resources:
                 stat_prefix: openai
                 # A completion that doesn't stream is silent until its end.
                 stream_idle_timeout: 600s
+                # For receiving a request, so that one that never ends holds nothing for long.
+                request_timeout: 60s
                 route_config:
                   virtual_hosts:
                     - name: engine
@@ -54,6 +56,15 @@ static_resources:
     - name: guard
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED
+      # DNS is slow to drop a replica that is draining or dead.
+      health_checks:
+        - grpc_health_check: {}
+          interval: 1s
+          no_traffic_interval: 1s
+          timeout: 5s
+          unhealthy_threshold: 1
+          healthy_threshold: 1
+      ignore_health_on_host_removal: true
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

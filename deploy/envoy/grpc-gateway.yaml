@@ -6,7 +6,7 @@ static_resources:
     - name: grpc
       address:
         socket_address: {address: 127.0.0.1, port_value: 8080}
-      # request_bytes and one more MiB. A call can be retried only while it fits.
+      # request_bytes and one more MiB, so that admission words the refusal and counts it.
       per_connection_buffer_limit_bytes: 9437184
       filter_chains:
         - filters:
@@ -16,6 +16,8 @@ static_resources:
                 stat_prefix: grpc
                 # A call is silent while it is queued, and a beam search until its end.
                 stream_idle_timeout: 600s
+                # For receiving a request, so that one that never ends holds nothing for long.
+                request_timeout: 60s
                 route_config:
                   virtual_hosts:
                     - name: admission
@@ -44,6 +46,11 @@ static_resources:
                       mutations:
                         request_mutations:
                           - remove: x-tenant
+                  # A call goes on once it is whole, so a slow sender takes no turn at admission.
+                  - name: envoy.filters.http.buffer
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.buffer.v3.Buffer
+                      max_request_bytes: 9437184
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
@@ -52,6 +59,15 @@ static_resources:
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED
       lb_policy: LEAST_REQUEST
+      # DNS is slow to drop a replica that is draining or dead.
+      health_checks:
+        - grpc_health_check: {}
+          interval: 1s
+          no_traffic_interval: 1s
+          timeout: 5s
+          unhealthy_threshold: 1
+          healthy_threshold: 1
+      ignore_health_on_host_removal: true
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

@@ -7,6 +7,7 @@ none of them.
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class BeamSearch(Group):
         self._dead_ends: list[_Ended] = []
         return [Sequence(self.rules, prompt_tokens, self.output_slots[0].copy())]
 
-    def _advance(self, picks: list[Pick]) -> list[pb.ChoiceDelta]:
+    def _advance(self, picks: list[Pick]) -> Iterable[pb.ChoiceDelta]:
         width, length = self.rules.width, len(self.live[0].tokens) + 1
         candidates = self.rules.beam_candidates
         totals = np.stack([pick.scores[:candidates] for pick in picks])
@@ -87,17 +88,17 @@ class BeamSearch(Group):
     def _best(self, ended: list[_Ended]) -> list[_Ended]:
         return sorted(ended, key=lambda each: -each.score)[: self.rules.width]
 
-    def _results(self) -> list[pb.ChoiceDelta]:
+    def _results(self) -> Iterator[pb.ChoiceDelta]:
         """Exactly `n` choices: finished beams, then dead ends, then empty ones."""
         nothing = pb.ChoiceDelta(finish_reason=pb.FINISH_REASON_NO_ALLOWED_TOKEN)
         ranked = [*self._finished, *self._dead_ends]
-        results = []
         for choice in range(self.rules.job.n):
             score, deltas = ranked[choice] if choice < len(ranked) else (None, [nothing])
             for delta in deltas:
                 # Beams share the deltas that they have in common.
-                results.append(pb.ChoiceDelta(index=self.first_index + choice))
-                results[-1].MergeFrom(delta)
-            if score is not None:
-                results[-1].beam_score = score
-        return results
+                result = pb.ChoiceDelta(
+                    index=self.first_index + choice,
+                    beam_score=score if delta.finish_reason else None,
+                )
+                result.MergeFrom(delta)
+                yield result

@@ -42,7 +42,7 @@ class Group(ABC):
             batch.add_chunk(self.prompt[self.prefilled : end], self.prompt_slots[:end], outputs)
         return completes
 
-    def advance(self, picks: list[Pick]) -> list[ChoiceDelta]:
+    def advance(self, picks: list[Pick]) -> Iterable[ChoiceDelta]:
         """Take a pick for each live sequence, and return what the caller may now see."""
         if not all(pick.scores[0] < math.inf for pick in picks):
             raise FloatingPointError("the model's logits are not finite")
@@ -52,4 +52,4 @@ class Group(ABC):
     def _begin(self, prompt_tokens: Slots) -> list[Sequence]: ...
 
     @abstractmethod
-    def _advance(self, picks: list[Pick]) -> list[ChoiceDelta]: ...
+    def _advance(self, picks: list[Pick]) -> Iterable[ChoiceDelta]: ...

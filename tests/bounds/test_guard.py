@@ -123,3 +123,36 @@ def test_each_named_model_brings_its_own_vocabulary(guard, tmp_path):
 )
 def test_the_vllm_profile_stops_what_makes_vllm_raise(guard, fields, bound):
     assert guard({"prompt": "a", **fields}, policy="profile: vllm-0.35").bounds == [bound]
+
+
+@pytest.mark.parametrize("model", ["", "unknown"])
+def test_an_estimate_counts_the_arguments_of_tool_calls(guard, model):
+    call = {"function": {"name": "write", "arguments": "word " * 2000}}
+    body = {"model": model, "messages": [{"role": "assistant", "tool_calls": [call]}]}
+    assert guard(body).passed.cost.prompt_tokens > 2000
+
+
+def test_a_suffix_counts_for_every_prompt_and_is_tokenized_once(smol, guard, monkeypatch):
+    encode, texts = smol.tokenizer.encoder.encode, []
+    monkeypatch.setattr(
+        smol.tokenizer.encoder,
+        "encode",
+        lambda text, *modes: texts.append(text) or encode(text, *modes),
+    )
+    assert guard({"prompt": ["a"] * 50, "suffix": "word " * 100}).passed.cost.prompt_tokens > 5000
+    assert sum("word" in text for text in texts) == 1
+
+
+def test_max_completion_tokens_hides_no_max_tokens_from_an_engine_that_ignores_it(smol):
+    body = {"prompt": "Hi", "max_tokens": 8000, "max_completion_tokens": 1}
+    policy = "limits: {max_tokens: 100}"
+    assert [each.field for each in judge(body, smol, policy=policy, guard=True).violations] == [
+        "max_tokens"
+    ]
+    assert judge(body, smol, policy=policy, to_run=True).job.max_tokens == 1
+
+
+def test_a_rewritten_body_is_never_invalid_json(guard):
+    assert guard(b'{"prompt": "a", "stop": ["x", "x"], "other": 1e400}').bounds == [
+        "request_format"
+    ]

@@ -48,7 +48,9 @@ def test_a_log_saved_on_windows_reads_the_same(tmp_path):
 
 
 @pytest.mark.parametrize("before", [0, 2])
-@pytest.mark.parametrize("bad", [b'{"prompt": "cut', b"\xff\xfe", b"[1]", b"[" * 9999])
+@pytest.mark.parametrize(
+    "bad", [b'{"prompt": "cut', b'{"body":{', b"\xff\xfe", b"[1]", b"[" * 9999]
+)
 def test_a_bad_line_is_reported_with_its_number_and_the_rest_go_on(before, bad):
     good = json.dumps(GOOD).encode() + b"\n"
     result = check(good * before + bad + b"\n" + good * 2)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sampler.decoding.sampled import SampledChoices
+from sampler.engine import RELEASE_BYTES
 from tests.support.engines import add, job, run, run_all, start
 
 
@@ -91,3 +92,13 @@ def test_a_fault_ends_only_its_own_job(engine, monkeypatch, fault):
     assert run_all(engine, [job(), faulty, job()], every=2) == [expected, None, expected]
     # The slots that it wrote to now go to another job.
     assert run_all(engine, [job()] * 3) == [expected] * 3
+
+
+def test_a_large_searchs_output_is_spread_over_steps(engine):
+    add(engine, job(beam_width=16, n=16, max_tokens=40, logprobs=20, end_token_ids=[]))
+    reports = []
+    while not engine.idle:
+        reports += engine.step()
+    assert sum(len(each.deltas) for each in reports) == 16 * 40
+    assert max(each.ByteSize() for each in reports) < 1.1 * RELEASE_BYTES
+    assert [each.gone for each in reports] == [False] * (len(reports) - 1) + [True]

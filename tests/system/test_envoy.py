@@ -4,9 +4,11 @@ import gzip
 import http.client
 import json
 import socket
+from contextlib import ExitStack
 
 import grpc
 import openai
+import psutil
 import pytest
 
 from admission.bounds.table import MIB, NAMES
@@ -181,3 +183,34 @@ def test_the_grpc_gateway_streams_and_keeps_refusals_typed(tiny):
         assert text_of(generate(max_tokens=2, logit_bias={21285: 100})) == " banana banana"
         violation = refusal_of(failure(generate(n=500))).violations[0]
         assert (NAMES[violation.bound], violation.limit) == ("n", 128)
+
+
+def begin_upload(envoy):
+    connection = socket.create_connection(("127.0.0.1", envoy.port), timeout=60)
+    connection.sendall(
+        b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 8000000\r\n\r\n"
+    )
+    return connection
+
+
+def test_uploads_that_never_come_hold_up_no_ordinary_request(envoy):
+    # Were it to wait its turn behind these, Envoy would give up on it.
+    with ExitStack() as uploads:
+        for _ in range(450):
+            uploads.enter_context(begin_upload(envoy))
+        assert send(envoy, b'{"prompt": "Hi"}')[0] == 200
+
+
+def test_a_stopping_guard_still_judges_an_upload_that_has_begun(upstream):
+    with (
+        guard() as service,
+        Envoy("ext-proc.yaml", {50051: service.port, 8000: upstream.server_port}) as envoy,
+        begin_upload(envoy) as upload,
+    ):
+        assert send(envoy, BAD)[0] == 400
+        service.process.terminate()
+        with pytest.raises(psutil.TimeoutExpired):
+            service.process.wait(4)
+        upload.sendall(BAD.ljust(8_000_000))
+        assert upload.recv(99).split()[1] == b"400"
+        assert service.process.wait(60) == 0

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from admission.bounds.findings import Findings
-from admission.bounds.request import Params, Request
+from admission.bounds.request import Malformed, Params, Request
 from admission.gateway.openai import fields, values
 from admission.gateway.openai.document import parse
 from admission.gateway.openai.prompts import read_messages, read_prompt
@@ -40,6 +40,11 @@ def decode_body(body: bytes, chat: bool, findings: Findings) -> Request | None:
         foreign=foreign,
         prompt_extras=_prompt_extras(sent, foreign),
         default_max_tokens=None if chat else COMPLETIONS_MAX_TOKENS,
+        overridden_max_tokens=(
+            values.integer("max_tokens", sent["max_tokens"])
+            if not chat and {"max_tokens", "max_completion_tokens"} <= sent.keys()
+            else None
+        ),
     )
 
 
@@ -85,4 +90,10 @@ def _rewrite(
     document: dict[str, Any], spellings: Mapping[str, str], changes: Mapping[str, Any]
 ) -> bytes:
     changed = {spellings.get(name, name): value for name, value in changes.items()}
-    return json.dumps(document | changed, ensure_ascii=False, separators=(",", ":")).encode()
+    try:
+        text = json.dumps(
+            document | changed, ensure_ascii=False, separators=(",", ":"), allow_nan=False
+        )
+    except ValueError as error:
+        raise Malformed("", "holds a number that is too large, such as 1e400") from error
+    return text.encode()
