@@ -9,7 +9,7 @@ from sampler.decoding.text import TokenBytes
 from sampler.engine import Engine
 from sampler.model.cache import Cache
 from sampler.model.load import choose_device, load_weights, locate
-from sampler.model.packing import pack_linear_layers
+from sampler.model.packing import limit_kernel_caches, pack_linear_layers
 from sampler.model.runner import Runner
 from sampler.model.sizing import prefill_budget, size_cache
 from sampler.model.vetting import check_against, check_layers, context_of, reference_logits
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 def start_engine(options: Options) -> tuple[Engine, Hello]:
     began = time.monotonic()
+    limit_kernel_caches()
     device = choose_device(options.device)
     folder = locate(options.model, options.revision)
     model = load_weights(folder, device, options.dtype)

@@ -4,12 +4,16 @@ For a batch of a few rows, torch's default kernel spends most of its time rearra
 the weights, and does so at every call. oneDNN lets that be done once.
 """
 
+import os
+
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 # The batch size that the layout is tuned for.
 USUAL_ROWS = 16
+# Enough for the last dozen batch sizes. Compiling a kernel again takes under a millisecond.
+KERNELS_KEPT = 64
 
 
 class PackedLinear(nn.Module):
@@ -25,6 +29,16 @@ class PackedLinear(nn.Module):
             inputs, self.weight, self.bias, "none", [], ""
         )
         return outputs
+
+
+def limit_kernel_caches() -> None:
+    """Call it before any model runs.
+
+    A kernel is compiled for each layer shape and number of rows. Left alone, oneDNN and
+    torch's wrapper of it each keep 1,024, which slowly adds up to some 700 MB.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(KERNELS_KEPT))
 
 
 def pack_linear_layers(model: nn.Module) -> None:
