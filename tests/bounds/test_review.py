@@ -94,7 +94,7 @@ def test_tokenizing_bad_words_stops_once_they_are_too_many_tokens(smol):
     assert judge(request(bad_words=[f"{n:0256}" for n in range(1024)]), model).bounds == [
         "bad_word_tokens"
     ]
-    assert tokenizer.encode.call_count == 64
+    assert tokenizer.bare_and_spaced.call_count == 32
 
 
 def test_tokenizing_prompts_stops_once_the_cache_is_outgrown(smol):
