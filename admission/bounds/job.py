@@ -37,7 +37,7 @@ def fit_to_sampler(request: Request, lists: Lists, findings: Findings) -> None:
         clamped = {id_: max(-MAX_BIAS, min(bias, MAX_BIAS)) for id_, bias in lists.logit_bias}
         lists.logit_bias = clamped.items()
         findings.changes["logit_bias"] = clamped
-        message = f"{spell('logit_bias')} had values beyond ±100, which were clamped."
+        message = f"{spell('logit_bias')} had values outside -100 to 100, which were clamped."
         findings.adjust(pb.ADJUSTMENT_KIND_CLAMPED, spell("logit_bias"), message)
 
     unused = SAMPLING_ONLY if params.beam_width else ("length_penalty",)

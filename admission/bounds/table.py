@@ -58,7 +58,7 @@ TABLE = (
          "bytes or tokens", 256),
     Rule(pb.BOUND_BAD_WORD_TOKENS, "All banned sequences together. A word counts bare and after "
          "a space.", "tokens", 16384),
-    Rule(pb.BOUND_LOGIT_BIAS, "Biased tokens. The sampler clamps each bias to ±100.",
+    Rule(pb.BOUND_LOGIT_BIAS, "Biased tokens. The sampler clamps each bias to -100..100.",
          "entries", 2048),
     Rule(pb.BOUND_ALLOWED_TOKEN_IDS, "Distinct allowed ids. Bans and min_tokens must leave one.",
          "entries", 16384),
