@@ -29,18 +29,23 @@ def locate(name: str, revision: str | None) -> Path:
 
 def _download(name: str, revision: str | None) -> Path:
     # Imported here so that a guard that reads a folder doesn't pay for an HTTP client.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=SMALL_FILES))
+        # A mirror's idea of a branch can run ahead of its files, so a file names the commit.
+        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        return Path(snapshot_download(name, revision=commit, allow_patterns=SMALL_FILES))
     except errors.GatedRepoError as error:
         raise SetupError("it is gated; accept its terms and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
         raise SetupError(f"it has no revision {revision}") from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise SetupError("it has no config.json") from error
     except (OSError, ValueError) as error:
+        cause = str(error.__cause__ or error).partition("\n")[0]
         raise SetupError(
             "it is not a folder or in the local cache, and the hub did not supply it; "
-            f"check the name, the network and HF_TOKEN ({str(error).splitlines()[0]})"
+            f"check the name, the network and HF_TOKEN ({cause})"
         ) from error
 
 

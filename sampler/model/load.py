@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from sampler.errors import StartError
 
@@ -27,8 +27,10 @@ def locate(name: str, revision: str | None) -> Path:
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     try:
+        # The same commit as admission finds: the one that config.json comes from.
+        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=FILES, ignore_patterns="*/*")
+            snapshot_download(name, revision=commit, allow_patterns=FILES, ignore_patterns="*/*")
         )
     except (OSError, ValueError) as error:
         raise StartError(

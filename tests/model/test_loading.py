@@ -54,7 +54,7 @@ def test_a_gated_model_gets_the_hubs_usual_token(tmp_path):
     tokens = []
 
     class GatedHub(BaseHTTPRequestHandler):
-        def do_GET(self):
+        def do_HEAD(self):
             tokens.append(self.headers["Authorization"])
             self.send_response(403)
             self.send_header("X-Error-Code", "GatedRepo")

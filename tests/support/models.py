@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,9 +28,8 @@ TINY = {
 
 
 def copy_tokenizer(folder):
-    source = snapshot_download(SMOL, allow_patterns=["tokenizer*.json"])
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(Path(source, name), Path(folder, name))
+        shutil.copyfile(hf_hub_download(SMOL, name), Path(folder, name))
 
 
 def write_byte_tokenizer(folder):
