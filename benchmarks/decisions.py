@@ -5,6 +5,7 @@ import statistics
 import time
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.synchronize import Event
 from typing import Any
 
@@ -17,6 +18,7 @@ from benchmarks.rig import CHECK, ROUNDS, Rig, wire
 from tests.support.models import SMOL
 from tests.support.requests import judge, request
 
+EMPTY = "/floor/empty"
 OVER_LONG = {"660 KB": 660_000, "7 MB": 7_000_000}
 
 
@@ -72,39 +74,47 @@ def over_long(rig: Rig) -> float:
     return admitting
 
 
-def flood(address: str, wires: list[bytes], began: Event, done: Event) -> None:
+def flood(address: str, method: str, wires: list[bytes], began: Event, done: Event) -> None:
     with grpc.insecure_channel(address) as channel:
         for turn in range(100_000):
-            channel.unary_unary(CHECK)(wires[turn % len(wires)])
+            channel.unary_unary(method)(wires[turn % len(wires)])
             began.set()
             if done.is_set():
                 return
 
 
-def bystanders(rig: Rig) -> None:
+def bystanders(rig: Rig, address: str, method: str, size: int) -> list[float]:
+    """The p99 latency of ordinary calls beside a flood of long prompts, and without one."""
     processes = multiprocessing.get_context("spawn")
 
     def p99() -> float:
-        times = [timed(lambda sent=sent: rig.check(sent))() for sent in prompts(rig, 200, 1000)]
+        with grpc.insecure_channel(address) as channel:
+            call = channel.unary_unary(method)
+            times = [timed(partial(call, sent))() for sent in prompts(rig, 200, 1000)]
         return statistics.quantiles(times, n=100)[-1]
 
+    def p99_under_flood() -> float:
+        wires = [wire(request(rig.texts.of_length(size, n))) for n in range(20)]
+        began, done = processes.Event(), processes.Event()
+        sender = processes.Process(
+            target=flood, args=(address, method, wires, began, done), daemon=True
+        )
+        sender.start()
+        began.wait(60)
+        result = p99()
+        assert sender.is_alive()
+        done.set()
+        sender.join()
+        return result
+
+    return in_turn(3, p99_under_flood, p99)
+
+
+def floods(rig: Rig) -> None:
     for name, size in OVER_LONG.items():
-
-        def p99_under_flood(size: int = size) -> float:
-            wires = [wire(request(rig.texts.of_length(size, n))) for n in range(20)]
-            began, done = processes.Event(), processes.Event()
-            sender = processes.Process(
-                target=flood, args=(rig.guard.address, wires, began, done), daemon=True
-            )
-            sender.start()
-            began.wait(60)
-            result = p99()
-            assert sender.is_alive()
-            done.set()
-            sender.join()
-            return result
-
-        cost(f"p99 beside a flood of {name} prompts / quiet", *in_turn(3, p99_under_flood, p99), 5)
+        ours = bystanders(rig, rig.guard.address, CHECK, size)
+        cost(f"p99 beside a flood of {name} prompts / quiet", *ours, 5)
+        cost("The same for an empty handler", *bystanders(rig, rig.floor_address, EMPTY, size))
 
 
 def scaling(rig: Rig) -> None:
@@ -141,7 +151,7 @@ def main() -> None:
         ordinary(rig)
         huge_lists(rig)
         full_context = over_long(rig)
-        bystanders(rig)
+        floods(rig)
         scaling(rig)
         compare_costliest(rig, full_context)
 

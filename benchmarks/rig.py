@@ -53,10 +53,11 @@ class Rig(ExitStack):
         self.guard = self.enter_context(guard("--model", SMOL))
         self.check = self.guard.channel.unary_unary(CHECK)
         port = free_port()
-        floor = Process("python", "-m", "benchmarks.floor", f"127.0.0.1:{port}", cwd=ROOT)
+        self.floor_address = f"127.0.0.1:{port}"
+        floor = Process("python", "-m", "benchmarks.floor", self.floor_address, cwd=ROOT)
         self._floor = self.enter_context(floor)
         floor.wait_for(lambda: listens(port))
-        self._channel = self.enter_context(grpc.insecure_channel(f"127.0.0.1:{port}"))
+        self._channel = self.enter_context(grpc.insecure_channel(self.floor_address))
 
     def verdict(self, sent: bytes) -> str:
         violations = CheckResponse.FromString(self.check(sent)).refusal.violations
