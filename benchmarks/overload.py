@@ -1,6 +1,7 @@
 """Throughput under overload, fairness between tenants, and one quota on two replicas."""
 
 import asyncio
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,7 +16,7 @@ from benchmarks.measure import report
 from tests.support.processes import Service, Valkey, guard
 from tests.support.requests import request
 
-SEQUENCES, WARM_UP = 16, 10
+SEQUENCES, WARM_UP, ROUNDS = 16, 5, 5
 LOADS = (0.5, 1, 2, 3)
 POLICY = """
 limits: {queued_requests: 32, queue_seconds: 10}
@@ -50,9 +51,15 @@ async def at_rate(callers: Callers, tokens_per_second: float, seconds: float) ->
     return rates.result()("")
 
 
-async def throughput(callers: Callers, seconds: float, plot: Path | None) -> None:
+async def each_load(callers: Callers, seconds: float) -> list[float]:
+    """The loads take turns, since a machine's speed can drift by more than they differ."""
     capacity = await at_capacity(callers, seconds)
-    delivered = [await at_rate(callers, load * capacity, seconds) for load in LOADS]
+    return [capacity] + [await at_rate(callers, load * capacity, seconds) for load in LOADS]
+
+
+async def throughput(callers: Callers, seconds: float, plot: Path | None) -> None:
+    rounds = [await each_load(callers, seconds) for _ in range(ROUNDS)]
+    capacity, *delivered = map(statistics.median, zip(*rounds, strict=True))
     peak = max(capacity, *delivered)
     detail = f"{delivered[-1]:.0f} against {peak:.0f} tokens/s"
     report("Delivered at 3 times the load / the peak", detail, delivered[-1] / peak, at_least=0.9)
@@ -74,7 +81,7 @@ async def fairness(callers: Callers, seconds: float) -> None:
         for tenant, make in sizes.items()
         for _ in range(SEQUENCES + 8)
     ]
-    rate = await callers.rates_over(WARM_UP, 2 * seconds)
+    rate = await callers.rates_over(WARM_UP, ROUNDS * seconds)
     await stop(tasks)
     shares = rate("double") / rate("single")
     detail = f"{rate('double'):.0f} and {rate('single'):.0f} tokens/s: {shares:.2f}"
@@ -111,7 +118,7 @@ def shared_quota(seconds: float = 15, per_minute: int = 60_000) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--seconds", default=60, show_default=True, help="For each load.")
+@click.option("--seconds", default=20, show_default=True, help="For each load, in each round.")
 @click.option("--plot", type=Path, help="Draw throughput against load in this file.")
 def main(seconds: int, plot: Path | None) -> None:
     async def under_load(address: str) -> None:
