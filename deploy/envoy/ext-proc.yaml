@@ -19,6 +19,22 @@ static_resources:
                 stream_idle_timeout: 600s
                 # For receiving a request, so that one that never ends holds nothing for long.
                 request_timeout: 60s
+                # A body can overflow the buffer before the guard has refused it. Envoy then answers.
+                local_reply_config:
+                  mappers:
+                    - filter:
+                        extension_filter:
+                          name: envoy.access_loggers.extension_filters.cel
+                          typed_config:
+                            "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                            expression: response.code_details == "request_payload_too_large"
+                      body_format_override:
+                        json_format:
+                          error:
+                            message: The request has more bytes than are allowed.
+                            type: invalid_request_error
+                            param: null
+                            code: request_bytes
                 route_config:
                   virtual_hosts:
                     - name: engine

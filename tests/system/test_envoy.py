@@ -107,6 +107,7 @@ def test_duplicates_are_removed_on_the_way(envoy, received, chunked):
         (gzip.compress(BAD), {"content_encoding": "gzip"}, 400),
         (BAD.decode().encode("utf-16"), {}, 400),
         ([b" " * (8 * MIB), BAD], {}, 413),
+        ([b" " * (9 * MIB), BAD], {}, 413),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -124,7 +125,13 @@ def test_a_body_with_trailers_is_judged(envoy, body, status):
         assert connection.recv(99).split()[1] == status
 
 
-def test_an_oversized_body_is_refused_with_the_guards_own_words(envoy):
+def test_the_guard_refuses_an_oversized_length_before_the_upload(envoy):
+    status, answer = send(envoy, None, content_length=str(20 * MIB))
+    assert status == 413
+    assert f"has {20 * MIB} bytes" in json.loads(answer)["error"]["message"]
+
+
+def test_an_oversized_body_has_its_code_whether_the_guard_or_envoy_answers_first(envoy):
     with pytest.raises(openai.APIStatusError) as caught:
         sdk(envoy).completions.create(model="", prompt="x" * 20 * MIB)
     assert (caught.value.status_code, caught.value.code) == (413, "request_bytes")
