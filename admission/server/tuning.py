@@ -22,5 +22,5 @@ def tune_interpreter() -> None:
     # would hand it back and fault it in again, nearly halves the pause.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 * MIB)
+        libc.mallopt(M_MMAP_THRESHOLD, 16 * MIB)
         libc.mallopt(M_TRIM_THRESHOLD, 64 * MIB)
