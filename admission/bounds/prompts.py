@@ -10,7 +10,7 @@ from admission.bounds.request import Chat, Prompt, Request, Text, Tokens
 from admission.bounds.vocabulary import check_ids
 from admission.model import Model
 from admission.model.chat import RenderError
-from admission.model.tokenizer import Encoded
+from admission.model.tokenizer import Encoded, decoded
 from admission.v1 import verdict_pb2 as pb
 
 # For estimates. They lean high, so that a retry timed by one is seldom early.
@@ -162,4 +162,4 @@ def _texts(prompt: Prompt) -> list[str]:
             else each.content
             for each in prompt.messages
         ]
-    return [prompt.text] if isinstance(prompt, Text) else []
+    return [decoded(prompt.text)] if isinstance(prompt, Text) else []

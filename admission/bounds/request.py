@@ -41,7 +41,8 @@ class Malformed(Exception):
 @dataclass(slots=True)
 class Text:
     field: str
-    text: str
+    # Bytes are valid UTF-8, to be decoded no further than they are read.
+    text: str | bytes
 
 
 @dataclass(slots=True)

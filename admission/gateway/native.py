@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from admission.bounds.findings import Findings
 from admission.bounds.request import (
@@ -74,13 +75,21 @@ def _read_prompts(sent: GenerationRequest) -> Iterator[Prompt]:
         field = f"prompts[{position}]"
         match prompt.WhichOneof("kind"):
             case "text":
-                yield Text(f"{field}.text", prompt.text)
+                yield Text(f"{field}.text", _undecoded_text(prompt))
             case "tokens":
                 yield Tokens(f"{field}.tokens", prompt.tokens.ids)
             case "chat":
                 yield _read_chat(f"{field}.chat.messages", prompt.chat)
             case _:
                 raise Malformed(field, "is empty. Set text, tokens or chat")
+
+
+def _undecoded_text(prompt: generation_pb2.Prompt) -> bytes:
+    """`prompt.text` would decode megabytes with the GIL held, where the first few KB may refuse it.
+
+    Text is field 1 of a Prompt, so on the wire the two messages are alike.
+    """
+    return BytesValue.FromString(prompt.SerializeToString()).value
 
 
 def _read_chat(field: str, chat: generation_pb2.Chat) -> Chat:

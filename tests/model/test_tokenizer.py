@@ -71,8 +71,9 @@ def test_a_prompt_that_fits_exactly_is_never_cut_short(name, runs):
     ours, reference = pair(name)
     text = "".join(piece * count for piece, count in runs)
     ids = reference.encode(text, False, False)
-    assert ours.encode_within(text, len(ids)).ids == ids
-    assert len(ids) // 3 <= ours.encode_within(text, len(ids) // 3).length <= len(ids)
+    for form in (text, text.encode()):
+        assert ours.encode_within(form, len(ids)).ids == ids
+        assert len(ids) // 3 <= ours.encode_within(form, len(ids) // 3).length <= len(ids)
 
 
 def test_an_endless_prompt_is_read_no_further_than_a_full_context(smol, monkeypatch):
