@@ -17,7 +17,7 @@ from admission.server.settings import DEFAULT_LISTEN
 from admission.v1.admission_pb2 import GenerateRequest, GenerateResponse
 from admission.v1.admission_pb2_grpc import AdmissionServiceStub
 from admission.v1.generation_pb2 import Chat, ChatMessage, GenerationRequest, Prompt, SamplingParams
-from admission.v1.verdict_pb2 import Refusal
+from admission.v1.verdict_pb2 import BOUND_CHAT_TEMPLATE, Refusal
 
 
 @click.command()
@@ -107,6 +107,8 @@ def _print_choices(responses: Iterable[GenerateResponse], several: bool) -> None
 def _print_refusal(refusal: Refusal) -> None:
     for violation in refusal.violations:
         click.echo(f"Refused ({NAMES[violation.bound]}): {violation.message}", err=True)
+        if violation.bound == BOUND_CHAT_TEMPLATE:
+            click.echo("--raw sends it without a chat template.", err=True)
     if refusal.HasField("retry_after"):
         click.echo(
             f"Try again in {refusal.retry_after.ToMilliseconds() / 1000:g} seconds.", err=True

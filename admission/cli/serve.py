@@ -74,13 +74,14 @@ def serve(**flags: Any) -> None:
         )
 
 
-def _announce(settings: Settings, address: str, metrics_address: str) -> None:
+def _announce(settings: Settings, address: str, metrics_address: str, chats: bool) -> None:
     target = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
     if settings.guard:
         command = f"grpcurl -plaintext {target} admission.v1.AdmissionService/ListBounds"
     else:
         elsewhere = "" if target == DEFAULT_LISTEN else f" --address {target}"
-        command = f'{_own_command()} generate{elsewhere} "Name three rivers."'
+        prompt = '"Name three rivers."' if chats else '--raw "The longest river is"'
+        command = f"{_own_command()} generate{elsewhere} {prompt}"
     if settings.tls_cert:
         command = command.replace("-plaintext", "-cacert CA").replace(
             " generate", " generate --tls-ca CA"

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -41,8 +42,8 @@ FLUSH_SECONDS = 1.0
 
 
 class App:
-    def __init__(self, settings: Settings, announce: Callable[[str, str], None]) -> None:
-        """`announce` gets the gRPC and metrics addresses when the service is first ready."""
+    def __init__(self, settings: Settings, announce: Callable[[str, str, bool], None]) -> None:
+        """When first ready, `announce` gets both addresses and whether the model takes a chat."""
         self._settings = settings
         self._announce = announce
         self._metrics = Metrics()
@@ -88,9 +89,9 @@ class App:
 
             stop = _Signals()
             self._start_tasks(pipeline, store)
-            self._spawn(
-                self._report_health(health_service, lambda: self._announce(address, status.address))
-            )
+            chats = bool(pipeline.model and pipeline.model.template)
+            announce = partial(self._announce, address, status.address, chats)
+            self._spawn(self._report_health(health_service, announce))
             await self._until(stop.asked)
 
             log.info("Stopping.")

@@ -1,6 +1,7 @@
 """Admission and its sampler as real processes."""
 
 import json
+import shlex
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from grpc_status import rpc_status
 from admission.bounds.table import MIB, NAMES
 from admission.client import refusal_of
 from admission.v1.admission_pb2 import GenerateRequest, ListBoundsRequest
+from tests.support.models import make_tiny
 from tests.support.processes import Service, eventually, failure, is_gone, run, text_of
 from tests.support.requests import cases, request
 
@@ -161,6 +163,14 @@ def test_the_command_line_prints_choices_or_the_refusal(service):
         1,
         "Refused (beam_width): params.beam_width is 33, but at most 32 is allowed.\n",
     )
+
+
+def test_the_ready_lines_command_works_for_a_model_without_a_chat_template(tmp_path):
+    with Service("--model", make_tiny(tmp_path)) as service:
+        _, *command = shlex.split(service.wait_for_line("Try: (.*)")[1])
+        assert run("admission", *command, "--max-tokens", 2).stdout
+        command.remove("--raw")
+        assert "--raw" in run("admission", *command, check=False).stderr
 
 
 def test_the_usage_histogram_shows_how_near_a_request_came(service):
