@@ -1,5 +1,6 @@
 """The most that a request can use, and whether that can ever be granted."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from admission.bounds.findings import Findings, show
@@ -18,7 +19,8 @@ class Forecast(NamedTuple):
     """A request's cost in tokens, before tokenizing."""
 
     least: int
-    likely: int
+    # This reads every prompt whole, and only a refusal needs it.
+    likely: Callable[[], int]
 
 
 def forecast(
@@ -28,7 +30,7 @@ def forecast(
     output = len(prompts) * width(request.params) * min(_wanted(request, findings), context)
     # If max_tokens is clamped, the longest prompt and its output fill the context.
     least = min(len(prompts) + output, context)
-    return Forecast(least, sum(map(guess_tokens, prompts)) + output)
+    return Forecast(least, lambda: sum(map(guess_tokens, prompts)) + output)
 
 
 def settle_max_tokens(

@@ -43,7 +43,7 @@ class Quotas:
             return True
         level, _ = await self._take(f"enforced:{tenant.name}", limit, 0)
         if level < min(forecast.least, limit):
-            _refuse(limit, level, forecast.likely, findings)
+            _refuse(limit, level, forecast.likely(), findings)
         return not findings.violations
 
     async def reserve(self, tenant: Tenant, tokens: int, findings: Findings) -> list[Charge]:
