@@ -206,7 +206,7 @@ class Sampler(Process):
 
 
 class Envoy(Process):
-    """One of deploy/envoy's files, with nothing changed but its port numbers."""
+    """A file, by its name in deploy/envoy or its path, with only its port numbers changed."""
 
     def __init__(self, name, ports, without=None):
         """`without` names a filter to switch off, for a benchmark's floor."""

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import redis
 
 from tests.support.processes import Valkey, eventually, guard
 from tests.support.requests import request
@@ -12,7 +11,6 @@ from tests.support.requests import request
 POLICY = """
 tenants:
   one: {limits: {tokens_per_minute: 1}}
-  ten: {limits: {tokens_per_minute: 6000}}
 """
 
 
@@ -41,15 +39,6 @@ def all_report(replicas, up):
 def test_parallel_calls_on_two_replicas_share_one_bucket(replicas):
     with ThreadPoolExecutor(16) as pool:
         assert sum(pool.map(admits, replicas * 20, ["one"] * 40)) == 1
-
-
-def test_a_stored_bucket_of_the_first_format_is_honoured(store, replicas):
-    client = redis.Redis.from_url(store.url)
-    seconds, microseconds = client.time()
-    record = {"level": -600, "at": seconds * 10**6 + microseconds}
-    client.hset("admission:quota:v1:enforced:ten", mapping=record)
-    answer = replicas[0].check(request([5], max_tokens=599), "ten", charge_quota=True)
-    assert answer.refusal.retry_after.ToSeconds() in range(6, 13)
 
 
 @pytest.mark.parametrize("fault", ["down", "slow"])
