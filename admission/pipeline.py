@@ -1,228 +1,136 @@
 """The one road that every request takes, and the only place that counts and logs verdicts.
 
-decode -> cheap bounds -> any room? -> tokenize -> cost -> quota -> fair queue -> sampler
+Dialect -> screen -> measure -> quota -> fair queue -> Lease -> Engine
 """
 
 import asyncio
 import math
-import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from admission.bounds.findings import Findings, in_order
-from admission.bounds.job import Admitted
-from admission.bounds.limits import Limits
-from admission.bounds.review import Passed, Review, Screened, Submission, Target
-from admission.bounds.table import Bound
-from admission.capacity.fair_queue import Ticket
+from admission.bounds.cost import Cost
+from admission.bounds.findings import NOTHING, Findings, in_order
+from admission.bounds.review import Measured, Submission, measure, screen
+from admission.bounds.terms import Terms
+from admission.capacity.backlog import Backlog
 from admission.capacity.lanes import Lanes
-from admission.capacity.quota import Charge, Quotas
-from admission.capacity.waiting import WaitingRoom
-from admission.model import Catalog, Model
-from admission.policy.policy import Policy, Tenant
+from admission.capacity.lease import Lease
+from admission.capacity.quota import Quotas
+from admission.engines import Engine
+from admission.policy.policy import Tenant
 from admission.policy.source import PolicySource
 from admission.telemetry.metrics import Metrics
 from admission.telemetry.refusal_log import RefusalLog
 from admission.v1 import verdict_pb2 as pb
-from admission.v1.generation_pb2 import GenerationRequest
-from admission.worker.client import SamplerClient
-from admission.worker.generation import Generation
+
+T = TypeVar("T")
 
 
 class Caller(NamedTuple):
     rpc: str
     tenant: str
     request_id: str = ""
+    # The request waits for room, and its lease will be ended. Otherwise it is only judged.
+    waits: bool = False
     # On the clock of time.monotonic.
     deadline: float | None = None
 
 
-class Cleared(NamedTuple):
-    """The caller may run the request itself."""
-
-    admission: pb.Admission
-    adjusted: GenerationRequest | bytes | None
+class _Refused(Exception):
+    pass
 
 
-class Started(NamedTuple):
-    """The sampler is running the request. The caller must close the generation."""
+class _Trail:
+    """What the stages have found so far. A violation ends the road."""
 
-    admission: pb.Admission
-    generation: Generation
+    findings = NOTHING
+    lease: Lease | None = None
 
+    def add(self, findings: Findings) -> None:
+        if findings is not NOTHING:
+            self.findings |= findings
+        if findings.violations:
+            raise _Refused
 
-@dataclass(slots=True)
-class _Case:
-    """One request on the road. It keeps the policy that it arrived under."""
-
-    caller: Caller
-    policy: Policy
-    tenant: Tenant
-    review: Review
-    findings: Findings
-    to_run: bool
-    # The bytes that it keeps in memory while it waits.
-    weight: int
-    charged: bool = False
-    charges: list[Charge] = field(default_factory=list)
+    def result(self, stage: tuple[Findings, T | None]) -> T:
+        self.add(stage[0])
+        assert stage[1] is not None
+        return stage[1]
 
 
 @dataclass
 class Pipeline:
     policies: PolicySource
-    model: Model | None
-    # None in a guard.
-    sampler: SamplerClient | None
+    engine: Engine
     quotas: Quotas
-    waiting: WaitingRoom
+    backlog: Backlog
     metrics: Metrics
-    draining: bool = False
     _lanes: Lanes = field(default_factory=Lanes)
     _log: RefusalLog = field(default_factory=RefusalLog)
 
-    async def check(self, caller: Caller, submission: Submission) -> Cleared | pb.Refusal:
-        case = self._open(caller, submission, to_run=False)
-        with self.waiting.holding(case.tenant, case.weight, case.findings) as held:
-            passed = await self._judge(case, submission) if held else None
-        if case.policy.observe:
-            return Cleared(self._wave_through(case, passed), None)
-        if not passed:
-            return self._refuse(case)
-        return Cleared(self._admit(case, passed.cost), passed.adjusted)
-
-    async def generate(self, caller: Caller, submission: Submission) -> Started | pb.Refusal:
-        case = self._open(caller, submission, to_run=True)
-        started = None
-        try:
-            with self.waiting.holding(case.tenant, case.weight, case.findings) as held:
-                passed = await self._judge(case, submission) if held else None
-                if passed and passed.admitted:
-                    started = await self._queue_and_start(case, passed.admitted)
-        except asyncio.CancelledError:
-            self.metrics.abandoned.labels(case.tenant.name).inc()
-            raise
-        finally:
-            if not started:
-                self.quotas.settle(case.charges, used=0)
-        return started or self._refuse(case)
-
-    def limits(self, tenant: str, model_name: str) -> tuple[Model | None, Limits]:
-        policy = self.policies.current
-        target = self._target(policy)
-        model = target.models.find(model_name)
-        return model, policy.tenant(tenant).limits.within(model, target.room)
-
-    def drain(self) -> None:
-        """Start nothing more. What is running goes on."""
-        self.draining = True
-        self.waiting.queue.turn_away_waiting()
-
-    # The stages.
-
-    def _open(self, caller: Caller, submission: Submission, to_run: bool) -> _Case:
-        policy = self.policies.current
+    async def admit(self, caller: Caller, submission: Submission) -> Lease | pb.Refusal:
+        # A request keeps the policy that it arrived under.
+        policy, trail = self.policies.current, _Trail()
         tenant = policy.tenant(caller.tenant)
-        review = Review(tenant.limits, self._target(policy))
+        try:
+            await self._travel(caller, tenant, submission, self.engine.terms(policy, tenant), trail)
+        except BaseException as error:
+            if trail.lease:
+                trail.lease.end()
+            if isinstance(error, asyncio.CancelledError) and caller.waits:
+                self.metrics.abandoned.labels(tenant.name).inc()
+            if not isinstance(error, _Refused):
+                raise
+        if policy.observe and not caller.waits:
+            cost = trail.lease.measured.cost if trail.lease else Cost()
+            trail.lease = Lease(tenant, Measured(cost, [], None, None))
+            trail.findings = trail.findings.waved_through()
+        return self._verdict(caller, tenant, trail)
+
+    def terms(self, tenant: str) -> Terms:
+        policy = self.policies.current
+        return self.engine.terms(policy, policy.tenant(tenant))
+
+    async def _travel(
+        self, caller: Caller, tenant: Tenant, submission: Submission, terms: Terms, trail: _Trail
+    ) -> None:
         # An oversized request is refused unread. It must not wait, or be told to retry.
-        oversized = submission.size > review.findings.limit(pb.BOUND_REQUEST_BYTES)
-        weight = 0 if oversized else submission.size
-        return _Case(caller, policy, tenant, review, review.findings, to_run, weight)
+        size = 0 if submission.size > terms.limits.of(pb.BOUND_REQUEST_BYTES) else submission.size
+        trail.add(self.backlog.check_bytes(tenant, size))
+        with self.backlog.holding(tenant, size):
+            with self.metrics.decision_seconds.time():
+                async with self._lanes.for_size(size) as lane:
+                    screened = trail.result(await lane.run(screen, submission, terms))
+                    charged = caller.waits or screened.request.charge_quota
+                    # Tokenizing is the costly part, so what is sure to refuse later refuses now.
+                    if caller.waits:
+                        trail.add(self.engine.turns_away())
+                        trail.add(self.backlog.look_ahead(tenant))
+                    if charged:
+                        trail.add(await self.quotas.look_ahead(tenant, screened))
+                    trail.lease = Lease(tenant, trail.result(await lane.run(measure, screened)))
+                    del screened  # A parsed body is too large to keep while waiting.
+                if charged:
+                    trail.add(await self.quotas.reserve(trail.lease))
+            if caller.waits:
+                trail.add(self.engine.turns_away())
+                with self.metrics.queue_seconds.time():
+                    trail.add(await self.backlog.wait_for_room(trail.lease, caller.deadline))
+                if not self.engine.queue.holds_room(trail.lease):
+                    trail.add(self.engine.unavailable())
 
-    def _target(self, policy: Policy) -> Target:
-        room = self.sampler.room if self.sampler else None
-        return Target(Catalog(self.model, policy.models), guard=not self.sampler, room=room)
-
-    async def _judge(self, case: _Case, submission: Submission) -> Passed | None:
-        began = time.perf_counter()
-        passed = None
-        async with self._lanes.for_size(case.weight) as lane:
-            screened = await lane.run(case.review.screen, submission)
-            if screened and await self._worth_tokenizing(case, screened):
-                passed = await lane.run(case.review.measure, screened, case.to_run)
-        if passed and case.charged:
-            tokens = passed.cost.prompt_tokens + passed.cost.output_tokens
-            case.charges = await self.quotas.reserve(case.tenant, tokens, case.findings)
-        self.metrics.decision_seconds.observe(time.perf_counter() - began)
-        return None if case.findings.violations else passed
-
-    async def _worth_tokenizing(self, case: _Case, screened: Screened) -> bool:
-        tenant, findings = case.tenant, case.findings
-        if case.to_run and not (
-            self._can_run(findings) and self.waiting.has_place(tenant, findings)
-        ):
-            return False
-        if not (case.to_run or screened.request.charge_quota) or not self.quotas.applies_to(tenant):
-            return True
-        case.charged = True
-        return await self.quotas.might_afford(tenant, case.review.forecast(screened), findings)
-
-    async def _queue_and_start(self, case: _Case, admitted: Admitted) -> Started | None:
-        findings = case.findings
-        if not self._can_run(findings):
-            return None
-        with self.metrics.queue_seconds.time():
-            deadline = case.caller.deadline
-            ticket = await self.waiting.wait_for_room(case.tenant, admitted, deadline, findings)
-        if ticket:
-            generation = self._start(admitted, ticket, case.charges)
-            return Started(self._admit(case, admitted.cost), generation)
-        if not findings.violations:
-            self._unavailable(findings)
-        return None
-
-    def _start(self, admitted: Admitted, ticket: Ticket, charges: list[Charge]) -> Generation:
-        assert self.sampler
-        queue, served = self.waiting.queue, self.metrics.served.labels(ticket.tenant)
-        served.inc(ticket.prompt_tokens)
-
-        def on_tokens(tokens: int) -> None:
-            queue.count_served(ticket, tokens)
-            served.inc(tokens)
-
-        def on_gone(generated_tokens: int) -> None:
-            queue.leave(ticket)
-            self.quotas.settle(charges, used=ticket.prompt_tokens + generated_tokens)
-
-        return self.sampler.submit(admitted, on_tokens, on_gone)
-
-    def _can_run(self, findings: Findings) -> bool:
-        if not self.sampler:
-            message = "This service is a guard, and generates nothing. Call Check."
-            findings.refuse(pb.REASON_UNSUPPORTED, pb.BOUND_SAMPLER, "", message)
-        elif self.draining or not self.sampler.up:
-            self._unavailable(findings)
-        return not findings.violations
-
-    def _unavailable(self, findings: Findings) -> None:
-        assert self.sampler
-        message = "This replica is shutting down." if self.draining else "The sampler is not ready."
-        findings.refuse(pb.REASON_UNAVAILABLE, pb.BOUND_SAMPLER, "", message)
-        findings.retry_after = self.sampler.seconds_until_back()
-
-    # The verdicts.
-
-    def _admit(self, case: _Case, cost: pb.Cost) -> pb.Admission:
-        audited = self._record(case, "audited", case.findings.audited)
-        return pb.Admission(cost=cost, adjustments=case.findings.adjustments, audited=audited)
-
-    def _wave_through(self, case: _Case, passed: Passed | None) -> pb.Admission:
-        findings = case.findings
-        findings.audited |= findings.violations
-        findings.violations.clear()
-        findings.adjustments.clear()
-        return self._admit(case, passed.cost if passed else pb.Cost(estimated=True))
-
-    def _refuse(self, case: _Case) -> pb.Refusal:
-        refusal = pb.Refusal(violations=self._record(case, "refused", case.findings.violations))
-        if case.findings.retry_after is not None:
-            refusal.retry_after.FromMilliseconds(math.ceil(case.findings.retry_after * 1000))
-        return refusal
-
-    def _record(
-        self, case: _Case, event: str, found: dict[Bound, pb.Violation]
-    ) -> list[pb.Violation]:
-        caller, tenant, violations = case.caller, case.tenant.name, in_order(found)
-        self.metrics.count(caller.rpc, tenant, case.findings)
-        if violations:
-            self._log.write(event, caller.rpc, tenant, caller.request_id, violations)
-        return violations
+    def _verdict(self, caller: Caller, tenant: Tenant, trail: _Trail) -> Lease | pb.Refusal:
+        findings, lease = trail.findings, trail.lease
+        self.metrics.count(caller.rpc, tenant.name, findings)
+        if broken := in_order(findings.violations or findings.audited):
+            event = "refused" if findings.violations else "audited"
+            self._log.write(event, caller.rpc, tenant.name, caller.request_id, broken)
+        if findings.violations or not lease:
+            refusal = pb.Refusal(violations=broken)
+            if findings.retry_after is not None:
+                refusal.retry_after.FromMilliseconds(math.ceil(findings.retry_after * 1000))
+            return refusal
+        cost, adjustments = pb.Cost(**lease.measured.cost._asdict()), lease.measured.adjustments
+        lease.admission = pb.Admission(cost=cost, adjustments=adjustments, audited=broken)
+        lease.on_use.append(lambda more: self.metrics.served.labels(tenant.name).inc(sum(more)))
+        return lease

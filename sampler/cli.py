@@ -12,7 +12,7 @@ from typing import Any, TextIO, TypeVar
 
 import click
 
-from sampler.errors import StartError
+from admission.errors import SetupError
 from sampler.options import Options
 from sampler.server import Server, is_healthy
 
@@ -59,7 +59,7 @@ def main(socket: Path, probe: bool, embedded: bool, **options: Any) -> None:
     to_parent = _attach_to_parent(socket) if embedded else None
     try:
         _run(socket, Options(**options))
-    except StartError as error:
+    except SetupError as error:
         line = str(error) if to_parent else f"Error: The sampler could not start: {error}."
         print(line, file=to_parent or sys.stderr, flush=True)
         os._exit(2)

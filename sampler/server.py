@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from admission.errors import SetupError
 from admission.internal.v1 import sampler_pb2_grpc
 from admission.internal.v1.sampler_pb2 import Hello, Progress, RunRequest, RunResponse
-from sampler.errors import StartError
 
 if TYPE_CHECKING:
     from sampler.engine import Engine
@@ -134,15 +134,15 @@ def is_healthy(socket: Path) -> bool:
 def _claim(path: Path) -> None:
     """gRPC replaces whatever socket is there, even one that another sampler is serving."""
     if len(bytes(path)) > MAX_SOCKET_PATH:
-        raise StartError(f"the socket's path is over {MAX_SOCKET_PATH} bytes: {path}")
+        raise SetupError(f"the socket's path is over {MAX_SOCKET_PATH} bytes: {path}")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with sockets.socket(sockets.AF_UNIX) as trial:
             if trial.connect_ex(str(path)) == 0:
-                raise StartError(f"another process is serving on {path}")
+                raise SetupError(f"another process is serving on {path}")
         if path.is_socket():
             path.unlink()
         with sockets.socket(sockets.AF_UNIX) as trial:
             trial.bind(str(path))
     except OSError as error:
-        raise StartError(f"cannot create the socket {path}: {error.strerror}") from error
+        raise SetupError(f"cannot create the socket {path}: {error.strerror}") from error

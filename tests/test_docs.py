@@ -7,7 +7,7 @@ import pytest
 from admission.bounds.findings import show
 from admission.bounds.table import TABLE
 from admission.cli import serve
-from admission.gateway.openai import fields
+from admission.dialects import fields
 from admission.policy.profiles import PROFILES
 from admission.policy.schema import parse
 from tests.support.requests import ROOT

@@ -18,9 +18,13 @@ def test_the_committed_stubs_are_those_of_the_proto_files(tmp_path):
 
 
 def test_there_is_one_road_to_the_sampler():
-    callers = {"Admitted": set(), "Job": set(), "submit": set()}
+    callers = {"Lease": set(), "Job": set(), "submit": set()}
     for file in (ROOT / "admission").rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Call):
                 callers.get(ast.unparse(node.func).split(".")[-1], set()).add(file.name)
-    assert callers == {"Admitted": {"review.py"}, "Job": {"job.py"}, "submit": {"pipeline.py"}}
+    assert callers == {
+        "Lease": {"pipeline.py"},
+        "Job": {"sampler_rules.py"},
+        "submit": {"service.py"},
+    }

@@ -88,7 +88,7 @@ def test_whatever_is_admitted_runs_to_its_end(tiny):
     @settings(max_examples=300)
     @given(requests(), edges([LOOSEST, ""]))
     def holds(sent, policy):
-        judged = judge(sent, model, policy=policy, room=ROOM, to_run=True)
+        judged = judge(sent, model, policy=policy, room=ROOM)
         assert bool(judged.passed) != bool(judged.violations)
         verdicts.append(bool(judged.passed))
         if judged.passed:

@@ -1,13 +1,13 @@
-"""The most that a request can use, and whether that can ever be granted."""
+"""What a request can use, and whether that can ever be granted."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from admission.bounds.findings import Findings, show
-from admission.bounds.numbers import check_min_tokens
-from admission.bounds.prompts import Counted, guess_tokens
-from admission.bounds.request import Prompt, Request
+from admission.bounds.findings import Checks, Reading
+from admission.bounds.limits import Limits, Room
+from admission.bounds.prompts import Length
+from admission.bounds.request import Request
 from admission.bounds.shape import width
+from admission.bounds.terms import Output
 from admission.model import Model
 from admission.v1 import verdict_pb2 as pb
 
@@ -15,68 +15,55 @@ from admission.v1 import verdict_pb2 as pb
 ANY_CONTEXT = 2**31
 
 
-class Forecast(NamedTuple):
-    """A request's cost in tokens, before tokenizing."""
+class Cost(NamedTuple):
+    """The most that a request can use. It is reserved, and what is used settles it."""
 
-    least: int
-    # This reads every prompt whole, and only a refusal needs it.
-    likely: Callable[[], int]
+    prompt_tokens: int = 0
+    sequences: int = 0
+    output_tokens: int = 0
+    estimated: bool = True
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
+    @property
+    def room(self) -> Room:
+        return Room(self.sequences, self.tokens)
 
 
-def forecast(
-    request: Request, prompts: list[Prompt], model: Model | None, findings: Findings
-) -> Forecast:
+def wanted_output(request: Request, model: Model | None, limits: Limits) -> Output:
+    """Before the prompts are counted."""
+    wanted = request.params.max_tokens
+    if wanted is None:
+        default = request.default_max_tokens or limits.default_max_tokens
+        wanted = int(min(default, limits.of(pb.BOUND_MAX_TOKENS)))
     context = model.context_tokens if model else ANY_CONTEXT
-    output = len(prompts) * width(request.params) * min(_wanted(request, findings), context)
-    # If max_tokens is clamped, the longest prompt and its output fill the context.
-    least = min(len(prompts) + output, context)
-    return Forecast(least, lambda: sum(map(guess_tokens, prompts)) + output)
+    return Output(min(wanted, context), context)
 
 
-def settle_max_tokens(
-    request: Request, counted: Counted, model: Model | None, guard: bool, findings: Findings
-) -> int:
-    """Clients send a large max_tokens as a ceiling, so it is clamped and not refused."""
-    asked = request.params.max_tokens
-    left = model.context_tokens - max(counted.lengths) if model else ANY_CONTEXT
-    max_tokens = min(_wanted(request, findings), left)
-    if not guard:
-        check_min_tokens(request, max_tokens, findings)
-        if asked is not None and asked > left:
-            field = request.spell("max_tokens")
-            message = (
-                f"{field} is {show(asked)}, and was lowered to the {left} left in the context."
-            )
-            findings.adjust(pb.ADJUSTMENT_KIND_CLAMPED, field, message)
-            findings.changes["max_tokens"] = left
-    elif not counted.estimated:
-        check_min_tokens(request, left, findings)
-    return max_tokens
+def fitted_output(wanted: Output, lengths: list[Length]) -> Output:
+    """Clients send a large max_tokens as a ceiling, so it is lowered and not refused."""
+    left = wanted.left - max(length.most for length in lengths)
+    return Output(min(wanted.max_tokens, left), left)
 
 
-def check_cost(
-    request: Request, counted: Counted, max_tokens: int, guard: bool, findings: Findings
-) -> pb.Cost:
+def check_cost(request: Request, lengths: list[Length], output: Output, ours: bool) -> Checks[Cost]:
+    """`ours` says that max_tokens binds the engine even where the request doesn't set it."""
     sequences = len(request.prompts) * width(request.params)
-    prompt_tokens, output_tokens = sum(counted.lengths), sequences * max_tokens
-    field = request.spell("max_tokens" if output_tokens >= prompt_tokens else "prompts")
+    exact = all(length.least == length.most for length in lengths)
+    cost = Cost(
+        prompt_tokens=sum(length.most for length in lengths),
+        sequences=sequences,
+        output_tokens=sequences * output.max_tokens,
+        estimated=not (exact and (ours or request.params.max_tokens is not None)),
+    )
+    field = request.spell("max_tokens" if cost.output_tokens >= cost.prompt_tokens else "prompts")
     # The sampler keeps one copy of a prompt for all its sequences, so the two sums are equal.
     for bound, says in (
         (pb.BOUND_REQUEST_TOKENS, "The prompts and their output could take {observed} tokens"),
         (pb.BOUND_CACHE_TOKENS, "The request would hold {observed} tokens of cache"),
     ):
         advice = ", but at most {limit} are allowed. Reduce {field} or the number of sequences."
-        findings.at_most(bound, field, prompt_tokens + output_tokens, says + advice)
-    return pb.Cost(
-        prompt_tokens=prompt_tokens,
-        sequences=sequences,
-        output_tokens=output_tokens,
-        estimated=counted.estimated or (guard and request.params.max_tokens is None),
-    )
-
-
-def _wanted(request: Request, findings: Findings) -> int:
-    if request.params.max_tokens is not None:
-        return request.params.max_tokens
-    default = request.default_max_tokens or findings.limits.default_max_tokens
-    return int(min(default, findings.limit(pb.BOUND_MAX_TOKENS)))
+        yield Reading(bound, field, cost.tokens, says + advice)
+    return cost

@@ -1,74 +1,112 @@
-"""What the checks find out about one request, and the sentences that say so."""
+"""What checks find, as values, and the sentences that say so.
+
+A check is a generator. It yields a Violation for what is wrong under any policy, and a Reading
+for what a limit decides. `judge` runs it, and gives its Findings beside its result.
+"""
 
 import math
 import sys
-from typing import Any
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from admission.bounds.limits import Limits
+from admission.bounds.request import Malformed
 from admission.bounds.table import Bound
 from admission.v1 import verdict_pb2 as pb
 
+T = TypeVar("T")
 
+
+class Reading(NamedTuple):
+    """A value to hold against a bound's limit and its audit limit."""
+
+    bound: Bound
+    field: str
+    observed: float
+    says: str = "{field} is {observed}, but at most {limit} is allowed."
+    reason: pb.Reason.ValueType = pb.REASON_LIMIT_EXCEEDED
+
+    def over(self, limit: float) -> pb.Violation:
+        message = self.says.format(
+            field=self.field, observed=show(self.observed), limit=show(limit)
+        )
+        return violation(self.reason, self.bound, self.field, message, limit, self.observed)
+
+
+Checks: TypeAlias = Generator[Reading | pb.Violation, None, T]
+
+
+@dataclass(frozen=True, slots=True)
 class Findings:
     """Holds the first violation of each bound, so a refusal's size has a bound too."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.violations: dict[Bound, pb.Violation] = {}
-        self.audited: dict[Bound, pb.Violation] = {}
-        self.adjustments: list[pb.Adjustment] = []
-        # New values of parameters, by their names in Params.
-        self.changes: dict[str, Any] = {}
-        # The largest value held against each limit, whether or not it passed.
-        self.observed: dict[Bound, float] = {}
-        self.retry_after: float | None = None
+    violations: Mapping[Bound, pb.Violation] = field(default_factory=dict)
+    audited: Mapping[Bound, pb.Violation] = field(default_factory=dict)
+    # Each bound's largest reading, whether or not it passed, and the limit that it met.
+    observed: Mapping[Bound, tuple[float, float | None]] = field(default_factory=dict)
+    retry_after: float | None = None
 
-    def limit(self, bound: Bound) -> float:
-        return self.limits.enforced.get(bound, math.inf)
+    def __or__(self, later: "Findings") -> "Findings":
+        return Findings(
+            {**later.violations, **self.violations},
+            {**later.audited, **self.audited},
+            {**self.observed, **later.observed},
+            later.retry_after or self.retry_after,
+        )
 
-    def at_most(
-        self,
-        bound: Bound,
-        field: str,
-        observed: float,
-        says: str = "{field} is {observed}, but at most {limit} is allowed.",
-        reason: pb.Reason.ValueType = pb.REASON_LIMIT_EXCEEDED,
-    ) -> bool:
-        """Hold a value against the bound's limit and audit limit. False if that refuses it."""
-        if observed > self.observed.get(bound, -1):
-            self.observed[bound] = min(observed, sys.float_info.max)
-        limit, found = self.limits.enforced.get(bound), self.violations
-        if limit is None or observed <= limit:
-            limit, found = self.limits.audited.get(bound), self.audited
-            if limit is None or observed <= limit:
-                return True
-        if bound not in found:
-            message = says.format(field=field, observed=show(observed), limit=show(limit))
-            found[bound] = violation(reason, bound, field, message, limit, observed)
-        return found is self.audited
+    def waved_through(self) -> "Findings":
+        """As observe mode reports them: what would have refused is only audited."""
+        return Findings({}, {**self.audited, **self.violations}, self.observed)
 
-    def count(self, bound: Bound, field: str, observed: int, things: str) -> bool:
-        says = "{field} has {observed} " + things + ", but at most {limit} are allowed."
-        return self.at_most(bound, field, observed, says)
 
-    def invalid(self, bound: Bound, field: str, value: float, rule: str) -> None:
-        message = f"{field} is {show(value)}, but it must be {rule}."
-        self.refuse(pb.REASON_INVALID_VALUE, bound, field, message, observed=value)
+NOTHING = Findings()
 
-    def refuse(
-        self,
-        reason: pb.Reason.ValueType,
-        bound: Bound,
-        field: str,
-        message: str,
-        limit: float | None = None,
-        observed: float | None = None,
-    ) -> None:
-        if bound not in self.violations:
-            self.violations[bound] = violation(reason, bound, field, message, limit, observed)
 
-    def adjust(self, kind: pb.AdjustmentKind.ValueType, field: str, message: str) -> None:
-        self.adjustments.append(pb.Adjustment(field=field, kind=kind, message=message))
+def judge(checks: Checks[T], limits: Limits) -> tuple[Findings, T | None]:
+    """The result is None after a violation."""
+    violations: dict[Bound, pb.Violation] = {}
+    audited: dict[Bound, pb.Violation] = {}
+    observed: dict[Bound, tuple[float, float | None]] = {}
+    try:
+        while True:
+            found = next(checks)
+            bound = found.bound
+            if not isinstance(found, Reading):
+                violations.setdefault(bound, found)
+                continue
+            limit = limits.enforced.get(bound)
+            if bound not in observed or found.observed > observed[bound][0]:
+                observed[bound] = (min(found.observed, sys.float_info.max), limit)
+            if limit is not None and found.observed > limit:
+                if bound not in violations:
+                    violations[bound] = found.over(limit)
+            elif found.observed > limits.audited.get(bound, math.inf) and bound not in audited:
+                audited[bound] = found.over(limits.audited[bound])
+    except StopIteration as end:
+        result = end.value
+    except Malformed as error:
+        bound, result = pb.BOUND_REQUEST_FORMAT, None
+        violations[bound] = violation(pb.REASON_MALFORMED, bound, error.field, str(error))
+    return Findings(violations, audited, observed), None if violations else result
+
+
+def judge_one(reading: Reading, limits: Limits) -> Findings:
+    return judge((each for each in [reading]), limits)[0]
+
+
+def refusing(found: pb.Violation, retry_after: float | None = None) -> Findings:
+    return Findings({found.bound: found}, retry_after=retry_after)
+
+
+def count(bound: Bound, field: str, observed: int, things: str) -> Reading:
+    says = "{field} has {observed} " + things + ", but at most {limit} are allowed."
+    return Reading(bound, field, observed, says)
+
+
+def invalid(bound: Bound, field: str, value: float, rule: str) -> pb.Violation:
+    message = f"{field} is {show(value)}, but it must be {rule}."
+    return violation(pb.REASON_INVALID_VALUE, bound, field, message, observed=value)
 
 
 def violation(
@@ -85,7 +123,7 @@ def violation(
     return found
 
 
-def in_order(violations: dict[Bound, pb.Violation]) -> list[pb.Violation]:
+def in_order(violations: Mapping[Bound, pb.Violation]) -> list[pb.Violation]:
     return [violations[bound] for bound in sorted(violations)]
 
 

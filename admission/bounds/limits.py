@@ -1,5 +1,6 @@
 """The numbers in force for one caller."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,7 +13,7 @@ DEFAULT_MAX_TOKENS = 1024
 
 
 class Room(NamedTuple):
-    """What a sampler can hold at once, or what one request takes of that."""
+    """What an engine can hold at once, or what one request takes of that."""
 
     sequences: int
     cache_tokens: int
@@ -25,8 +26,11 @@ class Limits:
     audited: Mapping[Bound, float] = field(default_factory=dict)
     default_max_tokens: int = DEFAULT_MAX_TOKENS
 
+    def of(self, bound: Bound) -> float:
+        return self.enforced.get(bound, math.inf)
+
     def within(self, model: Model | None, room: Room | None) -> "Limits":
-        """These limits, lowered to what the model and the sampler can hold."""
+        """These limits, lowered to what the model and the engine can hold."""
         ceilings: dict[Bound, float] = {}
         if model:
             ceilings[pb.BOUND_PROMPT_TOKENS] = model.context_tokens - 1

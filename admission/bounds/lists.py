@@ -1,148 +1,100 @@
-"""The list parameters: counted first, then deduplicated in order, then read entry by entry."""
+"""The list parameters: deduplicated in order, then counted, then read entry by entry."""
 
-from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from admission.bounds.findings import Findings, is_finite
-from admission.bounds.request import Entries, Request
+from admission.bounds.findings import Checks, count, is_finite, violation
+from admission.bounds.limits import Limits
+from admission.bounds.request import Change, Entries, Params, Request
 from admission.bounds.table import Bound
 from admission.bounds.vocabulary import check_ids
 from admission.model import Model
 from admission.v1 import verdict_pb2 as pb
 
-T = TypeVar("T", bound=Hashable)
-
 # A list this many times over its limit is refused unread, even if it is all duplicates.
 UNREAD_FACTOR = 16
 
-
-@dataclass(slots=True)
-class Lists:
-    """Each list without its duplicates. One that was refused for its length is empty."""
-
-    stop: Collection[str] = ()
-    stop_token_ids: Collection[int] = ()
-    bad_words: Collection[str] = ()
-    bad_token_sequences: Collection[tuple[int, ...]] = ()
-    allowed_token_ids: Collection[int] = ()
-    logit_bias: Collection[tuple[int, float]] = ()
+SETS = {
+    "stop": pb.BOUND_STOP_STRINGS,
+    "stop_token_ids": pb.BOUND_STOP_TOKEN_IDS,
+    "bad_words": pb.BOUND_BAD_WORDS,
+    "bad_token_sequences": pb.BOUND_BAD_WORDS,
+    "allowed_token_ids": pb.BOUND_ALLOWED_TOKEN_IDS,
+}
 
 
-def check_lists(request: Request, model: Model | None, findings: Findings) -> Lists:
-    params, spell, lists = request.params, request.spell, Lists()
-    if params.stop:
-        lists.stop = _check_stop_strings(request, findings)
-    if params.stop_token_ids:
-        lists.stop_token_ids = _distinct(
-            request, "stop_token_ids", pb.BOUND_STOP_TOKEN_IDS, params.stop_token_ids, findings
-        )
-        check_ids(spell("stop_token_ids"), lists.stop_token_ids, model, findings)
-    if params.bad_words or params.bad_token_sequences:
-        lists.bad_words, lists.bad_token_sequences = _check_bans(request, model, findings)
-    if params.allowed_token_ids is not None:
-        field, bound = spell("allowed_token_ids"), pb.BOUND_ALLOWED_TOKEN_IDS
-        if not params.allowed_token_ids:
-            message = f"{field} is empty, which allows no token. Leave it out to allow all."
-            findings.refuse(pb.REASON_INVALID_VALUE, bound, field, message)
-        lists.allowed_token_ids = _distinct(
-            request, "allowed_token_ids", bound, params.allowed_token_ids, findings
-        )
-        check_ids(field, lists.allowed_token_ids, model, findings)
-    if params.logit_bias:
-        lists.logit_bias = _check_bias(spell("logit_bias"), params.logit_bias, model, findings)
-    return lists
+def remove_duplicates(request: Request, limits: Limits) -> Iterator[Change]:
+    for name, bound in SETS.items():
+        sent = getattr(request.params, name)
+        if not sent or len(sent) > UNREAD_FACTOR * limits.of(bound):
+            continue
+        entries: Iterable[Any] = sent
+        if name == "bad_token_sequences":
+            if max(map(len, sent)) > limits.of(pb.BOUND_BAD_WORD_LENGTH):
+                continue
+            entries = map(tuple, sent)
+        if len(kept := list(dict.fromkeys(entries))) < len(sent):
+            says = f"had duplicates: {len(kept)} of its {len(sent)} entries are kept"
+            yield request.change(pb.ADJUSTMENT_KIND_DEDUPLICATED, name, says, kept)
 
 
-def _check_stop_strings(request: Request, findings: Findings) -> list[str]:
-    stops = _distinct(request, "stop", pb.BOUND_STOP_STRINGS, request.params.stop, findings)
-    if stops:
-        # Entries are named by their place in the list as it was sent.
-        for position, stop in enumerate(request.params.stop):
-            field = request.spell(f"stop[{position}]")
+def check_lists(sent: Request, kept: Params, model: Model | None, limits: Limits) -> Checks[None]:
+    """What is `kept` is counted, and an entry is named by its place in what was `sent`."""
+    spell = sent.spell
+
+    def fits(bound: Bound, name: str, length: int) -> Checks[bool]:
+        yield count(bound, spell(name), length, "entries")
+        return length <= limits.of(bound)
+
+    if kept.stop and (yield from fits(pb.BOUND_STOP_STRINGS, "stop", len(kept.stop))):
+        for position, stop in enumerate(sent.params.stop):
+            field = spell(f"stop[{position}]")
             if not stop:
                 message = f"{field} is empty, and would match everywhere. Remove it."
-                findings.refuse(pb.REASON_INVALID_VALUE, pb.BOUND_STOP_STRINGS, field, message)
-            findings.count(pb.BOUND_STOP_STRING_BYTES, field, _size(stop), "bytes")
-    return stops
+                yield violation(pb.REASON_INVALID_VALUE, pb.BOUND_STOP_STRINGS, field, message)
+            yield count(pb.BOUND_STOP_STRING_BYTES, field, _size(stop), "bytes")
+
+    for name in ("stop_token_ids", "allowed_token_ids"):
+        ids = getattr(kept, name)
+        if ids and (yield from fits(SETS[name], name, len(ids))):
+            yield from check_ids(spell(name), list(ids), model)
+    if kept.allowed_token_ids is not None and not kept.allowed_token_ids:
+        field = spell("allowed_token_ids")
+        message = f"{field} is empty, which allows no token. Leave it out to allow all."
+        yield violation(pb.REASON_INVALID_VALUE, pb.BOUND_ALLOWED_TOKEN_IDS, field, message)
+
+    bans = len(kept.bad_words) + len(kept.bad_token_sequences)
+    name = "bad_words" if kept.bad_words else "bad_token_sequences"
+    if bans and (yield from fits(pb.BOUND_BAD_WORDS, name, bans)):
+        sizes = [0 if word.isspace() else _size(word) for word in sent.params.bad_words]
+        yield from _check_bans(sent, "bad_words", sizes, "bytes")
+        sizes = list(map(len, sent.params.bad_token_sequences))
+        yield from _check_bans(sent, "bad_token_sequences", sizes, "tokens")
+        for ban in kept.bad_token_sequences:
+            if len(ban) <= limits.of(pb.BOUND_BAD_WORD_LENGTH):
+                yield from check_ids(spell("bad_token_sequences"), list(ban), model)
+
+    biases = len(kept.logit_bias)
+    if biases and (yield from fits(pb.BOUND_LOGIT_BIAS, "logit_bias", biases)):
+        yield from _check_bias(spell("logit_bias"), kept.logit_bias, model)
 
 
-def _check_bans(
-    request: Request, model: Model | None, findings: Findings
-) -> tuple[list[str], list[tuple[int, ...]]]:
-    sent_words, sent_sequences = request.params.bad_words, request.params.bad_token_sequences
-    field = request.spell("bad_words" if sent_words else "bad_token_sequences")
-    if not _worth_reading(
-        pb.BOUND_BAD_WORDS, field, len(sent_words) + len(sent_sequences), findings
-    ):
-        return [], []
-
-    def check_entries(name: str, sizes: list[int], unit: str) -> bool:
-        if not sizes:
-            return True
-        if 0 in sizes:
-            entry = request.spell(f"{name}[{sizes.index(0)}]")
-            message = f"{entry} is blank, so it bans nothing. Remove it."
-            findings.refuse(pb.REASON_INVALID_VALUE, pb.BOUND_BAD_WORDS, entry, message)
+def _check_bans(request: Request, name: str, sizes: list[int], unit: str) -> Checks[None]:
+    if 0 in sizes:
+        entry = request.spell(f"{name}[{sizes.index(0)}]")
+        message = f"{entry} is blank, so it bans nothing. Remove it."
+        yield violation(pb.REASON_INVALID_VALUE, pb.BOUND_BAD_WORDS, entry, message)
+    if sizes:
         longest = request.spell(f"{name}[{sizes.index(max(sizes))}]")
-        return findings.count(pb.BOUND_BAD_WORD_LENGTH, longest, max(sizes), unit)
-
-    words = _drop_duplicates(request, "bad_words", sent_words, len(sent_words), findings)
-    sequences: list[tuple[int, ...]] = []
-    if check_entries("bad_token_sequences", list(map(len, sent_sequences)), "tokens"):
-        read = map(tuple, sent_sequences)
-        sequences = _drop_duplicates(
-            request, "bad_token_sequences", read, len(sent_sequences), findings
-        )
-    if not findings.count(pb.BOUND_BAD_WORDS, field, len(words) + len(sequences), "entries"):
-        return [], []
-    check_entries(
-        "bad_words", [0 if word.isspace() else _size(word) for word in sent_words], "bytes"
-    )
-    for sequence in sequences:
-        check_ids(request.spell("bad_token_sequences"), sequence, model, findings)
-    return words, sequences
+        yield count(pb.BOUND_BAD_WORD_LENGTH, longest, max(sizes), unit)
 
 
-def _check_bias(
-    field: str, sent: Entries[tuple[int, float]], model: Model | None, findings: Findings
-) -> Collection[tuple[int, float]]:
-    if not findings.count(pb.BOUND_LOGIT_BIAS, field, len(sent), "entries"):
-        return ()
+def _check_bias(field: str, sent: Entries[tuple[int, float]], model: Model | None) -> Checks[None]:
     biases = dict(sent)
-    check_ids(field, biases, model, findings)
+    yield from check_ids(field, biases, model)
     if not all(map(is_finite, biases.values())):
         message = f"{field} holds a value that is not finite. Use -100 to ban a token."
-        findings.refuse(pb.REASON_INVALID_VALUE, pb.BOUND_LOGIT_BIAS, field, message)
-    return biases.items()
-
-
-def _distinct(
-    request: Request, name: str, bound: Bound, sent: Entries[T], findings: Findings
-) -> list[T]:
-    field = request.spell(name)
-    if not _worth_reading(bound, field, len(sent), findings):
-        return []
-    entries = _drop_duplicates(request, name, sent, len(sent), findings)
-    return entries if findings.count(bound, field, len(entries), "entries") else []
-
-
-def _worth_reading(bound: Bound, field: str, length: int, findings: Findings) -> bool:
-    if length > UNREAD_FACTOR * findings.limit(bound):
-        return findings.count(bound, field, length, "entries")
-    return True
-
-
-def _drop_duplicates(
-    request: Request, name: str, sent: Iterable[T], length: int, findings: Findings
-) -> list[T]:
-    entries = list(dict.fromkeys(sent))
-    if len(entries) < length:
-        field = request.spell(name)
-        message = f"{field} had duplicates: {len(entries)} of its {length} entries are kept."
-        findings.adjust(pb.ADJUSTMENT_KIND_DEDUPLICATED, field, message)
-        findings.changes[name] = entries
-    return entries
+        yield violation(pb.REASON_INVALID_VALUE, pb.BOUND_LOGIT_BIAS, field, message)
 
 
 def _size(text: str) -> int:

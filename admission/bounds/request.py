@@ -1,9 +1,9 @@
 """A request as it was sent, in one shape for every way in. Nothing here is trusted yet."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from admission.v1 import verdict_pb2 as pb
 from admission.v1.generation_pb2 import GenerationRequest
 
 T = TypeVar("T", covariant=True)
@@ -38,31 +38,26 @@ class Malformed(Exception):
         self.field = field
 
 
-@dataclass(slots=True)
-class Text:
+class Text(NamedTuple):
     field: str
-    # Bytes are valid UTF-8, to be decoded no further than they are read.
-    text: str | bytes
+    text: str
 
 
-@dataclass(slots=True)
-class Tokens:
+class Tokens(NamedTuple):
     field: str
     ids: Entries[int]
 
 
-@dataclass(slots=True)
-class Message:
+class Message(NamedTuple):
     role: str
     content: str
     # Keys that a template may read beside those two, such as `tool_calls`.
-    extra: Mapping[str, Any] | None = None
+    extra: Mapping[str, Any] = {}
     # The field of a part that is not text, such as an image.
     media: str | None = None
 
 
-@dataclass(slots=True)
-class Chat:
+class Chat(NamedTuple):
     field: str
     messages: Entries[Message]
 
@@ -70,8 +65,7 @@ class Chat:
 Prompt = Text | Tokens | Chat
 
 
-@dataclass(slots=True)
-class Params:
+class Params(NamedTuple):
     """The contract's SamplingParams, with numbers of any size. None is unset."""
 
     n: int | None = None
@@ -104,8 +98,15 @@ class Params:
     echo: bool = False
 
 
-@dataclass(slots=True)
-class Request:
+class Change(NamedTuple):
+    """One way in which the request that runs differs from the one that was sent."""
+
+    told: pb.Adjustment
+    # New values by their names in Params. A parameter that has no effect gets none.
+    values: Mapping[str, Any] = {}
+
+
+class Request(NamedTuple):
     model: str
     prompts: Entries[Prompt]
     params: Params
@@ -114,7 +115,7 @@ class Request:
     # The request in its original format with some parameters replaced.
     rewrite: Callable[[Mapping[str, Any]], GenerationRequest | bytes]
     # Fields that ask for something that our sampler lacks.
-    foreign: list[str] = field(default_factory=list)
+    foreign: Sequence[str] = ()
     # Set where such fields change the prompt: the text that they are known to add.
     prompt_extras: str | None = None
     # Set where the request's format has its own default.
@@ -122,3 +123,18 @@ class Request:
     # A max_tokens that a newer key overrides, where some engines read only the older one.
     overridden_max_tokens: int | None = None
     charge_quota: bool = False
+
+    def change(self, kind: pb.AdjustmentKind.ValueType, name: str, says: str, *to: Any) -> Change:
+        """`says` follows the parameter's name. `to` is its new value, if it gets one."""
+        field = self.spell(name)
+        told = pb.Adjustment(field=field, kind=kind, message=f"{field} {says}.")
+        return Change(told, {name: to[0]} if to else {})
+
+    def changed(self, changes: Sequence[Change]) -> "Request":
+        if not changes:
+            return self
+        return self._replace(params=self.params._replace(**new_values(changes)))
+
+
+def new_values(changes: Iterable[Change]) -> dict[str, Any]:
+    return {name: value for change in changes for name, value in change.values.items()}

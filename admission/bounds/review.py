@@ -1,22 +1,20 @@
-"""One request's way through the bounds, cheapest first.
+"""The two stages that judge a request, cheapest first.
 
-`screen` does all that needs no tokenizer, and `measure` the rest. They are separate
-so that a spent quota or a full queue can refuse between them. Each stage reports
-all that it finds, and after a violation no later stage runs.
+`screen` does all that needs no tokenizer, and `measure` the rest. They are separate so that a
+spent quota or a full queue can refuse between them. Each returns its Findings, and a result
+unless those refuse the request.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from admission.bounds import bans, cost, job, shape
-from admission.bounds.findings import Findings
-from admission.bounds.limits import Limits, Room
-from admission.bounds.lists import Lists, check_lists
-from admission.bounds.numbers import assume_larger_max_tokens, check_numbers
-from admission.bounds.prompts import count_prompts
-from admission.bounds.request import Malformed, Prompt, Request
-from admission.model import Catalog, Model
+from admission.bounds import bans, cost, lists, numbers, prompts, shape
+from admission.bounds.findings import Checks, Findings, Reading, judge
+from admission.bounds.limits import Limits
+from admission.bounds.request import Change, Request, new_values
+from admission.bounds.terms import Rules, Terms
+from admission.internal.v1.sampler_pb2 import Job
+from admission.model import Model
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.generation_pb2 import GenerationRequest
 
@@ -25,102 +23,96 @@ class Submission(NamedTuple):
     """A request that nobody has read yet."""
 
     size: int
-    # Raises Malformed, or gives None after recording a violation.
-    decode: Callable[[Findings], Request | None]
+    # Raises Malformed, or gives None after a violation.
+    decode: Callable[[Limits], Checks[Request | None]]
 
 
-class Target(NamedTuple):
-    """What would run the request."""
-
-    models: Catalog
-    # True for somebody else's engine.
-    guard: bool
-    # Our sampler's room, once it has reported it.
-    room: Room | None = None
-
-
-@dataclass(slots=True)
-class Screened:
+class Screened(NamedTuple):
+    # With its prompts read and its `changes` made.
     request: Request
+    changes: list[Change]
     model: Model | None
-    prompts: list[Prompt]
-    lists: Lists
+    limits: Limits
+    rules: Rules
+
+    def least_tokens(self) -> int:
+        """The least that `measure` can find the request to cost."""
+        output = cost.wanted_output(self.request, self.model, self.limits)
+        each = 1 + shape.width(self.request.params) * output.max_tokens
+        # If max_tokens is lowered, the longest prompt and its output fill the context.
+        return min(len(self.request.prompts) * each, output.left)
+
+    def likely_tokens(self) -> int:
+        """Reads every prompt whole, so only a refusal asks for it."""
+        return self.least_tokens() + sum(prompts.guess_tokens(p) - 1 for p in self.request.prompts)
 
 
-class Passed(NamedTuple):
-    cost: pb.Cost
+class Measured(NamedTuple):
+    """It keeps nothing of the parsed request, which may be far larger than its bytes."""
+
+    cost: cost.Cost
+    adjustments: list[pb.Adjustment]
     # What to send on in place of the input, where an adjustment changed it.
     adjusted: GenerationRequest | bytes | None
-    # Set when the request is to run on our sampler.
-    admitted: job.Admitted | None
+    # Set when the engine is our sampler.
+    job: Job | None
 
 
-class Review:
-    def __init__(self, limits: Limits, target: Target) -> None:
-        self.findings = Findings(limits)
-        self._target = target
+def screen(submission: Submission, terms: Terms) -> tuple[Findings, Screened | None]:
+    decoding, request = judge(_decode(submission, terms.limits), terms.limits)
+    if not request:
+        return decoding, None
+    model = terms.models.find(request.model)
+    limits = terms.limits_for(model)
+    screening, screened = judge(_screen(request, model, limits, terms), limits)
+    return decoding | screening, screened
 
-    def screen(self, submission: Submission) -> Screened | None:
-        says = "The request has {observed} bytes, but at most {limit} are allowed."
-        if not self.findings.at_most(pb.BOUND_REQUEST_BYTES, "", submission.size, says):
-            return None
-        try:
-            request = submission.decode(self.findings)
-            return self._screen(request) if request else None
-        except Malformed as error:
-            self._refuse_malformed(error)
-            return None
 
-    def measure(self, screened: Screened, to_run: bool = False) -> Passed | None:
-        try:
-            return self._measure(screened, to_run)
-        except Malformed as error:
-            self._refuse_malformed(error)
-            return None
+def measure(screened: Screened) -> tuple[Findings, Measured | None]:
+    tokenizing, tokens = judge(_tokenize(screened), screened.limits)
+    if not tokens:
+        return tokenizing, None
+    pricing, measured = judge(_price(screened, *tokens), screened.limits)
+    return tokenizing | pricing, measured
 
-    def forecast(self, screened: Screened) -> cost.Forecast:
-        return cost.forecast(screened.request, screened.prompts, screened.model, self.findings)
 
-    def _screen(self, request: Request) -> Screened | None:
-        findings, (models, guard, room) = self.findings, self._target
-        model = models.find(request.model)
-        if not model and not guard:
-            served = models.default.name[-100:] if models.default else "none"
-            message = f"model is not served here. Name {served}, or leave it out."
-            findings.refuse(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message)
-        findings.limits = findings.limits.within(model, room)
+def _decode(submission: Submission, limits: Limits) -> Checks[Request | None]:
+    says = "The request has {observed} bytes, but at most {limit} are allowed."
+    yield Reading(pb.BOUND_REQUEST_BYTES, "", submission.size, says)
+    if submission.size > limits.of(pb.BOUND_REQUEST_BYTES):
+        return None
+    return (yield from submission.decode(limits))
 
-        prompts = shape.read_prompts(request, findings)
-        shape.check_fan_out(request, findings)
-        if guard:
-            assume_larger_max_tokens(request)
-        else:
-            shape.check_supported(request, prompts, findings)
-        check_numbers(request, guard, findings)
-        lists = check_lists(request, model, findings)
-        return None if findings.violations else Screened(request, model, prompts, lists)
 
-    def _measure(self, screened: Screened, to_run: bool) -> Passed | None:
-        findings, guard = self.findings, self._target.guard
-        request, model, lists = screened.request, screened.model, screened.lists
+def _screen(sent: Request, model: Model | None, limits: Limits, terms: Terms) -> Checks[Screened]:
+    yield from shape.check_fan_out(sent)
+    sent = sent._replace(prompts=(yield from shape.read_prompts(sent, limits)))
+    sent = yield from terms.rules.read(sent, model, terms.models)
+    yield from numbers.check_numbers(sent, limits)
+    changes = list(lists.remove_duplicates(sent, limits))
+    request = sent.changed(changes)
+    yield from lists.check_lists(sent, request.params, model, limits)
+    return Screened(request, changes, model, limits, terms.rules)
 
-        counted = count_prompts(request, screened.prompts, model, guard, findings)
-        banned = bans.tokenize_bans(request, lists, model, findings)
-        bans.check_a_token_is_left(request, lists, banned, model, findings)
-        if findings.violations:
-            return None
 
-        max_tokens = cost.settle_max_tokens(request, counted, model, guard, findings)
-        total = cost.check_cost(request, counted, max_tokens, guard, findings)
-        if findings.violations:
-            return None
+def _tokenize(screened: Screened) -> Checks[tuple[list[prompts.Length], bans.Bans]]:
+    request, _, model, limits, rules = screened
+    lengths = yield from prompts.count_prompts(request, model, rules, limits)
+    banned = yield from bans.tokenize_bans(request, model, limits)
+    yield from bans.check_a_token_is_left(request, banned, model)
+    return lengths, banned
 
-        if not guard:
-            job.fit_to_sampler(request, lists, findings)
-        if to_run and model and not guard:
-            built = job.build_job(request, lists, counted.ids, banned, max_tokens, model)
-            return Passed(total, None, job.Admitted(built, total))
-        return Passed(total, request.rewrite(findings.changes) if findings.changes else None, None)
 
-    def _refuse_malformed(self, error: Malformed) -> None:
-        self.findings.refuse(pb.REASON_MALFORMED, pb.BOUND_REQUEST_FORMAT, error.field, str(error))
+def _price(
+    screened: Screened, lengths: list[prompts.Length], banned: bans.Bans
+) -> Checks[Measured]:
+    request, changes, model, limits, rules = screened
+    output = cost.fitted_output(cost.wanted_output(request, model, limits), lengths)
+    if all(length.least for length in lengths):
+        yield from numbers.check_min_tokens(request, rules.ceiling(output))
+    changes = [*changes, *rules.fill_in(request, output)]
+    job = rules.job(request, model, [length.ids for length in lengths], banned, output.max_tokens)
+    total = yield from cost.check_cost(request, lengths, output, ours=job is not None)
+    values = new_values(changes)
+    adjusted = request.rewrite(values) if values else None
+    return Measured(total, [change.told for change in changes], adjusted, job)

@@ -1,7 +1,8 @@
 """How much work a request asks for: its prompts, messages, choices and beams."""
 
-from admission.bounds.findings import Findings, show
-from admission.bounds.request import Chat, Message, Params, Prompt, Request
+from admission.bounds.findings import Checks, Reading, count, invalid, show, violation
+from admission.bounds.limits import Limits
+from admission.bounds.request import Chat, Params, Prompt, Request
 from admission.v1 import verdict_pb2 as pb
 
 
@@ -10,7 +11,7 @@ def width(params: Params) -> int:
     return max(1, params.n or 1, params.beam_width or 1, params.best_of or 1)
 
 
-def check_fan_out(request: Request, findings: Findings) -> None:
+def check_fan_out(request: Request) -> Checks[None]:
     params, spell = request.params, request.spell
     widest = "prompts"
     for name, bound, value in (
@@ -21,9 +22,9 @@ def check_fan_out(request: Request, findings: Findings) -> None:
         if value is None:
             continue
         if value < 1:
-            findings.invalid(bound, spell(name), value, "at least 1")
+            yield invalid(bound, spell(name), value, "at least 1")
         else:
-            findings.at_most(bound, spell(name), value)
+            yield Reading(bound, spell(name), value)
         if 1 < value == width(params):
             widest = name
 
@@ -32,9 +33,9 @@ def check_fan_out(request: Request, findings: Findings) -> None:
             f"{spell('n')} is {show(params.n)}, but {spell('beam_width')} is only "
             f"{show(params.beam_width)}. A search returns at most its own beams."
         )
-        findings.refuse(pb.REASON_CONFLICT, pb.BOUND_N, spell("n"), message, observed=params.n)
+        yield violation(pb.REASON_CONFLICT, pb.BOUND_N, spell("n"), message, observed=params.n)
 
-    findings.at_most(
+    yield Reading(
         pb.BOUND_SEQUENCES,
         spell(widest),
         len(request.prompts) * width(params),
@@ -42,40 +43,18 @@ def check_fan_out(request: Request, findings: Findings) -> None:
     )
 
 
-def read_prompts(request: Request, findings: Findings) -> list[Prompt]:
+def read_prompts(request: Request, limits: Limits) -> Checks[list[Prompt]]:
     """The prompts with their messages read, or none if there are too many to read."""
-    if not findings.count(
-        pb.BOUND_PROMPTS, request.spell("prompts"), len(request.prompts), "prompts"
-    ):
+    yield count(pb.BOUND_PROMPTS, request.spell("prompts"), len(request.prompts), "prompts")
+    if len(request.prompts) > limits.of(pb.BOUND_PROMPTS):
         return []
     prompts = list(request.prompts)
     chats = [prompt for prompt in prompts if isinstance(prompt, Chat)]
-    if chats:
-        field = chats[0].field if len(chats) == 1 else request.spell("prompts")
-        messages = sum(len(chat.messages) for chat in chats)
-        if not findings.count(pb.BOUND_MESSAGES, field, messages, "messages"):
-            return []
-        for chat in chats:
-            chat.messages = list(map(_with_known_role, chat.messages))
-    return prompts
-
-
-def check_supported(request: Request, prompts: list[Prompt], findings: Findings) -> None:
-    """Our sampler drops no parameter silently, so it refuses what it can't do."""
-    media = [
-        message.media
-        for prompt in prompts
-        if isinstance(prompt, Chat)
-        for message in prompt.messages
-        if message.media
-    ]
-    if unsupported := request.foreign or media:
-        message = f"{unsupported[0]} is not supported by this service's sampler. Remove it."
-        findings.refuse(pb.REASON_UNSUPPORTED, pb.BOUND_UNSUPPORTED_FIELD, unsupported[0], message)
-
-
-def _with_known_role(message: Message) -> Message:
-    # Most templates predate this name for `system`, and would lose the message.
-    if message.role == "developer":
-        message.role = "system"
-    return message
+    if not chats:
+        return prompts
+    field = chats[0].field if len(chats) == 1 else request.spell("prompts")
+    messages = sum(len(chat.messages) for chat in chats)
+    yield count(pb.BOUND_MESSAGES, field, messages, "messages")
+    if messages > limits.of(pb.BOUND_MESSAGES):
+        return []
+    return [p._replace(messages=list(p.messages)) if isinstance(p, Chat) else p for p in prompts]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from admission.bounds.findings import Findings, show
+from admission.bounds.findings import Checks, show, violation
 from admission.model import Model
 from admission.v1 import verdict_pb2 as pb
 
@@ -10,7 +10,7 @@ from admission.v1 import verdict_pb2 as pb
 ANY_VOCABULARY = 2**31
 
 
-def check_ids(field: str, ids: Collection[int], model: Model | None, findings: Findings) -> None:
+def check_ids(field: str, ids: Collection[int], model: Model | None) -> Checks[None]:
     if not ids:
         return
     last = (model.vocabulary if model else ANY_VOCABULARY) - 1
@@ -18,4 +18,4 @@ def check_ids(field: str, ids: Collection[int], model: Model | None, findings: F
     if lowest < 0 or highest > last:
         stray = lowest if lowest < 0 else highest
         message = f"{field} holds a token id that is {show(stray)}, but ids run from 0 to {last}."
-        findings.refuse(pb.REASON_INVALID_VALUE, pb.BOUND_VOCABULARY, field, message, last, stray)
+        yield violation(pb.REASON_INVALID_VALUE, pb.BOUND_VOCABULARY, field, message, last, stray)

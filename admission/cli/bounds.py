@@ -23,9 +23,10 @@ def bounds(policy: Path | None, tenant: str, as_json: bool, **flags: Any) -> Non
 
     A sampler's room lowers sequences and cache_tokens further; ListBounds shows by how much.
     """
-    loaded, target = Offline(**flags).load(policy)
-    require_tenant(loaded, tenant)
-    limits = loaded.tenant(tenant).limits.within(target.models.default, None)
+    offline = Offline(**flags)
+    require_tenant(loaded := offline.load(policy), tenant)
+    terms = offline.terms(loaded, tenant)
+    limits = terms.limits_for(terms.models.default)
     rows = [
         {
             "bound": rule.name,

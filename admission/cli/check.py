@@ -12,13 +12,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 from admission.bounds.findings import Findings
-from admission.bounds.review import Review, Submission, Target
+from admission.bounds.review import Submission, measure, screen
+from admission.bounds.terms import Terms
 from admission.cli.offline import Offline, require_tenant
 from admission.cli.options import model_and_policy, sampler_option
 from admission.cli.report import Report
 from admission.cli.request_log import Entry, read_log
 from admission.cli.tables import print_table
-from admission.policy.policy import OTHER, Policy
+from admission.policy.policy import OTHER
 from admission.v1 import verdict_pb2 as pb
 
 LONG_FILE_BYTES = 1 << 20
@@ -53,15 +54,17 @@ def check(
     """
     offline = Offline(**flags)
     new, old = offline.load(policy), offline.load(against) if against else None
-    require_tenant(new[0], tenant)
+    require_tenant(new, tenant)
     report = Report(compares=bool(old))
     for entry in _with_progress(file):
         if not entry.submission:
             report.totals["unchecked"] += 1
             continue
         name = entry.tenant or tenant
-        findings, without_model = _judge(entry.submission, name, *new)
-        refused_before = bool(old and _judge(entry.submission, name, *old)[0].violations)
+        findings, without_model = _judge(entry.submission, offline.terms(new, name))
+        refused_before = bool(
+            old and _judge(entry.submission, offline.terms(old, name))[0].violations
+        )
         report.add(entry.line, findings, refused_before)
         report.totals["without_model"] += without_model
         if malformed := findings.violations.get(pb.BOUND_REQUEST_FORMAT):
@@ -75,14 +78,10 @@ def check(
     sys.exit(1 if report.totals["newly_refused"] else 0)
 
 
-def _judge(
-    submission: Submission, tenant: str, policy: Policy, target: Target
-) -> tuple[Findings, bool]:
+def _judge(submission: Submission, terms: Terms) -> tuple[Findings, bool]:
     """The findings, and whether they were reached without knowing the model."""
-    review = Review(policy.tenant(tenant).limits, target)
-    if screened := review.screen(submission):
-        review.measure(screened)
-    return review.findings, bool(screened and not screened.model)
+    findings, screened = screen(submission, terms)
+    return (findings | measure(screened)[0], not screened.model) if screened else (findings, False)
 
 
 def _with_progress(file: BinaryIO) -> Iterator[Entry]:

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from admission.bounds.review import Target
+from admission.bounds.terms import Terms
+from admission.engines import External, Sampler
 from admission.errors import SetupError
 from admission.model import Catalog, Model, load_model
 from admission.policy.policy import Policy
@@ -14,13 +15,16 @@ class Offline:
     def __init__(
         self, sampler: str, model: str | None, revision: str | None, context_tokens: int | None
     ) -> None:
-        self._guard = sampler == "none"
-        name = model or (None if self._guard else DEFAULT_MODEL)
+        self._kind = External if sampler == "none" else Sampler
+        name = model or (None if sampler == "none" else DEFAULT_MODEL)
         self._model: Model | None = load_model(name, revision, context_tokens) if name else None
 
-    def load(self, path: Path | None) -> tuple[Policy, Target]:
-        policy = PolicySource(path, self._guard).current
-        return policy, Target(Catalog(self._model, policy.models), self._guard)
+    def load(self, path: Path | None) -> Policy:
+        return PolicySource(path, self._kind.vet).current
+
+    def terms(self, policy: Policy, tenant: str) -> Terms:
+        models = Catalog(self._model, policy.models)
+        return Terms(policy.tenant(tenant).limits, models, self._kind.rules)
 
 
 def require_tenant(policy: Policy, name: str) -> None:

@@ -31,18 +31,18 @@ class Report:
             self._newly_refused.update(findings.violations.keys())
         self.totals["newly_admitted"] += refused_before and not refused
 
-        for bound, observed in findings.observed.items():
+        for bound, (observed, limit) in findings.observed.items():
             # Tenants' limits differ. Shown is the first to refuse, or else the largest value's.
             if observed > self._largest.get(bound, -1):
                 self._largest[bound] = observed
-                if bound in findings.limits.enforced and bound not in self._examples:
-                    self._limits[bound] = findings.limits.enforced[bound]
+                if limit is not None and bound not in self._examples:
+                    self._limits[bound] = limit
         if not refused_before:
             for violation in in_order(findings.violations):
                 if violation.bound not in self._examples:
                     self._examples[violation.bound] = (line, violation)
-                    if violation.bound in findings.limits.enforced:
-                        self._limits[violation.bound] = findings.limits.enforced[violation.bound]
+                    if violation.reason == pb.REASON_LIMIT_EXCEEDED:
+                        self._limits[violation.bound] = violation.limit
 
     def summary(self) -> dict[str, int]:
         names = ["admitted", "refused", "unchecked", "without_model"]

@@ -3,14 +3,12 @@
 import io
 import json
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
 from admission.bounds.review import Submission
 from admission.bounds.table import TRANSPORT_BYTES
-from admission.gateway.openai.decode import decode_body
-from admission.gateway.openai.paths import endpoint_of
+from admission.dialects.table import CHAT, COMPLETIONS, dialect_of
 
 
 class Entry(NamedTuple):
@@ -53,9 +51,10 @@ def _parse(text: bytes) -> Any:
 
 def _entry(line: int, text: bytes, record: Any) -> Entry:
     if not isinstance(record, dict):
-        return Entry(line, _submission(text, chat=False))
+        return Entry(line, COMPLETIONS.submission(text))
     if "body" not in record or "prompt" in record or "messages" in record:
-        return Entry(line, _submission(text, chat=record.get("messages") is not None))
+        chat = record.get("messages") is not None
+        return Entry(line, (CHAT if chat else COMPLETIONS).submission(text))
 
     # {"path", "body"} or a batch file's {"url", "body"}. Access logs hold the body as a string.
     body, path, tenant = (
@@ -71,12 +70,8 @@ def _entry(line: int, text: bytes, record: Any) -> Entry:
     # A lone surrogate goes back to being the escape that it was.
     wire = sent.encode(errors="backslashreplace")
     if isinstance(path, str):
-        endpoint = endpoint_of(path)
-        submission = _submission(wire, endpoint == "chat") if endpoint else None
+        dialect = dialect_of(path)
+        submission = dialect.submission(wire) if dialect else None
     else:
         submission = _entry(line, wire, _parse(wire)).submission
     return Entry(line, submission, tenant if isinstance(tenant, str) else None)
-
-
-def _submission(body: bytes, chat: bool) -> Submission:
-    return Submission(len(body), partial(decode_body, body, chat))

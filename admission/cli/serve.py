@@ -76,7 +76,7 @@ def serve(**flags: Any) -> None:
 
 def _announce(settings: Settings, address: str, metrics_address: str, chats: bool) -> None:
     target = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-    if settings.guard:
+    if settings.sampler == "none":
         command = f"grpcurl -plaintext {target} admission.v1.AdmissionService/ListBounds"
     else:
         elsewhere = "" if target == DEFAULT_LISTEN else f" --address {target}"

@@ -11,26 +11,27 @@ from typing import Any
 
 import grpc
 
-from admission.bounds.findings import Findings
+from admission.bounds.findings import Checks
+from admission.bounds.limits import Limits
 from admission.bounds.request import Malformed, Request
 from admission.bounds.review import Submission
 from admission.bounds.table import MIB
-from admission.gateway import status
+from admission.dialects.errors import HttpError, http_error
+from admission.dialects.table import Dialect, dialect_of
 from admission.gateway.intake import Intake
-from admission.gateway.openai.decode import decode_body
-from admission.gateway.openai.paths import Endpoint, endpoint_of
 from admission.gateway.service import Context
 from admission.internal.v1 import ext_proc_pb2 as envoy
 from admission.pipeline import Caller, Pipeline
 from admission.v1 import verdict_pb2 as pb
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
-# A guess at a body without a length. It is low, since its turn also covers the client's upload.
+# What a body without a length takes of the reading budget. It holds that while its client is
+# still uploading to Envoy, so a larger guess would let slow clients hold up the others.
 CHUNKED_SIZE = MIB
 # Envoy's health check notices a drain sooner than this.
 QUIET_SECONDS = 2.0
 
-MISCONFIGURED = status.http_error(
+MISCONFIGURED = http_error(
     500,
     {"x-should-retry": "false"},
     message="The gateway's ext_proc filter must send headers, with request_body_mode: BUFFERED.",
@@ -75,9 +76,9 @@ class ExternalProcessor:
             return _immediate(MISCONFIGURED)
         headers = _headers(first.request_headers)
         has_body = not first.request_headers.end_of_stream
-        endpoint = endpoint_of(headers.get(":path", ""))
+        dialect = dialect_of(headers.get(":path", ""))
         go_on = envoy.ProcessingResponse(request_headers=envoy.PhaseResponse())
-        if not endpoint or not (has_body or headers.get(":method") == "POST"):
+        if not dialect or not (has_body or headers.get(":method") == "POST"):
             self._pipeline.metrics.unchecked.inc()
             return go_on
         # Envoy's default sends no body at all, and everything would pass unchecked.
@@ -88,28 +89,28 @@ class ExternalProcessor:
         caller = Caller("ExtProc", headers.get("x-tenant", ""), headers.get("x-request-id", ""))
         length = headers.get("content-length", "")
         declared = int(length) if length.isdecimal() else None
-        _, limits = self._pipeline.limits(caller.tenant, "")
+        limits = self._pipeline.terms(caller.tenant).limits
         # Judged on the headers: an empty body has no phase, and an oversized one needs no upload.
         if not has_body or (declared or 0) > limits.enforced[pb.BOUND_REQUEST_BYTES]:
-            submission = Submission(declared or 0, partial(_decode, b"", endpoint, headers))
-            verdict = await self._pipeline.check(caller, submission)
-            return _immediate(status.as_http(verdict)) if isinstance(verdict, pb.Refusal) else go_on
+            submission = Submission(declared or 0, partial(_decode, b"", dialect, headers))
+            verdict = await self._pipeline.admit(caller, submission)
+            return _immediate(dialect.error(verdict)) if isinstance(verdict, pb.Refusal) else go_on
 
         await context.write(go_on)
         second = await self._read(context, CHUNKED_SIZE if declared is None else declared)
         if second is None:
             return None
         body = second.request_body.body
-        submission = Submission(len(body), partial(_decode, body, endpoint, headers))
-        verdict = await self._pipeline.check(caller, submission)
+        submission = Submission(len(body), partial(_decode, body, dialect, headers))
+        verdict = await self._pipeline.admit(caller, submission)
         if isinstance(verdict, pb.Refusal):
-            return _immediate(status.as_http(verdict))
+            return _immediate(dialect.error(verdict))
         answer = envoy.ProcessingResponse(request_body=envoy.PhaseResponse())
-        if isinstance(verdict.adjusted, bytes):
+        if isinstance(adjusted := verdict.measured.adjusted, bytes):
             change = answer.request_body.response
-            change.body_mutation.body = verdict.adjusted
+            change.body_mutation.body = adjusted
             # Envoy answers 500 if the old length stays.
-            change.header_mutation.CopyFrom(_set({"content-length": str(len(verdict.adjusted))}))
+            change.header_mutation.CopyFrom(_set({"content-length": str(len(adjusted))}))
         return answer
 
     async def _read(self, context: Context, size: int) -> envoy.ProcessingRequest | None:
@@ -118,14 +119,12 @@ class ExternalProcessor:
 
 
 def _decode(
-    body: bytes, endpoint: Endpoint, headers: Mapping[str, str], findings: Findings
-) -> Request | None:
+    body: bytes, dialect: Dialect, headers: Mapping[str, str], limits: Limits
+) -> Checks[Request | None]:
     if headers.get("content-encoding", "").lower() not in ("", "identity"):
         raise Malformed("", "is compressed, and can't be checked. Send it without Content-Encoding")
-    request = decode_body(body, endpoint == "chat", findings)
-    if request:
-        request.charge_quota = True
-    return request
+    request = yield from dialect.decode(body, limits)
+    return request and request._replace(charge_quota=True)
 
 
 def _headers(message: envoy.HttpHeaders) -> dict[str, str]:
@@ -140,7 +139,7 @@ def _set(headers: Mapping[str, str]) -> envoy.HeaderMutation:
     return mutation
 
 
-def _immediate(error: status.HttpError) -> envoy.ProcessingResponse:
+def _immediate(error: HttpError) -> envoy.ProcessingResponse:
     response = envoy.ImmediateResponse(
         status=envoy.HttpStatus(code=error.status),
         headers=_set(error.headers),

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from google.protobuf.wrappers_pb2 import BytesValue
 
-from admission.bounds.findings import Findings
+from admission.bounds.findings import Checks
+from admission.bounds.limits import Limits
 from admission.bounds.request import (
     Chat,
     Lazy,
@@ -24,7 +24,7 @@ from admission.bounds.request import (
     Tokens,
 )
 from admission.bounds.review import Submission
-from admission.gateway.openai.decode import decode_body
+from admission.dialects.table import CHAT, COMPLETIONS
 from admission.v1 import generation_pb2
 from admission.v1.admission_pb2 import CheckRequest, GenerateRequest
 from admission.v1.generation_pb2 import GenerationRequest
@@ -35,8 +35,8 @@ def submission(kind: type[CheckRequest | GenerateRequest], wire: bytes) -> Submi
 
 
 def _decode(
-    kind: type[CheckRequest | GenerateRequest], wire: bytes, findings: Findings
-) -> Request | None:
+    kind: type[CheckRequest | GenerateRequest], wire: bytes, limits: Limits
+) -> Checks[Request | None]:
     try:
         envelope = kind.FromString(wire)
     except DecodeError as error:
@@ -45,11 +45,12 @@ def _decode(
     if envelope.HasField("request"):
         request = _read_request(envelope.request)
     elif endpoint := envelope.openai.WhichOneof("body"):
-        request = decode_body(getattr(envelope.openai, endpoint), endpoint == "chat", findings)
+        dialect = CHAT if endpoint == "chat" else COMPLETIONS
+        request = yield from dialect.decode(getattr(envelope.openai, endpoint), limits)
     else:
         raise Malformed("", "is empty. Set request or openai")
-    if request and isinstance(envelope, CheckRequest):
-        request.charge_quota = envelope.charge_quota
+    if request and isinstance(envelope, CheckRequest) and envelope.charge_quota:
+        return request._replace(charge_quota=True)
     return request
 
 
@@ -75,21 +76,13 @@ def _read_prompts(sent: GenerationRequest) -> Iterator[Prompt]:
         field = f"prompts[{position}]"
         match prompt.WhichOneof("kind"):
             case "text":
-                yield Text(f"{field}.text", _undecoded_text(prompt))
+                yield Text(f"{field}.text", prompt.text)
             case "tokens":
                 yield Tokens(f"{field}.tokens", prompt.tokens.ids)
             case "chat":
                 yield _read_chat(f"{field}.chat.messages", prompt.chat)
             case _:
                 raise Malformed(field, "is empty. Set text, tokens or chat")
-
-
-def _undecoded_text(prompt: generation_pb2.Prompt) -> bytes:
-    """`prompt.text` would decode megabytes with the GIL held, where the first few KB may refuse it.
-
-    Text is field 1 of a Prompt, so on the wire the two messages are alike.
-    """
-    return BytesValue.FromString(prompt.SerializeToString()).value
 
 
 def _read_chat(field: str, chat: generation_pb2.Chat) -> Chat:

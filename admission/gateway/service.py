@@ -8,12 +8,13 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from admission.bounds.table import TABLE
+from admission.engines import Sampler
 from admission.gateway import native, responses, status
 from admission.gateway.intake import Intake
-from admission.pipeline import Caller, Pipeline, Started
+from admission.pipeline import Caller, Pipeline
 from admission.v1 import admission_pb2 as api
 from admission.v1 import verdict_pb2 as pb
-from admission.worker.generation import Ending
+from admission.worker.generation import Ending, Generation
 
 SERVICE = api.DESCRIPTOR.services_by_name["AdmissionService"].full_name
 
@@ -42,33 +43,34 @@ class AdmissionService:
 
     async def check(self, _: object, context: Context) -> api.CheckResponse:
         submission = native.submission(api.CheckRequest, await self._read(context))
-        verdict = await self._pipeline.check(_caller("Check", context), submission)
+        verdict = await self._pipeline.admit(_caller("Check", context), submission)
         if isinstance(verdict, pb.Refusal):
             return api.CheckResponse(refusal=verdict)
-        if isinstance(verdict.adjusted, bytes):
-            return api.CheckResponse(
-                admission=verdict.admission, adjusted_openai_body=verdict.adjusted
-            )
-        return api.CheckResponse(admission=verdict.admission, adjusted_request=verdict.adjusted)
+        if isinstance(adjusted := verdict.measured.adjusted, bytes):
+            return api.CheckResponse(admission=verdict.admission, adjusted_openai_body=adjusted)
+        return api.CheckResponse(admission=verdict.admission, adjusted_request=adjusted)
 
     async def generate(self, _: object, context: Context) -> None:
         remaining = context.time_remaining()
         deadline = None if remaining is None else time.monotonic() + remaining
         # Nothing here keeps the request's bytes while its output streams.
-        verdict = await self._pipeline.generate(
-            _caller("Generate", context, deadline),
+        verdict = await self._pipeline.admit(
+            _caller("Generate", context)._replace(waits=True, deadline=deadline),
             native.submission(api.GenerateRequest, await self._read(context)),
         )
         if isinstance(verdict, pb.Refusal):
             await context.abort(*status.as_grpc(verdict))
+        engine = self._pipeline.engine
+        assert isinstance(engine, Sampler)
+        generation = engine.client.submit(verdict)
         self._open_streams += 1
         try:
-            ending = await self._stream(verdict, context)
+            ending = await self._stream(verdict.admission, generation, context)
         except TimeoutError:
             ending = None
         finally:
             self._open_streams -= 1
-            verdict.generation.close()
+            generation.close()
 
         if ending is None:
             self._pipeline.metrics.slow_readers.inc()
@@ -83,8 +85,9 @@ class AdmissionService:
             name = api.ListBoundsRequest.FromString(await self._read(context)).model
         except DecodeError:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "This is no ListBoundsRequest.")
-        model, limits = self._pipeline.limits(_caller("ListBounds", context).tenant, name)
-        if not model and self._pipeline.sampler:
+        terms = self._pipeline.terms(_caller("ListBounds", context).tenant)
+        limits = terms.limits_for(model := terms.models.find(name))
+        if not model and isinstance(self._pipeline.engine, Sampler):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "model is not served here.")
         bounds = [
             api.BoundInfo(
@@ -104,15 +107,17 @@ class AdmissionService:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The call has no message.")
         return wire
 
-    async def _stream(self, started: Started, context: Context) -> Ending:
-        await self._send([api.GenerateResponse(admission=started.admission)], context)
+    async def _stream(
+        self, admission: pb.Admission, generation: Generation, context: Context
+    ) -> Ending:
+        await self._send([api.GenerateResponse(admission=admission)], context)
         completion_tokens, ending = 0, None
         while not ending:
-            deltas, ending = await started.generation.take()
+            deltas, ending = await generation.take()
             completion_tokens += sum(len(delta.token_ids) for delta in deltas)
             batch = responses.pack(deltas)
             if ending is Ending.FINISHED:
-                batch[-1].usage.prompt_tokens = started.admission.cost.prompt_tokens
+                batch[-1].usage.prompt_tokens = admission.cost.prompt_tokens
                 batch[-1].usage.completion_tokens = completion_tokens
             if deltas or ending is Ending.FINISHED:
                 await self._send(batch, context)
@@ -125,6 +130,6 @@ class AdmissionService:
                 await context.write(response)
 
 
-def _caller(rpc: str, context: Context, deadline: float | None = None) -> Caller:
+def _caller(rpc: str, context: Context) -> Caller:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-    return Caller(rpc, metadata.get("x-tenant", ""), metadata.get("x-request-id", ""), deadline)
+    return Caller(rpc, metadata.get("x-tenant", ""), metadata.get("x-request-id", ""))

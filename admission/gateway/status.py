@@ -1,7 +1,5 @@
-"""A Refusal as a gRPC status, and as an OpenAI-shaped HTTP error."""
+"""A Refusal as a gRPC status."""
 
-import json
-import math
 from typing import NamedTuple
 
 import grpc
@@ -18,18 +16,10 @@ MAX_VIOLATIONS = 8
 MAX_DETAIL_BYTES = 3500
 
 
-class Mapped(NamedTuple):
-    grpc_code: grpc.StatusCode
-    http_status: int
-    openai_type: str
-
-
-INVALID = Mapped(grpc.StatusCode.INVALID_ARGUMENT, 400, "invalid_request_error")
-EXHAUSTED = Mapped(grpc.StatusCode.RESOURCE_EXHAUSTED, 429, "rate_limit_error")
 RETRYABLE = {
-    pb.REASON_QUOTA_EXHAUSTED: EXHAUSTED,
-    pb.REASON_OVERLOADED: EXHAUSTED,
-    pb.REASON_UNAVAILABLE: Mapped(grpc.StatusCode.UNAVAILABLE, 503, "server_error"),
+    pb.REASON_QUOTA_EXHAUSTED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    pb.REASON_OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    pb.REASON_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
 }
 
 
@@ -39,15 +29,9 @@ class GrpcError(NamedTuple):
     trailers: tuple[tuple[str, str | bytes], ...]
 
 
-class HttpError(NamedTuple):
-    status: int
-    headers: dict[str, str]
-    body: bytes
-
-
 def as_grpc(refusal: pb.Refusal) -> GrpcError:
     first = refusal.violations[0]
-    code = RETRYABLE.get(first.reason, INVALID).grpc_code
+    code = RETRYABLE.get(first.reason, grpc.StatusCode.INVALID_ARGUMENT)
     status = status_pb2.Status(code=code.value[0], message=first.message)
     for detail in _details(refusal):
         if status.ByteSize() + detail.ByteSize() < MAX_DETAIL_BYTES:
@@ -87,27 +71,3 @@ def _details(refusal: pb.Refusal) -> list[Message]:
         shown.retry_after.CopyFrom(refusal.retry_after)
         found.append(details.RetryInfo(retry_delay=refusal.retry_after))
     return found
-
-
-def as_http(refusal: pb.Refusal) -> HttpError:
-    first = refusal.violations[0]
-    mapped = RETRYABLE.get(first.reason, INVALID)
-    overflow = first.bound == pb.BOUND_PROMPT_TOKENS and first.reason == pb.REASON_LIMIT_EXCEEDED
-    headers = {"x-should-retry": "false"}
-    if refusal.HasField("retry_after"):
-        wait = refusal.retry_after.ToMilliseconds()
-        headers = {"retry-after-ms": str(wait), "retry-after": str(math.ceil(wait / 1000))}
-    return http_error(
-        413 if first.bound == pb.BOUND_REQUEST_BYTES else mapped.http_status,
-        headers,
-        message=" ".join(each.message for each in refusal.violations[:MAX_VIOLATIONS]),
-        type=mapped.openai_type,
-        param=first.field or None,
-        # The code that agents look for before they shorten their history.
-        code="context_length_exceeded" if overflow else NAMES[first.bound],
-    )
-
-
-def http_error(status: int, headers: dict[str, str], **error: str | None) -> HttpError:
-    body = json.dumps({"error": error}).encode()
-    return HttpError(status, {"content-type": "application/json", **headers}, body)

@@ -12,8 +12,8 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from admission.checkpoint import read_json
 from admission.errors import SetupError
-from admission.model.files import read_json
 
 
 class RenderError(Exception):

@@ -1,16 +1,13 @@
 """A model's facts, read from its small files without torch or transformers."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from admission.checkpoint import context_of, fingerprint, locate, read_json
 from admission.errors import SetupError
 from admission.model.chat import ChatTemplate, load_template
-from admission.model.files import locate, read_json
 from admission.model.tokenizer import Tokenizer
-
-CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
 @dataclass(frozen=True)
@@ -33,26 +30,18 @@ def load_model(name: str, revision: str | None = None, context_tokens: int | Non
 
 
 def _read(name: str, folder: Path, context_tokens: int | None) -> Model:
-    digest = hashlib.sha256()
-    for required in ("config.json", "tokenizer.json"):
-        if not (folder / required).is_file():
-            raise SetupError(f"it has no {required}")
-        digest.update((folder / required).read_bytes())
-
+    identity = fingerprint(folder)
     config = read_json(folder / "config.json")
     # A multimodal model keeps its language model's numbers one level down.
     config |= config.get("text_config") or {}
-    context_tokens = context_tokens or next(filter(None, map(config.get, CONTEXT_KEYS)), None)
-    if not context_tokens:
-        raise SetupError("config.json states no context length; set --context-tokens")
-
+    context_tokens = context_of(config, context_tokens)
     tokenizer = Tokenizer(folder / "tokenizer.json")
     return Model(
         name=name,
         vocabulary=config.get("vocab_size") or tokenizer.size,
         context_tokens=context_tokens,
         end_token_ids=_end_ids(config | read_json(folder / "generation_config.json")),
-        fingerprint=digest.hexdigest(),
+        fingerprint=identity,
         tokenizer=tokenizer,
         template=load_template(folder),
     )

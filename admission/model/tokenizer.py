@@ -20,11 +20,6 @@ class Encoded(NamedTuple):
     length: int
 
 
-def decoded(text: str | bytes) -> str:
-    """Bytes are valid UTF-8 or a slice of it. A character that the slice cuts is dropped."""
-    return text if isinstance(text, str) else text.decode(errors="ignore")
-
-
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         try:
@@ -58,14 +53,14 @@ class Tokenizer:
         return self.encode(word), self.encode(" " + word)
 
     def encode_within(
-        self, text: str | bytes, limit: int, *, framed: bool = False, literal: bool = False
+        self, text: str, limit: int, *, framed: bool = False, literal: bool = False
     ) -> Encoded:
         likely = max(limit * LIKELY_BYTES_PER_TOKEN, FIRST_WINDOW)
-        if len(text) > likely or (isinstance(text, str) and len(text.encode()) > likely):
+        if len(text) > likely or len(text.encode()) > likely:
             at_least = self._count_until_over(text, limit, literal)
             if at_least > limit:
                 return Encoded([], at_least)
-        ids = self.encoder.encode(decoded(text), framed, literal)
+        ids = self.encoder.encode(text, framed, literal)
         return Encoded(ids, len(ids))
 
     def encode_chat(self, rendered: str, limit: int) -> Encoded:
@@ -83,7 +78,7 @@ class Tokenizer:
             ids += encoded.ids
         return Encoded(ids, len(ids))
 
-    def _count_until_over(self, text: str | bytes, limit: int, literal: bool) -> int:
+    def _count_until_over(self, text: str, limit: int, literal: bool) -> int:
         """A lower bound on the text's tokens, from no more of it than passing `limit` takes.
 
         Length alone proves nothing, since some tokenizers drop bytes. So windows are
@@ -93,7 +88,7 @@ class Tokenizer:
         count = start = 0
         size = FIRST_WINDOW
         while count <= limit and start < len(text):
-            window = decoded(text[start : start + size])
+            window = text[start : start + size]
             if self._swallows_space:
                 window = window.strip()
             found = len(self.encoder.encode(window, False, literal))

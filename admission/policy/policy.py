@@ -34,13 +34,11 @@ class Policy:
         return self.tenants.get(name) or self.tenants[OTHER]
 
 
-def build_policy(content: bytes, guard: bool, load: Callable[[ModelSection], Model]) -> Policy:
-    file = parse(content)
-    if not guard and file.mode == "observe":
-        raise SetupError("mode: only a guard (--sampler none) may observe; use audit_limits")
-    if not guard and file.models:
-        raise SetupError("models: only a guard (--sampler none) has further models")
-
+def build_policy(
+    content: bytes, vet: Callable[[PolicyFile], None], load: Callable[[ModelSection], Model]
+) -> Policy:
+    """`vet` raises SetupError for a file that the engine can't follow."""
+    vet(file := parse(content))
     models: dict[str, Model] = {}
     for name, section in file.models.items():
         for alias in dict.fromkeys((name, *section.aliases)):

@@ -8,7 +8,7 @@ from pathlib import Path
 from admission.errors import SetupError
 from admission.model import Model, load_model
 from admission.policy.policy import Policy, build_policy
-from admission.policy.schema import ModelSection
+from admission.policy.schema import ModelSection, PolicyFile
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +18,9 @@ RETRY_POLLS = 60
 
 
 class PolicySource:
-    def __init__(self, path: Path | None, guard: bool) -> None:
+    def __init__(self, path: Path | None, vet: Callable[[PolicyFile], None]) -> None:
         self._path = path
-        self._guard = guard
+        self._vet = vet
         self._models: dict[ModelSection, Model] = {}
         # Whether the file as it stands is the policy in force.
         self.in_step = True
@@ -73,7 +73,7 @@ class PolicySource:
         try:
             if isinstance(content, str):
                 raise SetupError(content)
-            policy = build_policy(content, self._guard, load)
+            policy = build_policy(content, self._vet, load)
         except SetupError as error:
             raise SetupError(f"Bad policy {self._path}: {str(error).rstrip('.')}.") from error
         self._models = models

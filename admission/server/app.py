@@ -13,11 +13,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from admission.capacity.backlog import Backlog
 from admission.capacity.buckets import LocalBuckets
 from admission.capacity.fair_queue import FairQueue
 from admission.capacity.quota import Quotas
 from admission.capacity.shared_buckets import SharedBuckets
-from admission.capacity.waiting import WaitingRoom
+from admission.engines import Engine, External, Sampler
 from admission.gateway.ext_proc import ExternalProcessor
 from admission.gateway.intake import Intake
 from admission.gateway.service import SERVICE, AdmissionService
@@ -30,8 +31,7 @@ from admission.server.tuning import tune_interpreter
 from admission.telemetry.http import StatusServer
 from admission.telemetry.metrics import Metrics
 from admission.telemetry.state import StateCollector
-from admission.worker.client import SamplerClient
-from admission.worker.supervisor import follow_external, supervise_embedded
+from admission.worker.supervisor import follow_sidecar, supervise_embedded
 
 log = logging.getLogger(__name__)
 
@@ -60,10 +60,7 @@ class App:
         return not self.started() or time.monotonic() - self._heartbeat < STUCK_SECONDS
 
     def ready(self) -> bool:
-        pipeline = self._pipeline
-        return bool(
-            pipeline and not pipeline.draining and (not pipeline.sampler or pipeline.sampler.up)
-        )
+        return bool(self._pipeline and self._pipeline.engine.ready)
 
     async def run(self) -> None:
         settings = self._settings
@@ -89,13 +86,13 @@ class App:
 
             stop = _Signals()
             self._start_tasks(pipeline, store)
-            chats = bool(pipeline.model and pipeline.model.template)
+            chats = bool(pipeline.engine.model and pipeline.engine.model.template)
             announce = partial(self._announce, address, status.address, chats)
             self._spawn(self._report_health(health_service, announce))
             await self._until(stop.asked)
 
             log.info("Stopping.")
-            pipeline.drain()
+            pipeline.engine.drain()
             self._changed.set()
             deadline = time.monotonic() + settings.drain_seconds
             while time.monotonic() < deadline and not stop.at_once:
@@ -106,20 +103,20 @@ class App:
     def _build_pipeline(self, store: SharedBuckets | None) -> Pipeline:
         """Blocks the loop, on which nothing runs yet, so that Ctrl-C interrupts a download."""
         settings = self._settings
-        policies = PolicySource(settings.policy, settings.guard)
+        kind = External if settings.sampler == "none" else Sampler
+        policies = PolicySource(settings.policy, kind.vet)
         model = None
         if settings.model:
             log.info("Loading %s.", settings.model)
             model = load_model(settings.model, settings.revision, settings.context_tokens)
-        waiting = WaitingRoom(FairQueue())
-        sampler = None
-        if model and not settings.guard:
-            sampler = SamplerClient(model, waiting.queue, settings.sampler_timeout)
-            sampler.on_change = self._changed.set
+        engine: Engine = External(model, FairQueue())
+        if model and kind is Sampler:
+            engine = Sampler(model, engine.queue, settings.sampler_timeout)
+            engine.client.on_change = self._changed.set
+        backlog = Backlog(engine.queue)
         self._metrics.start_series(policies.current.tenants)
-        self._metrics.registry.register(StateCollector(policies, model, waiting, sampler, store))
-        quotas = Quotas(LocalBuckets(), store)
-        return Pipeline(policies, model, sampler, quotas, waiting, self._metrics)
+        self._metrics.registry.register(StateCollector(policies, engine, backlog, store))
+        return Pipeline(policies, engine, Quotas(LocalBuckets(), store), backlog, self._metrics)
 
     async def _add_services(
         self, server: grpc.aio.Server, pipeline: Pipeline
@@ -128,7 +125,7 @@ class App:
         services: list[AdmissionService | ExternalProcessor] = [
             AdmissionService(pipeline, intake, self._settings.slow_reader_seconds)
         ]
-        if self._settings.guard:
+        if isinstance(pipeline.engine, External):
             services.append(ExternalProcessor(pipeline, intake))
         server.add_generic_rpc_handlers([service.handler() for service in services])
         health_service = health.aio.HealthServicer()
@@ -147,12 +144,11 @@ class App:
             )
         if store:
             self._spawn(store.watch())
-        if pipeline.sampler and settings.sampler == "embedded":
-            self._spawn(supervise_embedded(pipeline.sampler, settings.sampler_arguments()))
-        elif pipeline.sampler:
-            self._spawn(
-                follow_external(pipeline.sampler, Path(settings.sampler.removeprefix("unix:")))
-            )
+        if isinstance(engine := pipeline.engine, Sampler):
+            if settings.sampler == "embedded":
+                self._spawn(supervise_embedded(engine.client, settings.sampler_arguments()))
+            else:
+                self._spawn(follow_sidecar(engine.client, Path(settings.sampler[len("unix:") :])))
 
     def _spawn(self, endless: Coroutine[None, None, None]) -> None:
         self._tasks.append(asyncio.create_task(endless))

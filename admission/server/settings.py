@@ -37,10 +37,6 @@ class Settings:
     tls_key: Path | None
     tls_client_ca: Path | None
 
-    @property
-    def guard(self) -> bool:
-        return self.sampler == "none"
-
     def sampler_arguments(self) -> list[str]:
         values = {name: getattr(self, name) for name in SAMPLER_FLAGS}
         return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value]

@@ -6,13 +6,15 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from admission.bounds.findings import Findings
-from admission.bounds.table import NAMES
-from admission.telemetry.usage import UsageHistogram
+from admission.bounds.table import NAMES, TABLE
 
 RPCS = ("Check", "Generate", "ExtProc")
 VERDICTS = ("admitted", "refused")
 DECISION_SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0)
 QUEUE_SECONDS = (0.001, 0.01, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
+USAGE_RATIOS = (0.1, 0.25, 0.5, 0.75, 0.9, 1.0, 2.0)
+# One absurd value must not ruin the histogram's sum.
+LARGEST_RATIO = 100
 
 
 class Metrics:
@@ -24,8 +26,8 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"admission_{name}_total", meaning, labels, registry=registry)
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"admission_{name}", meaning, registry=registry, buckets=buckets)
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *by: str) -> Histogram:
+            return Histogram(f"admission_{name}", meaning, by, registry=registry, buckets=buckets)
 
         self.requests = counter("requests", "Verdicts.", "rpc", "verdict", "tenant")
         self.refusals = counter("refusals", "One for each bound in a refusal.", "bound", "tenant")
@@ -45,9 +47,10 @@ class Metrics:
         self.queue_seconds = histogram(
             "queue_seconds", "Time spent waiting for room.", QUEUE_SECONDS
         )
-        self._usage = UsageHistogram()
-        registry.register(self._usage)
-        self._verdicts: dict[tuple[str, ...], Counter] = {}
+        usage = histogram(
+            "bound_usage_ratio", "A request's value over its limit.", USAGE_RATIOS, "bound"
+        )
+        self._usage = {rule.bound: usage.labels(rule.name) for rule in TABLE if rule.unit}
 
     def start_series(self, tenants: Iterable[str]) -> None:
         """A series that first appears at 1 hides that first event from rate()."""
@@ -59,19 +62,15 @@ class Metrics:
                 self.audited.labels(name, tenant)
             for rpc in RPCS:
                 for verdict in VERDICTS:
-                    self._verdict_series(rpc, verdict, tenant)
+                    self.requests.labels(rpc, verdict, tenant)
 
     def count(self, rpc: str, tenant: str, findings: Findings) -> None:
-        self._verdict_series(rpc, "refused" if findings.violations else "admitted", tenant).inc()
+        self.requests.labels(rpc, "refused" if findings.violations else "admitted", tenant).inc()
         for bound in findings.violations:
             self.refusals.labels(NAMES[bound], tenant).inc()
         if not findings.violations:
             for bound in findings.audited:
                 self.audited.labels(NAMES[bound], tenant).inc()
-        self._usage.observe(findings)
-
-    def _verdict_series(self, *labels: str) -> Counter:
-        # labels() takes a lock and validates on every call.
-        if labels not in self._verdicts:
-            self._verdicts[labels] = self.requests.labels(*labels)
-        return self._verdicts[labels]
+        for bound, (observed, limit) in findings.observed.items():
+            if limit:
+                self._usage[bound].observe(min(observed / limit, LARGEST_RATIO))

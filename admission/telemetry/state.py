@@ -7,9 +7,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from admission.bounds.table import NAMES
+from admission.capacity.backlog import Backlog
 from admission.capacity.shared_buckets import SharedBuckets
-from admission.capacity.waiting import WaitingRoom
-from admission.model import Model
+from admission.engines import Engine, Sampler
 from admission.policy.policy import OTHER
 from admission.policy.source import PolicySource
 from admission.worker.client import SamplerClient
@@ -18,30 +18,30 @@ from admission.worker.client import SamplerClient
 @dataclass(eq=False)
 class StateCollector(Collector):
     policies: PolicySource
-    model: Model | None
-    waiting: WaitingRoom
-    sampler: SamplerClient | None
+    engine: Engine
+    backlog: Backlog
     store: SharedBuckets | None
 
     def collect(self) -> Iterator[Metric]:
         policy = self.policies.current
-        room = self.sampler.room if self.sampler else None
-        limits = policy.tenant(OTHER).limits.within(self.model, room).enforced
+        limits = (
+            self.engine.terms(policy, policy.tenant(OTHER)).limits_for(self.engine.model).enforced
+        )
         by_name = {NAMES[bound]: limit for bound, limit in limits.items()}
         yield _by("bound", "bound_limit", "The limit for unlisted callers.", by_name)
         yield _by("hash", "policy_info", "The policy in force.", {policy.digest: 1})
         yield _gauge(
             "policy_reload_ok", "0 while the policy file is rejected.", self.policies.in_step
         )
-        held = {name: self.waiting.bytes_held[name] for name in policy.tenants}
+        held = {name: self.backlog.bytes_held[name] for name in policy.tenants}
         yield _by("tenant", "queued_bytes", "Bytes that wait for a decision or for room.", held)
         if self.store:
             yield _gauge("quota_store_up", "0 while quotas are this replica's own.", self.store.up)
-        if self.sampler:
-            yield from self._sampler_state(self.sampler)
+        if isinstance(self.engine, Sampler):
+            yield from self._sampler_state(self.engine.client)
 
     def _sampler_state(self, sampler: SamplerClient) -> Iterator[Metric]:
-        queue = self.waiting.queue
+        queue = self.engine.queue
         lines = {name: queue.waiting(name) for name in self.policies.current.tenants}
         yield _by("tenant", "queued_requests", "Requests that wait for room.", lines)
         yield _by("resource", "room", "The sampler's room.", queue.ledger.total._asdict())

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import grpc
 
-from admission.bounds.job import Admitted
 from admission.bounds.limits import Room
 from admission.capacity.fair_queue import FairQueue
+from admission.capacity.lease import Lease
 from admission.internal.v1.sampler_pb2 import Hello, RunRequest, RunResponse
 from admission.internal.v1.sampler_pb2_grpc import SamplerServiceStub
 from admission.model import Model
@@ -57,16 +57,13 @@ class SamplerClient:
     def seconds_until_back(self) -> float:
         return max(SHORTEST_OUTAGE, self.expected_back - time.monotonic())
 
-    def submit(
-        self, admitted: Admitted, on_tokens: Callable[[int], None], on_gone: Callable[[int], None]
-    ) -> Generation:
-        """Start a job for which the caller holds room."""
-        request, outbox = RunRequest(job=admitted.job), self._outbox
+    def submit(self, lease: Lease) -> Generation:
+        """Start a lease's job. The lease ends when the sampler has let go of it."""
+        request, outbox = RunRequest(job=lease.measured.job), self._outbox
         job_id = request.job.id = next(self._ids)
+        cancel = RunRequest(cancel_job_id=job_id)
         outbox.put_nowait(request)
-        self._generations[job_id] = Generation(
-            lambda: outbox.put_nowait(RunRequest(cancel_job_id=job_id)), on_tokens, on_gone
-        )
+        self._generations[job_id] = Generation(lease, lambda: outbox.put_nowait(cancel))
         return self._generations[job_id]
 
     async def run(self, socket: Path) -> None:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from enum import Enum, auto
 
+from admission.capacity.lease import Lease, Usage
 from admission.internal.v1.sampler_pb2 import Progress
 from admission.v1.generation_pb2 import ChoiceDelta
 
@@ -18,17 +19,11 @@ class Ending(Enum):
 class Generation:
     """Buffers deltas, so that the sampler's stream never waits for one caller."""
 
-    def __init__(
-        self,
-        cancel: Callable[[], None],
-        on_tokens: Callable[[int], None],
-        on_gone: Callable[[int], None],
-    ) -> None:
+    def __init__(self, lease: Lease, cancel: Callable[[], None]) -> None:
         self.ending: Ending | None = None
+        self._lease = lease
         self._cancel = cancel
-        self._on_tokens = on_tokens
-        self._on_gone = on_gone
-        self._generated_tokens = 0
+        lease.use(Usage(prompt_tokens=lease.measured.cost.prompt_tokens))
         self._deltas: list[ChoiceDelta] = []
         self._news = asyncio.Event()
 
@@ -45,8 +40,7 @@ class Generation:
             self._cancel()
 
     def advance(self, progress: Progress) -> None:
-        self._generated_tokens += progress.generated_tokens
-        self._on_tokens(progress.generated_tokens)
+        self._lease.use(Usage(output_tokens=progress.generated_tokens))
         for delta in progress.deltas:
             # A copy, or one slow caller would keep every job's share of the step in memory.
             self._deltas.append(ChoiceDelta())
@@ -58,4 +52,4 @@ class Generation:
     def end(self, ending: Ending) -> None:
         self.ending = ending
         self._news.set()
-        self._on_gone(self._generated_tokens)
+        self._lease.end()

@@ -19,7 +19,7 @@ HEALTHY_SECONDS = 60.0
 RECONNECT_SECONDS = 1.0
 
 
-async def follow_external(client: SamplerClient, socket: Path) -> None:
+async def follow_sidecar(client: SamplerClient, socket: Path) -> None:
     log.info("Waiting for the sampler at %s.", socket)
     reported = None
     while True:

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download, snapshot_download
 
-from sampler.errors import StartError
+from admission.errors import SetupError
 
 FILES = ["*.json", "model*.safetensors"]
 
@@ -16,33 +15,16 @@ def choose_device(name: str | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         if device.type not in ("cpu", "cuda"):
-            raise StartError(f"--device is {name}, but only cpu and cuda are supported")
+            raise SetupError(f"--device is {name}, but only cpu and cuda are supported")
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError) as error:
-        raise StartError(f"--device {name} is not usable ({first_line(error)})") from error
+        raise SetupError(f"--device {name} is not usable ({first_line(error)})") from error
     return device
 
 
-def locate(name: str, revision: str | None) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    try:
-        # The same commit as admission finds: the one that config.json comes from.
-        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-        return Path(
-            snapshot_download(name, revision=commit, allow_patterns=FILES, ignore_patterns="*/*")
-        )
-    except (OSError, ValueError) as error:
-        raise StartError(
-            f"{name} is no folder, and the hub did not supply it ({first_line(error)})"
-        ) from error
-
-
 def load_weights(folder: Path, device: torch.device, dtype: str) -> transformers.PreTrainedModel:
-    if not (folder / "tokenizer.json").is_file():
-        raise StartError(f"{folder} has no tokenizer.json")
     if not any(folder.glob("*.safetensors")):
-        raise StartError(
+        raise SetupError(
             f"{folder} has no safetensors weights; a guard (--sampler none) needs none"
         )
     if dtype == "auto" and device.type == "cpu":
@@ -66,7 +48,7 @@ def load_weights(folder: Path, device: torch.device, dtype: str) -> transformers
             raise ValueError(f"the weights lack {min(report['missing_keys'])}")
         loaded: transformers.PreTrainedModel = model.to(device).eval()
     except Exception as error:  # Each architecture fails in its own way.
-        raise StartError(
+        raise SetupError(
             f"it can't load {folder} as a decoder-only model ({first_line(error)})"
         ) from error
     return loaded

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
-from sampler.errors import StartError
+from admission.errors import SetupError
 from sampler.model.attention import StepAttention
 from sampler.model.batch import Batch
 from sampler.model.cache import Cache, Layer
@@ -58,7 +58,7 @@ class Runner:
             with torch.inference_mode():
                 self._call(first, first, first, self._note_layer)
         except Exception as error:  # Each architecture fails in its own way.
-            raise StartError(
+            raise SetupError(
                 f"it can't run this {self.config.model_type} model: {first_line(error)}"
             ) from error
 

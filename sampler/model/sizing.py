@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from sampler.errors import StartError
+from admission.errors import SetupError
 from sampler.model.attention import STACK_KEYS
 from sampler.model.runner import Runner
 
@@ -32,7 +32,7 @@ def size_cache(runner: Runner, sequences: int, context: int, asked: int | None) 
     spare = free_bytes(runner.device) * USABLE_SHARE - scratch_bytes(runner, sequences, context)
     fits = max(0, int(spare // token_bytes))
     if (asked or SMALLEST_CACHE) > fits:
-        raise StartError(
+        raise SetupError(
             f"memory is left for {fits} cache tokens, and {asked or SMALLEST_CACHE} are needed; "
             "lower --cache-tokens, --max-sequences or --context-tokens"
         )

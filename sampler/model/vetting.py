@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
-from sampler.errors import StartError
+from admission.errors import SetupError
 from sampler.model.batch import Batch
 from sampler.model.cache import Cache, Layer
 from sampler.model.load import first_line
@@ -15,20 +15,15 @@ TRIAL_TOKENS = 12
 TOLERANCE = {torch.float32: 0.005, torch.float16: 0.1, torch.bfloat16: 0.25}
 
 
-def context_of(config: PretrainedConfig, asked: int | None) -> int:
-    own: int | None = getattr(config, "max_position_embeddings", None)
-    if own and asked and asked > own:
-        raise StartError(f"--context-tokens is {asked}, but the model has only {own} positions")
-    if not (context := asked or own):
-        raise StartError("config.json states no context length; set --context-tokens")
-    return context
-
-
 def check_layers(config: PretrainedConfig, layers: list[Layer], context: int) -> None:
     """Catches what shows only in a context longer than the trial's."""
 
-    def refuse(reason: str) -> StartError:
-        return StartError(f"it can't run this {config.model_type} model: {reason}")
+    def refuse(reason: str) -> SetupError:
+        return SetupError(f"it can't run this {config.model_type} model: {reason}")
+
+    if context > (getattr(config, "max_position_embeddings", None) or context):
+        own = config.max_position_embeddings
+        raise SetupError(f"--context-tokens is {context}, but the model has only {own} positions")
 
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
@@ -76,7 +71,7 @@ def check_against(runner: Runner, expected: torch.Tensor, context: int) -> None:
             raise ValueError("in a batch, its logits differ from transformers' own")
     except Exception as error:  # Each architecture fails in its own way.
         kind = runner.config.model_type
-        raise StartError(f"it can't run this {kind} model: {first_line(error)}") from error
+        raise SetupError(f"it can't run this {kind} model: {first_line(error)}") from error
 
 
 def _trial(vocabulary: int, context: int) -> np.ndarray:

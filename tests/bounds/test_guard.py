@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from admission.model.files import locate
+from admission.checkpoint import locate
 from tests.support.models import CONTEXT, GPT2, VOCABULARY
 from tests.support.requests import judge
 
@@ -149,7 +149,7 @@ def test_max_completion_tokens_hides_no_max_tokens_from_an_engine_that_ignores_i
     assert [each.field for each in judge(body, smol, policy=policy, guard=True).violations] == [
         "max_tokens"
     ]
-    assert judge(body, smol, policy=policy, to_run=True).job.max_tokens == 1
+    assert judge(body, smol, policy=policy).job.max_tokens == 1
 
 
 def test_a_rewritten_body_is_never_invalid_json(guard):

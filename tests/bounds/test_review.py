@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from admission.bounds.cost import Cost
 from admission.bounds.limits import Room
 from admission.bounds.table import NAMES
 from admission.model.chat import ChatTemplate
@@ -17,7 +18,7 @@ PATHS = pytest.mark.parametrize("path", [{}, {"beam_width": 4}], ids=["sampling"
 
 def told(judged):
     return [
-        (each.field, pb.AdjustmentKind.Name(each.kind)[16:]) for each in judged.findings.adjustments
+        (each.field, pb.AdjustmentKind.Name(each.kind)[16:]) for each in judged.passed.adjustments
     ]
 
 
@@ -55,7 +56,7 @@ def test_duplicates_go_in_order_and_the_caller_is_told(smol, path):
         ("params.bad_words", "DEDUPLICATED"),
     ]
     assert judged.passed.adjusted == request(stop_token_ids=[9, 7, 8], bad_words=["b", "a"], **path)
-    job = judge(sent, smol, to_run=True).job
+    job = judge(sent, smol).job
     assert job.end_token_ids == [9, 7, 8, END]
     assert [list(ban.ids) for ban in job.banned] == [
         smol.tokenizer.encode(w) for w in ("b", " b", "a", " a")
@@ -106,7 +107,7 @@ def test_tokenizing_prompts_stops_once_the_cache_is_outgrown(smol):
 
 def test_an_ordinary_request_is_not_adjusted(smol):
     judged = judge(request([7, 8, 9], [7], n=3, max_tokens=10), smol)
-    assert judged.passed.cost == pb.Cost(prompt_tokens=4, sequences=6, output_tokens=60)
+    assert judged.passed.cost == Cost(4, sequences=6, output_tokens=60, estimated=False)
     assert judged.passed.adjusted is None
     assert told(judged) == []
 
@@ -130,13 +131,11 @@ def test_beam_search_reports_the_sampling_parameters_that_it_ignores(smol):
     [("", 1024), ("default_max_tokens: 77", 77), ("limits: {max_tokens: 50}", 50)],
 )
 def test_an_unset_max_tokens_follows_the_policy(smol, policy, expected):
-    assert judge(request(), smol, policy=policy, to_run=True).job.max_tokens == expected
+    assert judge(request(), smol, policy=policy).job.max_tokens == expected
 
 
 def test_values_that_mean_off_reach_the_sampler_as_off(smol):
-    job = judge(
-        request(temperature=1e-40, top_k=10**9, seed=-1, ignore_eos=True), smol, to_run=True
-    ).job
+    job = judge(request(temperature=1e-40, top_k=10**9, seed=-1, ignore_eos=True), smol).job
     assert (job.temperature, job.top_k, job.HasField("seed"), job.end_token_ids) == (
         0,
         0,

@@ -4,8 +4,12 @@ from collections import Counter
 
 import pytest
 
-from admission.bounds.limits import Room
-from admission.capacity.fair_queue import FairQueue, Ticket
+from admission.bounds.cost import Cost
+from admission.bounds.limits import Limits, Room
+from admission.bounds.review import Measured
+from admission.capacity.fair_queue import FairQueue
+from admission.capacity.lease import Lease, Usage
+from admission.policy.policy import Tenant
 
 
 class Line:
@@ -14,16 +18,16 @@ class Line:
         self.queue.open(Room(sequences, 10**6))
 
     def join(self, tenant, tokens=10, weight=1, sequences=1):
-        room = Room(sequences, tokens)
-        ticket = Ticket(tenant, weight, room, 1, lambda: self.started.append(ticket))
-        self.queue.join(ticket)
-        return ticket
+        cost = Cost(1, sequences, tokens - 1)
+        lease = Lease(Tenant(tenant, weight, Limits()), Measured(cost, [], None, None))
+        self.queue.join(lease, lambda: self.started.append(lease))
+        return lease
 
     def finish_oldest(self):
-        ticket = self.started.pop(0)
-        self.queue.count_served(ticket, ticket.room.cache_tokens - 1)
-        self.queue.leave(ticket)
-        return ticket
+        lease = self.started.pop(0)
+        lease.use(Usage(1, lease.measured.cost.output_tokens))
+        lease.end()
+        return lease
 
 
 @pytest.mark.parametrize("sizes", [(10, 100), (100, 10)])
@@ -33,9 +37,9 @@ def test_shares_follow_weights_in_tokens_and_not_in_requests(sizes):
     for tenant in [*shapes] * 8:
         line.join(tenant, *shapes[tenant])
     for _ in range(3000):
-        ticket = line.finish_oldest()
-        served[ticket.tenant] += ticket.room.cache_tokens
-        line.join(ticket.tenant, *shapes[ticket.tenant])
+        lease = line.finish_oldest()
+        served[lease.tenant.name] += lease.measured.cost.tokens
+        line.join(lease.tenant.name, *shapes[lease.tenant.name])
     assert served["heavy"] / served["light"] == pytest.approx(2, rel=0.03)
 
 
@@ -46,7 +50,7 @@ def test_an_idle_tenant_saves_up_no_credit():
         line.finish_oldest()
     for tenant in ["busy"] * 10 + ["returning"] * 10:
         line.join(tenant)
-    assert Counter(line.finish_oldest().tenant for _ in range(10))["busy"] in (5, 6)
+    assert Counter(line.finish_oldest().tenant.name for _ in range(10))["busy"] in (5, 6)
 
 
 @pytest.mark.parametrize("small_tenant", ["same", "another"])
@@ -69,6 +73,6 @@ def test_a_caller_who_leaves_is_dropped_and_blocks_nobody():
     wide = line.join("a", tokens=0, sequences=2)
     small = line.join("a")
     assert small not in line.started
-    line.queue.leave(wide)
+    wide.end()
     assert small in line.started
     assert line.queue.waiting("a") == 0

@@ -14,8 +14,7 @@ from hypothesis.stateful import (
 )
 
 from admission.bounds.limits import Room
-from admission.pipeline import Started
-from tests.support.pipelines import Bench, settle
+from tests.support.pipelines import Bench, Started, settle
 from tests.support.requests import request
 
 QUOTA, ROOM = 1500, Room(sequences=6, cache_tokens=200)
@@ -109,7 +108,7 @@ class Capacity(RuleBasedStateMachine):
             assert left == QUOTA - prompts - self.output_used[tenant]
             assert (
                 self.bench.queue.waiting(tenant)
-                == self.bench.pipeline.waiting.bytes_held[tenant]
+                == self.bench.pipeline.backlog.bytes_held[tenant]
                 == 0
             )
         self.loop.close()

@@ -7,9 +7,9 @@ from unittest.mock import Mock
 import pytest
 
 from admission.bounds.table import NAMES
-from admission.pipeline import Cleared, Started
+from admission.capacity.lease import Lease
 from admission.v1 import verdict_pb2 as pb
-from tests.support.pipelines import Bench
+from tests.support.pipelines import Bench, Started
 from tests.support.requests import request
 
 # Costs 100 tokens, and is 15 bytes long.
@@ -86,18 +86,18 @@ async def test_a_quota_refusal_is_right_about_when_to_retry(smol):
     bench.now += wait - 1
     assert isinstance(await bench.check(SENT, charge_quota=True), pb.Refusal)
     bench.now += 1
-    assert isinstance(await bench.check(SENT, charge_quota=True), Cleared)
+    assert isinstance(await bench.check(SENT, charge_quota=True), Lease)
 
 
 async def test_a_check_is_free_unless_it_asks_to_be_charged(smol):
     bench = Bench(smol, "limits: {tokens_per_minute: 100}")
-    assert all([isinstance(await bench.check(SENT), Cleared) for _ in range(3)])
+    assert all([isinstance(await bench.check(SENT), Lease) for _ in range(3)])
     assert await bench.quota_left(100) == 100
 
 
 async def test_a_request_larger_than_the_bucket_passes_when_full_and_leaves_a_debt(smol):
     bench = Bench(smol, "limits: {tokens_per_minute: 60}")
-    assert isinstance(await bench.check(SENT, charge_quota=True), Cleared)
+    assert isinstance(await bench.check(SENT, charge_quota=True), Lease)
     assert await bench.quota_left(60) == -40
     assert (await bench.check(SENT, charge_quota=True)).retry_after.seconds == 100
 
@@ -115,7 +115,8 @@ async def test_a_guard_that_observes_refuses_and_changes_nothing(smol):
         (b"{", 1),
         ({"prompt": "a", "stop": ["a", "a"]}, 0),
     ]:
-        admission, adjusted = await bench.check(body)
+        lease = await bench.check(body)
+        admission, adjusted = lease.admission, lease.measured.adjusted
         assert (len(admission.audited), len(admission.adjustments), adjusted) == (broken, 0, None)
     value = bench.pipeline.metrics.registry.get_sample_value
     assert value("admission_audited_total", {"bound": "n", "tenant": "other"}) == 1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from admission.gateway.openai.paths import endpoint_of
+from admission.dialects.table import dialect_of
 from tests.support.requests import cases, judge
 
 VERDICTS, CLIENTS = cases("verdicts"), cases("clients")
@@ -19,7 +19,7 @@ def test_verdict(smol, name):
 
 
 @pytest.mark.parametrize("known_model", [False, True])
-@pytest.mark.parametrize("name", [name for name in CLIENTS if endpoint_of(CLIENTS[name]["path"])])
+@pytest.mark.parametrize("name", [name for name in CLIENTS if dialect_of(CLIENTS[name]["path"])])
 def test_a_guard_leaves_a_real_clients_body_alone(smol, name, known_model):
     body = CLIENTS[name]["body"] | ({"model": smol.name} if known_model else {})
     judged = judge(body, smol, guard=True)
@@ -29,11 +29,11 @@ def test_a_guard_leaves_a_real_clients_body_alone(smol, name, known_model):
 
 def test_admitted_cases_mean_what_their_senders_meant(smol):
     def job(name):
-        return judge(VERDICTS[name]["body"], smol, to_run=True).job
+        return judge(VERDICTS[name]["body"], smol).job
 
     def prompt_of(*messages):
         body = {"messages": [{"role": role, "content": content} for role, content in messages]}
-        return judge(body, smol, to_run=True).job.prompts
+        return judge(body, smol).job.prompts
 
     assert (
         job("temperature-tiny").temperature

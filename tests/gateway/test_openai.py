@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from admission.gateway.openai import fields
-from admission.gateway.openai.paths import endpoint_of
+from admission.dialects import fields
+from admission.dialects.table import CHAT, COMPLETIONS, dialect_of
 from admission.v1 import verdict_pb2 as pb
 from tests.support.requests import judge, request
 
@@ -66,7 +66,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
     ],
 )
 def test_a_body_runs_as_its_native_twin(smol, body, same_as):
-    assert judge(body, smol, to_run=True).job == judge(same_as, smol, to_run=True).job
+    assert judge(body, smol).job == judge(same_as, smol).job
 
 
 @pytest.mark.parametrize(
@@ -163,19 +163,19 @@ def test_depth_is_that_of_the_structure_and_not_of_brackets_in_strings(smol, val
         return 1 + max(map(depth, inner), default=0) if isinstance(item, list | dict) else 0
 
     observed = judge(json.dumps({"x": value}).encode(), smol).findings.observed
-    assert observed[pb.BOUND_JSON_DEPTH] == 1 + depth(value)
+    assert observed[pb.BOUND_JSON_DEPTH][0] == 1 + depth(value)
 
 
 @pytest.mark.parametrize(
-    ("path", "endpoint"),
+    ("path", "dialect"),
     [
-        ("/v1/completions?x=/chat/completions", "completions"),
-        ("/openai/deployments/m/chat/completions?api-version=1", "chat"),
-        ("//v1/./x/../CHAT//%63ompletions;a=b/#x", "chat"),
-        ("/v1\\chat%252Fcompletions%0A", "chat"),
+        ("/v1/completions?x=/chat/completions", COMPLETIONS),
+        ("/openai/deployments/m/chat/completions?api-version=1", CHAT),
+        ("//v1/./x/../CHAT//%63ompletions;a=b/#x", CHAT),
+        ("/v1\\chat%252Fcompletions%0A", CHAT),
         ("/v1/embeddings?next=/v1/completions", None),
         ("/v1/chat/completions/abc123", None),
     ],
 )
-def test_paths(path, endpoint):
-    assert endpoint_of(path) == endpoint
+def test_paths(path, dialect):
+    assert dialect_of(path) == dialect

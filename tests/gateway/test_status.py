@@ -7,6 +7,7 @@ import grpc
 import pytest
 from google.rpc.status_pb2 import Status
 
+from admission.dialects.errors import openai_error
 from admission.gateway import responses, status
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.generation_pb2 import ChoiceDelta
@@ -29,7 +30,7 @@ def detail_names(error):
 def test_a_retryable_refusal_says_when(reason, code, http, more):
     refusal = pb.Refusal(violations=[{"reason": reason, "bound": pb.BOUND_SAMPLER}])
     refusal.retry_after.FromMilliseconds(1500)
-    error, page = status.as_grpc(refusal), status.as_http(refusal)
+    error, page = status.as_grpc(refusal), openai_error(refusal)
     assert (error.code, page.status) == (code, http)
     assert detail_names(error) == ["Refusal", "ErrorInfo", *more, "RetryInfo"]
     assert (
@@ -54,7 +55,7 @@ def test_a_request_that_breaks_everything_fits_in_the_trailers(smol):
 
 
 def test_an_overflow_is_worded_for_agents(smol):
-    page = status.as_http(pb.Refusal(violations=judge({"prompt": " a" * 9000}, smol).violations))
+    page = openai_error(pb.Refusal(violations=judge({"prompt": " a" * 9000}, smol).violations))
     error = json.loads(page.body)["error"]
     assert (page.status, error["code"], error["param"]) == (
         400,

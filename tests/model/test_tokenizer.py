@@ -8,9 +8,9 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from admission.checkpoint import locate
 from admission.model import load_model
 from admission.model.encoders import FastEncoder, ReferenceEncoder
-from admission.model.files import locate
 from admission.model.tokenizer import Tokenizer
 from tests.support.models import GPT2, SMOL
 
@@ -71,9 +71,8 @@ def test_a_prompt_that_fits_exactly_is_never_cut_short(name, runs):
     ours, reference = pair(name)
     text = "".join(piece * count for piece, count in runs)
     ids = reference.encode(text, False, False)
-    for form in (text, text.encode()):
-        assert ours.encode_within(form, len(ids)).ids == ids
-        assert len(ids) // 3 <= ours.encode_within(form, len(ids) // 3).length <= len(ids)
+    assert ours.encode_within(text, len(ids)).ids == ids
+    assert len(ids) // 3 <= ours.encode_within(text, len(ids) // 3).length <= len(ids)
 
 
 def test_an_endless_prompt_is_read_no_further_than_a_full_context(smol, monkeypatch):

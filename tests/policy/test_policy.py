@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from admission.engines import External, Sampler
 from admission.errors import SetupError
 from admission.policy import source
 from admission.policy.policy import build_policy
@@ -20,8 +21,8 @@ tenants:
 """
 
 
-def build(text, guard=False):
-    return build_policy(text if isinstance(text, bytes) else text.encode(), guard, load=None)
+def build(text):
+    return build_policy(text if isinstance(text, bytes) else text.encode(), Sampler.vet, load=None)
 
 
 def test_a_tenant_overrides_the_file_which_overrides_the_profile():
@@ -91,7 +92,7 @@ async def test_reloading_follows_a_configmap_and_survives_a_bad_file(tmp_path, m
 
     publish("first", "limits: {n: 1}")
     (tmp_path / "policy.yaml").symlink_to("..data/policy.yaml")
-    policies, reloads = source.PolicySource(tmp_path / "policy.yaml", guard=True), asyncio.Queue()
+    policies, reloads = source.PolicySource(tmp_path / "policy.yaml", External.vet), asyncio.Queue()
     watching = asyncio.create_task(policies.watch(lambda: reloads.put_nowait(None)))
 
     steps = [

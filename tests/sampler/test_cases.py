@@ -24,7 +24,7 @@ def engine():
 def case(request, smol):
     """The job of the case that the test is named for, with some keys changed."""
     body = OUTPUTS[request.node.name.removeprefix("test_").replace("_", "-")]["body"]
-    return lambda **changes: judge(body | changes, smol, to_run=True).job
+    return lambda **changes: judge(body | changes, smol).job
 
 
 def tokens(choices):

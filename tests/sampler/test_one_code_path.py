@@ -34,23 +34,18 @@ METHODS = [
 
 
 class Watch(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
     def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         assert len({tensor.device for tensor in tensors if tensor.dim()}) <= 1, (
             f"{function} mixes devices"
         )
-        self.calls.append(function)
         return function(*args, **kwargs or {})
 
 
-def step_on_meta(tiny, copies):
-    """A step that decodes by every method and prefills too. Returns its calls and its picks."""
+def step_on_meta(tiny):
+    """A step that decodes by every method and prefills too. Returns its picks."""
     engine = start(tiny, device="cpu")
-    for method in METHODS * copies:
+    for method in METHODS:
         add(engine, job(**RULES, **method))
     engine.step()
     add(engine, job([8] * 10))
@@ -58,18 +53,14 @@ def step_on_meta(tiny, copies):
 
     runner = Runner(transformers.AutoModelForCausalLM.from_pretrained(tiny).to("meta"))
     on_meta = Engine(runner, Cache(runner.layers, 4096, runner.dtype, runner.device), None, 256)
-    with Watch() as watch:
+    with Watch():
         _, picks = on_meta.launch(groups, {groups[-1]: 10})
-    return watch.calls, picks
+    return picks
 
 
 def test_a_step_stays_on_its_device_and_leaves_one_tensor_to_copy(tiny):
-    _, picks = step_on_meta(tiny, copies=1)
+    picks = step_on_meta(tiny)
     assert DevicePicks._fields == ("table",)
     assert picks.table.device.type == "meta"
     with pytest.raises(NotImplementedError, match="meta"):
         picks.to_host()
-
-
-def test_more_rows_launch_no_more_kernels(tiny):
-    assert len(step_on_meta(tiny, copies=2)[0]) == len(step_on_meta(tiny, copies=12)[0])

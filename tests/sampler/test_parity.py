@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from sampler.model.load import locate
+from admission.checkpoint import locate
 from tests.support.engines import DEVICE, job, run, run_all, shared_engine
 from tests.support.models import GPT2, SMOL, make_tiny
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from sampler.errors import StartError
+from admission.errors import SetupError
 from sampler.model import sizing
 from sampler.options import Options
 from sampler.start import start_engine
@@ -24,7 +24,7 @@ from tests.support.models import make_tiny
     ],
 )
 def test_an_architecture_that_would_go_wrong(tmp_path, kind, changes, reason):
-    with pytest.raises(StartError, match=reason):
+    with pytest.raises(SetupError, match=reason):
         start(make_tiny(tmp_path, kind, **changes))
 
 
@@ -38,7 +38,7 @@ def test_an_architecture_that_would_go_wrong(tmp_path, kind, changes, reason):
     ],
 )
 def test_options_that_cannot_be_met(tiny, options, reason):
-    with pytest.raises(StartError, match=reason):
+    with pytest.raises(SetupError, match=reason):
         start(tiny, **options)
 
 
@@ -47,10 +47,10 @@ def test_weights_that_are_incomplete_or_missing(tmp_path):
     save_file(
         {name: each for name, each in load_file(file).items() if "layers.1.mlp" not in name}, file
     )
-    with pytest.raises(StartError, match=r"lack model\.layers\.1\.mlp"):
+    with pytest.raises(SetupError, match=r"lack model\.layers\.1\.mlp"):
         start(str(tmp_path))
     file.unlink()
-    with pytest.raises(StartError, match="no safetensors"):
+    with pytest.raises(SetupError, match="no safetensors"):
         start(str(tmp_path))
 
 

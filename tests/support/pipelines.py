@@ -1,11 +1,14 @@
 """A real pipeline, queue, quota and sampler client, with the test playing the sampler."""
 
 import asyncio
+from typing import NamedTuple
 
+from admission.capacity.backlog import Backlog
 from admission.capacity.buckets import LocalBuckets
 from admission.capacity.fair_queue import FairQueue
+from admission.capacity.lease import Lease
 from admission.capacity.quota import Quotas
-from admission.capacity.waiting import WaitingRoom
+from admission.engines import External, Sampler
 from admission.gateway import native
 from admission.internal.v1.sampler_pb2 import Hello, Progress
 from admission.pipeline import Caller, Pipeline
@@ -13,8 +16,14 @@ from admission.policy.policy import build_policy
 from admission.policy.source import PolicySource
 from admission.telemetry.metrics import Metrics
 from admission.v1.admission_pb2 import CheckRequest, GenerateRequest
-from admission.worker.client import SamplerClient
+from admission.v1.verdict_pb2 import Admission
+from admission.worker.generation import Generation
 from tests.support.requests import envelope
+
+
+class Started(NamedTuple):
+    admission: Admission
+    generation: Generation
 
 
 class Bench:
@@ -22,18 +31,19 @@ class Bench:
         self.now = 0.0
         self.queue = FairQueue(lambda: self.now)
         self.buckets = LocalBuckets(lambda: self.now)
-        self.sampler = None if guard else SamplerClient(model, self.queue, 30)
+        engine = (External if guard else Sampler)(model, self.queue)
         self._hello = Hello(
             fingerprint=model.fingerprint,
             context_tokens=model.context_tokens,
             sequences=sequences,
             cache_tokens=cache_tokens,
         )
-        policies = PolicySource(None, guard)
-        policies.current = build_policy(policy.encode(), guard, None)
-        quotas, waiting = Quotas(self.buckets), WaitingRoom(self.queue)
-        self.pipeline = Pipeline(policies, model, self.sampler, quotas, waiting, Metrics())
+        policies = PolicySource(None, engine.vet)
+        policies.current = build_policy(policy.encode(), engine.vet, None)
+        quotas, backlog = Quotas(self.buckets), Backlog(self.queue)
+        self.pipeline = Pipeline(policies, engine, quotas, backlog, Metrics())
         if not guard:
+            self.sampler = engine.client
             self.connect()
 
     def connect(self):
@@ -51,8 +61,11 @@ class Bench:
 
     async def generate(self, sent, tenant="", deadline=None):
         wire = envelope(GenerateRequest, sent).SerializeToString()
-        caller = Caller("Generate", tenant, deadline=deadline)
-        return await self.pipeline.generate(caller, native.submission(GenerateRequest, wire))
+        caller = Caller("Generate", tenant, waits=True, deadline=deadline)
+        verdict = await self.pipeline.admit(caller, native.submission(GenerateRequest, wire))
+        if isinstance(verdict, Lease):
+            return Started(verdict.admission, self.sampler.submit(verdict))
+        return verdict
 
     async def enqueue(self, sent, tenant=""):
         task = asyncio.create_task(self.generate(sent, tenant))
@@ -61,7 +74,7 @@ class Bench:
 
     async def check(self, sent, tenant="", **fields):
         wire = envelope(CheckRequest, sent, **fields).SerializeToString()
-        return await self.pipeline.check(
+        return await self.pipeline.admit(
             Caller("Check", tenant), native.submission(CheckRequest, wire)
         )
 

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from admission.bounds.findings import Findings, in_order
-from admission.bounds.review import Passed, Review, Target
+from admission.bounds.review import Measured, measure, screen
 from admission.bounds.table import NAMES
+from admission.bounds.terms import Terms
+from admission.engines import External, Sampler
 from admission.gateway import native
 from admission.model import Catalog, load_model
 from admission.policy.policy import build_policy
@@ -41,7 +43,7 @@ def envelope(kind, sent, **fields):
 
 class Judged(NamedTuple):
     findings: Findings
-    passed: Passed | None
+    passed: Measured | None
 
     @property
     def bounds(self):
@@ -54,15 +56,20 @@ class Judged(NamedTuple):
     @property
     def job(self):
         assert self.passed, self.violations
-        return self.passed.admitted.job
+        return self.passed.job
 
 
-def judge(sent, model, *, policy="", guard=False, room=None, to_run=False, wire=None):
-    loaded = build_policy(policy.encode(), guard, lambda section: load_model(section.path))
-    review = Review(loaded.tenant("").limits, Target(Catalog(model, loaded.models), guard, room))
+def judge(sent, model, *, policy="", guard=False, room=None, wire=None):
+    kind = External if guard else Sampler
+    loaded = build_policy(policy.encode(), kind.vet, lambda section: load_model(section.path))
+    rooms = {model.name: room} if room else {}
+    terms = Terms(loaded.tenant("").limits, Catalog(model, loaded.models), kind.rules, rooms)
     wire = envelope(CheckRequest, sent).SerializeToString() if wire is None else wire
-    screened = review.screen(native.submission(CheckRequest, wire))
-    return Judged(review.findings, screened and review.measure(screened, to_run))
+    findings, screened = screen(native.submission(CheckRequest, wire), terms)
+    if not screened:
+        return Judged(findings, None)
+    more, measured = measure(screened)
+    return Judged(findings | more, measured)
 
 
 def cases(name):

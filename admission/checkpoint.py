@@ -1,5 +1,6 @@
-"""Finding a model's small files, in a folder or on the hub."""
+"""A model's files, in a folder or on the hub. Admission and the sampler must agree on these."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -15,26 +16,25 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
-def locate(name: str, revision: str | None) -> Path:
+def locate(name: str, revision: str | None, files: list[str] = SMALL_FILES) -> Path:
     """The folder that holds the model's files, downloaded first if `name` is a hub name."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
     if name.startswith(("/", ".", "~")):
         raise SetupError("there is no such folder")
-    return _download(name, revision)
-
-
-def _download(name: str, revision: str | None) -> Path:
     # Imported here so that a guard that reads a folder doesn't pay for an HTTP client.
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:
         # A mirror's idea of a branch can run ahead of its files, so a file names the commit.
         commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-        return Path(snapshot_download(name, revision=commit, allow_patterns=SMALL_FILES))
+        return Path(
+            snapshot_download(name, revision=commit, allow_patterns=files, ignore_patterns="*/*")
+        )
     except errors.GatedRepoError as error:
         raise SetupError("it is gated; accept its terms and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
@@ -47,6 +47,21 @@ def _download(name: str, revision: str | None) -> Path:
             "it is not a folder or in the local cache, and the hub did not supply it; "
             f"check the name, the network and HF_TOKEN ({cause})"
         ) from error
+
+
+def fingerprint(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for required in ("config.json", "tokenizer.json"):
+        if not (folder / required).is_file():
+            raise SetupError(f"it has no {required}")
+        digest.update((folder / required).read_bytes())
+    return digest.hexdigest()
+
+
+def context_of(config: dict[str, Any], asked: int | None) -> int:
+    if context := asked or next(filter(None, map(config.get, CONTEXT_KEYS)), None):
+        return context
+    raise SetupError("config.json states no context length; set --context-tokens")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -5,19 +5,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from admission.bounds.findings import Findings
 from admission.bounds.request import Malformed, Params, Request
-from admission.gateway.openai import fields, values
-from admission.gateway.openai.document import parse
-from admission.gateway.openai.prompts import read_messages, read_prompt
+from admission.dialects import fields, values
+from admission.dialects.prompts import read_messages, read_prompt
 
 COMPLETIONS_MAX_TOKENS = 16
 
 
-def decode_body(body: bytes, chat: bool, findings: Findings) -> Request | None:
-    document = parse(body, fields.KNOWN, fields.NUMERIC, findings)
-    if document is None:
-        return None
+def read(document: dict[str, Any], chat: bool) -> Request:
     # Null means unset.
     sent = {key: document[key] for key in fields.KNOWN if document.get(key) is not None}
     if sent.get("add_special_tokens") == (not chat):
@@ -49,33 +44,28 @@ def decode_body(body: bytes, chat: bool, findings: Findings) -> Request | None:
 
 
 def _read_params(sent: dict[str, Any], chat: bool) -> tuple[Params, dict[str, str]]:
-    params = Params(
-        **{key: fields.PARAMETERS[key](key, sent[key]) for key in sent if key in fields.PARAMETERS}
-    )
+    read = {key: fields.PARAMETERS[key](key, sent[key]) for key in sent if key in fields.PARAMETERS}
     spellings = {"prompts": "messages" if chat else "prompt"}
     for key in ("stop", "bad_words"):
         if isinstance(sent.get(key), str):
             spellings[f"{key}[0]"] = key
 
     if "max_completion_tokens" in sent:
-        params.max_tokens = values.integer("max_completion_tokens", sent["max_completion_tokens"])
+        read["max_tokens"] = values.integer("max_completion_tokens", sent["max_completion_tokens"])
         spellings["max_tokens"] = "max_completion_tokens"
 
-    if values.boolean("use_beam_search", sent.get("use_beam_search", False)) and (
-        params.beam_width is None
-    ):
-        params.beam_width, spellings["beam_width"] = 1 if params.n is None else params.n, "n"
+    searches = values.boolean("use_beam_search", sent.get("use_beam_search", False))
+    if searches and "beam_width" not in read:
+        read["beam_width"], spellings["beam_width"] = read.get("n", 1), "n"
 
     # Chat asks with a flag and a count, completions with the count alone. Both are read in both.
     asked = sent.get("logprobs", False)
-    if not isinstance(asked, bool):
-        params.logprobs = values.integer("logprobs", asked)
-    elif asked:
-        params.logprobs = 0
+    if asked is not False:
+        read["logprobs"] = 0 if asked is True else values.integer("logprobs", asked)
     alternatives = values.integer("top_logprobs", sent.get("top_logprobs", 0))
-    if alternatives < 0 or 0 <= (params.logprobs or 0) < alternatives:
-        params.logprobs, spellings["logprobs"] = alternatives, "top_logprobs"
-    return params, spellings
+    if alternatives < 0 or 0 <= read.get("logprobs", 0) < alternatives:
+        read["logprobs"], spellings["logprobs"] = alternatives, "top_logprobs"
+    return Params(**read), spellings
 
 
 def _prompt_extras(sent: dict[str, Any], foreign: list[str]) -> str | None:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from admission.gateway.openai import values
-from admission.gateway.openai.values import Reader
+from admission.dialects import values
+from admission.dialects.values import Reader
 
 # Keys that mean what the parameter of the same name means.
 PARAMETERS: dict[str, Reader[Any]] = {
@@ -35,7 +35,7 @@ PARAMETERS: dict[str, Reader[Any]] = {
     "echo": values.boolean,
 }
 
-# Keys that decode.py reads in their own way.
+# Keys that openai.py reads in their own way.
 SPECIAL = (
     "model",
     "prompt",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from admission.bounds.request import Chat, Entries, Malformed, Message, Prompt, Text, Tokens
-from admission.gateway.openai import values
+from admission.dialects import values
 
 # Keys of a message that chat templates read.
 TEMPLATE_KEYS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
@@ -39,26 +39,19 @@ def _message(field: str, value: Any) -> Message:
     role, content = value.get("role"), value.get("content")
     if not role or not isinstance(role, str):
         raise Malformed(f"{field}.role", "must be a role's name, such as user")
-    message = Message(role, "", {key: value[key] for key in TEMPLATE_KEYS if value.get(key)})
-    if isinstance(content, str):
-        message.content = content
-    elif isinstance(content, list):
-        _join_parts(f"{field}.content", content, message)
-    elif content is not None:
+    extra = {key: value[key] for key in TEMPLATE_KEYS if value.get(key)}
+    if content is None or isinstance(content, str):
+        return Message(role, content or "", extra)
+    if not isinstance(content, list):
         raise Malformed(f"{field}.content", "must be a string or a list of parts")
-    return message
-
-
-def _join_parts(field: str, parts: list[Any], message: Message) -> None:
-    texts = []
-    for position, part in enumerate(parts):
+    texts, media = [], None
+    for position, part in enumerate(content):
         if isinstance(part, str):
             texts.append(part)
         elif not isinstance(part, dict):
-            raise Malformed(f"{field}[{position}]", "must be an object")
-        elif isinstance(kind := part.get("type"), str) and kind in TEXT_PARTS:
-            key = TEXT_PARTS[kind]
-            texts.append(values.string(f"{field}[{position}].{key}", part.get(key)))
-        elif not message.media:
-            message.media = f"{field}[{position}]"
-    message.content = "\n".join(texts)
+            raise Malformed(f"{field}.content[{position}]", "must be an object")
+        elif isinstance(kind := part.get("type"), str) and (key := TEXT_PARTS.get(kind)):
+            texts.append(values.string(f"{field}.content[{position}].{key}", part.get(key)))
+        else:
+            media = media or f"{field}.content[{position}]"
+    return Message(role, "\n".join(texts), extra, media)

@@ -1,6 +1,5 @@
 """A body's bytes as a JSON object that is safe to read."""
 
-import gc
 import json
 import re
 from array import array
@@ -8,8 +7,10 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
-from admission.bounds.findings import Findings
+from admission.bounds.findings import Checks, Reading
+from admission.bounds.limits import Limits
 from admission.bounds.request import Malformed
+from admission.dialects.fields import KNOWN, NUMERIC
 from admission.v1 import verdict_pb2 as pb
 
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -18,18 +19,17 @@ SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 SURROGATE_PAIR = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]")
 
 
-def parse(
-    body: bytes, named: Iterable[str], numeric: Iterable[str], findings: Findings
-) -> dict[str, Any] | None:
+def parse(body: bytes, limits: Limits) -> Checks[dict[str, Any] | None]:
     """None if it nests too deeply.
 
-    The parser takes NaN and lone surrogates, so that a refusal can say which of the
-    `named` fields holds one. A NaN in a `numeric` field is left to that field's bound.
+    The parser takes NaN and lone surrogates, so that a refusal can say which
+    field holds one. A NaN in a numeric field is left to that field's bound.
     """
     # With escaped backslashes and quotes gone, each one that is left means what it seems to.
     plain = body.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in body else body
     says = "The body nests {observed} levels deep, but at most {limit} are allowed."
-    if not findings.at_most(pb.BOUND_JSON_DEPTH, "", _depth(plain), says):
+    yield Reading(pb.BOUND_JSON_DEPTH, "", depth := _depth(plain), says)
+    if depth > limits.of(pb.BOUND_JSON_DEPTH):
         return None
 
     constants: list[str] = []
@@ -38,8 +38,6 @@ def parse(
         constants.append(name)
         return float(name)
 
-    # The parser holds the GIL. With the collector on, 8 MB of `[]` would hold it for a second.
-    gc.disable()
     try:
         document = json.loads(body.decode("utf-8-sig"), parse_constant=note_constant)
     except UnicodeDecodeError as error:
@@ -49,17 +47,15 @@ def parse(
         raise Malformed("", f"is not JSON: {problem} at character {error.pos}") from error
     except ValueError as error:
         raise Malformed("", "holds a number with too many digits") from error
-    finally:
-        gc.enable()
     if not isinstance(document, dict):
         raise Malformed("", "must be a JSON object")
 
     if b"\\" in plain and SURROGATE.search(SURROGATE_PAIR.sub(b"", plain)):
         problem = "holds half of a surrogate pair, as when an emoji is cut in two"
-        raise Malformed(_culprit(document, named, UnicodeEncodeError), problem)
-    if constants and not _culprit(document, numeric, ValueError):
+        raise Malformed(_culprit(document, KNOWN, UnicodeEncodeError), problem)
+    if constants and not _culprit(document, NUMERIC, ValueError):
         problem = "holds NaN or Infinity, which JSON does not allow"
-        raise Malformed(_culprit(document, named, ValueError), problem)
+        raise Malformed(_culprit(document, KNOWN, ValueError), problem)
     return document
 
 

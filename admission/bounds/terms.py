@@ -1,0 +1,52 @@
+"""All that a request is judged under. It holds no live state, so a stage can run anywhere."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Protocol
+
+from admission.bounds.bans import Bans
+from admission.bounds.findings import Checks
+from admission.bounds.limits import Limits, Room
+from admission.bounds.request import Change, Chat, Request
+from admission.internal.v1.sampler_pb2 import Job
+from admission.model import Catalog, Model
+from admission.model.tokenizer import Encoded
+
+
+class Output(NamedTuple):
+    """The tokens that each sequence of a request may make."""
+
+    max_tokens: int
+    # What the longest prompt leaves of the context.
+    left: int
+
+
+class Rules(Protocol):
+    """How one kind of engine treats a request."""
+
+    def read(self, request: Request, model: Model | None, models: Catalog) -> Checks[Request]:
+        """The request as the engine understands it. Refuses what it would not run."""
+
+    def encode_chat(self, chat: Chat, model: Model, limit: int) -> Checks[Encoded | None]:
+        """None where the engine's own count can't be known."""
+
+    def ceiling(self, output: Output) -> int:
+        """The most that min_tokens may be."""
+
+    def fill_in(self, request: Request, output: Output) -> Iterable[Change]:
+        """What is changed in a request for this engine, and told to its caller."""
+
+    def job(
+        self, request: Request, model: Model | None, ids: list[list[int]], bans: Bans, most: int
+    ) -> Job | None:
+        """What to send to our sampler. Any other engine gets the caller's own bytes."""
+
+
+class Terms(NamedTuple):
+    limits: Limits
+    models: Catalog
+    rules: Rules
+    # By a model's name, for the engines whose room is known.
+    rooms: Mapping[str, Room] = {}
+
+    def limits_for(self, model: Model | None) -> Limits:
+        return self.limits.within(model, self.rooms.get(model.name if model else ""))

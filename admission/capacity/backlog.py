@@ -1,0 +1,88 @@
+"""The bounds on what a tenant may have waiting: in bytes, in requests and in time."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from admission.bounds.findings import NOTHING, Findings, Reading, judge_one, refusing, violation
+from admission.capacity.fair_queue import FairQueue
+from admission.capacity.lease import Lease
+from admission.policy.policy import Tenant
+from admission.v1 import verdict_pb2 as pb
+
+# A refusal is sent this long before the caller's deadline, so that it arrives.
+DEADLINE_MARGIN = 0.05
+# An estimate outside this range says more about the estimate than about the queue.
+SOONEST_RETRY, LATEST_RETRY = 0.05, 60.0
+
+SAYS = {
+    pb.BOUND_QUEUED_BYTES: "{observed} bytes of this tenant's requests would wait",
+    pb.BOUND_QUEUED_REQUESTS: "{observed} of this tenant's requests would wait",
+    pb.BOUND_QUEUE_SECONDS: "The request waited {observed} seconds",
+}
+
+
+class Backlog:
+    def __init__(self, queue: FairQueue) -> None:
+        self.bytes_held: Counter[str] = Counter()
+        self._queue = queue
+        self._last_stay = 0.0
+
+    def check_bytes(self, tenant: Tenant, size: int) -> Findings:
+        # A lone request always passes: retrying could never help it.
+        held = self.bytes_held[tenant.name]
+        return self._judge(tenant, pb.BOUND_QUEUED_BYTES, held + size) if held else NOTHING
+
+    @contextmanager
+    def holding(self, tenant: Tenant, size: int) -> Iterator[None]:
+        self.bytes_held[tenant.name] += size
+        arrived = time.monotonic()
+        try:
+            yield
+        finally:
+            self.bytes_held[tenant.name] -= size
+            self._last_stay = time.monotonic() - arrived
+
+    def look_ahead(self, tenant: Tenant) -> Findings:
+        waiting = self._queue.waiting(tenant.name)
+        return self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting + 1) if waiting else NOTHING
+
+    async def wait_for_room(self, lease: Lease, deadline: float | None) -> Findings:
+        """If this refuses nothing and the lease has no room, the queue has turned it away."""
+        tenant, woken, began = lease.tenant, asyncio.Event(), time.monotonic()
+        self._queue.join(lease, woken.set)
+        if woken.is_set():
+            return NOTHING
+        findings = self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, self._queue.waiting(tenant.name))
+        if findings.violations:
+            return findings
+        bound = pb.BOUND_QUEUE_SECONDS
+        patience = tenant.limits.of(bound)
+        if deadline is not None:
+            patience = round(max(0, min(patience, deadline - began - DEADLINE_MARGIN)), 3)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await woken.wait()
+        waited = round(time.monotonic() - began, 3)
+        findings |= self._judge(tenant, bound, min(waited, patience))
+        if woken.is_set():
+            return findings
+        message = f"The engine had no room within {patience:g} seconds."
+        found = violation(pb.REASON_OVERLOADED, bound, "", message, patience, waited)
+        return findings | refusing(found, self._retry_after(tenant, 0))
+
+    def _judge(self, tenant: Tenant, bound: pb.Bound.ValueType, observed: float) -> Findings:
+        says = SAYS[bound] + ", but at most {limit} may."
+        found = judge_one(Reading(bound, "", observed, says, pb.REASON_OVERLOADED), tenant.limits)
+        if not found.violations:
+            return found
+        # Bytes also wait for a decision, which the queue knows nothing of.
+        at_least = self._last_stay if bound == pb.BOUND_QUEUED_BYTES else 0
+        return replace(found, retry_after=self._retry_after(tenant, at_least))
+
+    def _retry_after(self, tenant: Tenant, at_least: float) -> float:
+        seconds = max(self._queue.seconds_to_clear(tenant.name), at_least, SOONEST_RETRY)
+        return min(seconds, LATEST_RETRY)

@@ -1,0 +1,36 @@
+"""All that an admitted request holds: quota, room, and its place in the fair share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from admission.bounds.review import Measured
+from admission.policy.policy import Tenant
+from admission.v1 import verdict_pb2 as pb
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Lease:
+    """A stage that gives a request something adds to `on_end` the way to take it back."""
+
+    def __init__(self, tenant: Tenant, measured: Measured) -> None:
+        self.tenant = tenant
+        self.measured = measured
+        self.admission = pb.Admission()
+        self.on_use: list[Callable[[Usage], None]] = []
+        self.on_end: list[Callable[[int], None]] = []
+        self._used = 0
+
+    def use(self, more: Usage) -> None:
+        self._used += sum(more)
+        for count in self.on_use:
+            count(more)
+
+    def end(self) -> None:
+        """Settle on the tokens used so far. Only the first call does anything."""
+        settlements, self.on_end, self.on_use = self.on_end, [], []
+        for settle in settlements:
+            settle(self._used)

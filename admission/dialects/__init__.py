@@ -1,0 +1,1 @@
+"""The HTTP APIs that engines serve, each read into the one Request."""

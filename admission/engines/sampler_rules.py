@@ -1,0 +1,102 @@
+"""What our sampler runs, what it clamps, and the Job that it gets."""
+
+from collections.abc import Iterator
+
+from admission.bounds.bans import Bans, end_ids
+from admission.bounds.findings import Checks, show, violation
+from admission.bounds.prompts import for_template
+from admission.bounds.request import Change, Chat, Request
+from admission.bounds.terms import Output
+from admission.internal.v1.sampler_pb2 import Job
+from admission.model import Catalog, Model
+from admission.model.chat import RenderError
+from admission.model.tokenizer import Encoded
+from admission.v1 import verdict_pb2 as pb
+from admission.v1.generation_pb2 import TokenSequence
+
+# Dividing logits by less than this overflows them, and changes no choice.
+GREEDY_BELOW = 1e-5
+MAX_BIAS = 100.0
+SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p", "seed")
+
+
+class SamplerRules:
+    def read(self, request: Request, model: Model | None, models: Catalog) -> Checks[Request]:
+        if not model:
+            served = models.default.name[-100:] if models.default else "none"
+            message = f"model is not served here. Name {served}, or leave it out."
+            yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message)
+        # No parameter is dropped in silence, so what the sampler can't do is refused.
+        chats = (prompt for prompt in request.prompts if isinstance(prompt, Chat))
+        media = [message.media for chat in chats for message in chat.messages if message.media]
+        for field in (request.foreign or media)[:1]:
+            message = f"{field} is not supported by this service's sampler. Remove it."
+            yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_UNSUPPORTED_FIELD, field, message)
+        return request
+
+    def encode_chat(self, chat: Chat, model: Model, limit: int) -> Checks[Encoded | None]:
+        reason = pb.REASON_UNSUPPORTED
+        problem = "The model has no chat template. Send the prompt as text."
+        if model.template:
+            try:
+                text = model.template.render(model.tokenizer.controls.disarm(for_template(chat)))
+                return model.tokenizer.encode_chat(text, limit)
+            except RenderError as error:
+                reason = pb.REASON_INVALID_VALUE
+                problem = f"The model's chat template rejects {chat.field}: {error}"
+        yield violation(reason, pb.BOUND_CHAT_TEMPLATE, chat.field, problem)
+        return None
+
+    def ceiling(self, output: Output) -> int:
+        return output.max_tokens
+
+    def fill_in(self, request: Request, output: Output) -> Iterator[Change]:
+        params, left, clamped = request.params, output.left, pb.ADJUSTMENT_KIND_CLAMPED
+        if params.max_tokens is not None and params.max_tokens > left:
+            says = (
+                f"is {show(params.max_tokens)}, and was lowered to the {left} left in the context"
+            )
+            yield request.change(clamped, "max_tokens", says, left)
+        if any(abs(bias) > MAX_BIAS for _, bias in params.logit_bias):
+            says = "had values outside -100 to 100, which were clamped"
+            yield request.change(clamped, "logit_bias", says, _biases(request))
+        for name in SAMPLING_ONLY if params.beam_width else ("length_penalty",):
+            if getattr(params, name) is not None:
+                says = f"has no effect {'under' if params.beam_width else 'without'} beam search"
+                yield request.change(pb.ADJUSTMENT_KIND_IGNORED, name, says)
+
+    def job(
+        self, request: Request, model: Model | None, ids: list[list[int]], bans: Bans, most: int
+    ) -> Job:
+        assert model
+        params = request.params
+        temperature = 1.0 if params.temperature is None else params.temperature
+        top_k = params.top_k or 0
+        return Job(
+            prompts=[TokenSequence(ids=each) for each in ids],
+            n=params.n or 1,
+            beam_width=params.beam_width or 0,
+            length_penalty=1.0 if params.length_penalty is None else params.length_penalty,
+            max_tokens=most,
+            min_tokens=min(params.min_tokens or 0, most),
+            temperature=0.0 if temperature < GREEDY_BELOW else temperature,
+            top_p=params.top_p or 1.0,
+            top_k=top_k if 0 < top_k < model.vocabulary else 0,
+            min_p=params.min_p or 0.0,
+            seed=None if params.seed == -1 else params.seed,
+            presence_penalty=params.presence_penalty or 0.0,
+            frequency_penalty=params.frequency_penalty or 0.0,
+            repetition_penalty=params.repetition_penalty or 1.0,
+            stop=params.stop,
+            end_token_ids=end_ids(params, model),
+            include_stop=params.include_stop_str_in_output,
+            banned=[TokenSequence(ids=ban) for ban in bans],
+            allowed_token_ids=params.allowed_token_ids,
+            logit_bias=_biases(request),
+            logprobs=params.logprobs,
+            skip_special_tokens=params.skip_special_tokens,
+        )
+
+
+def _biases(request: Request) -> dict[int, float]:
+    return {id_: max(-MAX_BIAS, min(bias, MAX_BIAS)) for id_, bias in request.params.logit_bias}

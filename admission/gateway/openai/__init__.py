@@ -1,1 +1,0 @@
-"""OpenAI-style completions and chat bodies, with vLLM's extra fields."""
