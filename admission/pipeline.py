@@ -130,7 +130,7 @@ class Pipeline:
             if findings.retry_after is not None:
                 refusal.retry_after.FromMilliseconds(math.ceil(findings.retry_after * 1000))
             return refusal
-        cost, adjustments = pb.Cost(**lease.measured.cost._asdict()), lease.measured.adjustments
+        cost, adjustments = lease.measured.cost.as_message(), lease.measured.adjustments
         lease.admission = pb.Admission(cost=cost, adjustments=adjustments, audited=broken)
         lease.on_use.append(lambda more: self.metrics.served.labels(tenant.name).inc(sum(more)))
         return lease

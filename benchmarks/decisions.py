@@ -9,12 +9,14 @@ from functools import partial
 from multiprocessing.synchronize import Event
 from typing import Any
 
+import click
 import grpc
 
 from admission.model import load_model
 from benchmarks.costliest import compare_costliest
 from benchmarks.measure import cost, in_turn, report, timed
 from benchmarks.rig import CHECK, ROUNDS, Rig, wire
+from benchmarks.texts import fastest_tokenizer
 from tests.support.models import SMOL
 from tests.support.requests import judge, request
 
@@ -34,15 +36,18 @@ def ordinary(rig: Rig) -> None:
 
     texts = [rig.texts.of_tokens(8000) for _ in range(15 * ROUNDS)]
     shares = (texts[turn::ROUNDS] for turn in range(ROUNDS))
+    tokenizer = fastest_tokenizer()
 
     def encode() -> float:
         share, before = next(shares), time.process_time()
         for text in share:
-            rig.texts.tokenizer.encode(text)
+            tokenizer.encode(text)
         return (time.process_time() - before) / len(share)
 
-    times = in_turn(ROUNDS, rig.ours(wire(request(text)) for text in texts), encode)
-    cost("Admitting 8,000 tokens / tokenizers alone", *times, 0.5)
+    wires = [wire(request(text)) for text in texts]
+    ours, alone, served = in_turn(ROUNDS, rig.ours(wires), encode, rig.floor("tokenize", wires))
+    cost("Admitting 8,000 tokens / fastokens alone", ours, alone, 1.3)
+    cost("The same / a handler that only calls fastokens", ours, served)
 
 
 def huge_lists(rig: Rig) -> None:
@@ -144,16 +149,26 @@ def scaling(rig: Rig) -> None:
         report(f"Ten times the {name}: memory", detail, large / usual, at_most=10)
 
 
-def main() -> None:
+def idle(rig: Rig) -> None:
+    megabytes = rig.guard.process.memory_info().rss / 1e6
+    report("A guard's resident memory when idle", "MB", megabytes, at_most=200)
+
+
+def long_prompts(rig: Rig) -> None:
+    compare_costliest(rig, over_long(rig))
+
+
+PARTS = {
+    part.__name__: part for part in (idle, ordinary, huge_lists, floods, scaling, long_prompts)
+}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+def main(parts: tuple[str, ...]) -> None:
     with Rig() as rig:
-        idle = rig.guard.process.memory_info().rss / 1e6
-        report("A guard's resident memory when idle", "MB", idle, at_most=200)
-        ordinary(rig)
-        huge_lists(rig)
-        full_context = over_long(rig)
-        floods(rig)
-        scaling(rig)
-        compare_costliest(rig, full_context)
+        for name in parts or PARTS:
+            PARTS[name](rig)
 
 
 if __name__ == "__main__":

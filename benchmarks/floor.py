@@ -1,4 +1,7 @@
-"""The least that any grpc.aio server does for a call. Run with its address as the argument."""
+"""The least that any grpc.aio server does for a call. Run with its address as the argument.
+
+It has the service's own gRPC options, interpreter settings and tokenizer library.
+"""
 
 import asyncio
 import json
@@ -6,7 +9,12 @@ import sys
 
 import grpc
 
+from admission.server.port import OPTIONS
+from admission.server.tuning import tune_interpreter
 from admission.v1.admission_pb2 import CheckRequest
+from benchmarks.texts import fastest_tokenizer
+
+TOKENIZER = fastest_tokenizer()
 
 
 async def empty(_wire: bytes, _context: object) -> bytes:
@@ -20,11 +28,20 @@ async def parse(wire: bytes, _context: object) -> bytes:
     return b""
 
 
+async def tokenize(wire: bytes, _context: object) -> bytes:
+    TOKENIZER.encode(CheckRequest.FromString(wire).request.prompts[0].text)
+    return b""
+
+
 async def serve(address: str) -> None:
-    server = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
-    methods = {each.__name__: grpc.unary_unary_rpc_method_handler(each) for each in (empty, parse)}
+    server = grpc.aio.server(options=OPTIONS)
+    methods = {
+        each.__name__: grpc.unary_unary_rpc_method_handler(each)
+        for each in (empty, parse, tokenize)
+    }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("floor", methods)])
     server.add_insecure_port(address)
+    tune_interpreter()
     await server.start()
     await server.wait_for_termination()
 

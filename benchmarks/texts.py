@@ -6,10 +6,15 @@ It is Python's standard library, which every machine has: code, comments and doc
 import sysconfig
 from pathlib import Path
 
+import fastokens
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from tests.support.models import SMOL
+
+
+def fastest_tokenizer() -> fastokens.Tokenizer:
+    return fastokens.Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
 
 
 class Texts:

@@ -1,10 +1,14 @@
 import os
+import shutil
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from admission.checkpoint import locate
 from admission.model import load_model
 from tests.support.models import SMOL, copy_tokenizer, make_tiny
+from tests.support.requests import ROOT
 
 settings.register_profile(
     "seeded",
@@ -30,3 +34,18 @@ def tiny(tmp_path_factory):
     folder = make_tiny(tmp_path_factory.mktemp("tiny"))
     copy_tokenizer(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def agent_folder(tmp_path_factory):
+    """SmolLM2's config and tokenizer, with a template that reads tools and reasoning."""
+    folder = tmp_path_factory.mktemp("agent")
+    copy_tokenizer(folder)
+    shutil.copyfile(locate(SMOL, None) / "config.json", folder / "config.json")
+    shutil.copyfile(ROOT / "tests/cases/agent.jinja", folder / "chat_template.jinja")
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def agent(agent_folder):
+    return replace(load_model(agent_folder), name="agent")

@@ -16,16 +16,30 @@ ANY_CONTEXT = 2**31
 
 
 class Cost(NamedTuple):
-    """The most that a request can use. It is reserved, and what is used settles it."""
+    """What a request can use, as a range. The most is reserved, and what is used settles it."""
 
     prompt_tokens: int = 0
     sequences: int = 0
     output_tokens: int = 0
     estimated: bool = True
+    # The tokens that it is sure to use if it runs.
+    least: int = 0
 
     @property
     def tokens(self) -> int:
         return self.prompt_tokens + self.output_tokens
+
+    def as_message(self) -> pb.Cost:
+        return pb.Cost(
+            prompt_tokens=self.prompt_tokens,
+            sequences=self.sequences,
+            output_tokens=self.output_tokens,
+            estimated=self.estimated,
+        )
+
+    def reserved(self, per_minute: float) -> float:
+        """What it takes from a quota. A guess can empty the bucket, but leaves no debt."""
+        return max(self.least, min(self.tokens, per_minute)) if self.estimated else self.tokens
 
     @property
     def room(self) -> Room:
@@ -34,30 +48,28 @@ class Cost(NamedTuple):
 
 def wanted_output(request: Request, model: Model | None, limits: Limits) -> Output:
     """Before the prompts are counted."""
-    wanted = request.params.max_tokens
-    if wanted is None:
+    wanted = request.largest("max_tokens")
+    if request.params.max_tokens is None:
         default = request.default_max_tokens or limits.default_max_tokens
-        wanted = int(min(default, limits.of(pb.BOUND_MAX_TOKENS)))
+        wanted = max(wanted, int(min(default, limits.of(pb.BOUND_MAX_TOKENS))))
     context = model.context_tokens if model else ANY_CONTEXT
-    return Output(min(wanted, context), context)
+    return Output(min(wanted, context), context, context)
 
 
 def fitted_output(wanted: Output, lengths: list[Length]) -> Output:
     """Clients send a large max_tokens as a ceiling, so it is lowered and not refused."""
-    left = wanted.left - max(length.most for length in lengths)
-    return Output(min(wanted.max_tokens, left), left)
+    left = wanted.left - max(length.least for length in lengths)
+    likely = wanted.left - max(length.most for length in lengths)
+    # An estimate that fills the context says nothing of what is left.
+    return Output(min(wanted.max_tokens, left), left, likely if likely > 1 else left)
 
 
-def check_cost(request: Request, lengths: list[Length], output: Output, ours: bool) -> Checks[Cost]:
-    """`ours` says that max_tokens binds the engine even where the request doesn't set it."""
-    sequences = len(request.prompts) * width(request.params)
-    exact = all(length.least == length.most for length in lengths)
-    cost = Cost(
-        prompt_tokens=sum(length.most for length in lengths),
-        sequences=sequences,
-        output_tokens=sequences * output.max_tokens,
-        estimated=not (exact and (ours or request.params.max_tokens is not None)),
-    )
+def check_cost(request: Request, lengths: list[Length], output: Output, sure: bool) -> Checks[Cost]:
+    """`sure` says that the engine knows the model, and is held to `output`."""
+    sequences = len(request.prompts) * width(request)
+    least, most = sum(each.least for each in lengths), sum(each.most for each in lengths)
+    estimated = not (sure and all(each.exact for each in lengths))
+    cost = Cost(most, sequences, sequences * output.max_tokens, estimated, least)
     field = request.spell("max_tokens" if cost.output_tokens >= cost.prompt_tokens else "prompts")
     # The sampler keeps one copy of a prompt for all its sequences, so the two sums are equal.
     for bound, says in (

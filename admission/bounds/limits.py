@@ -1,8 +1,8 @@
-"""The numbers in force for one caller."""
+"""What the policy allows one caller."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from admission.bounds.table import DEFAULTS, Bound
@@ -25,6 +25,9 @@ class Limits:
     enforced: Mapping[Bound, float] = field(default_factory=DEFAULTS.copy)
     audited: Mapping[Bound, float] = field(default_factory=dict)
     default_max_tokens: int = DEFAULT_MAX_TOKENS
+    refused_fields: tuple[str, ...] = ()
+    known_models_only: bool = False
+    known_paths_only: bool = False
 
     def of(self, bound: Bound) -> float:
         return self.enforced.get(bound, math.inf)
@@ -41,4 +44,4 @@ class Limits:
         enforced = {**self.enforced}
         for bound, ceiling in ceilings.items():
             enforced[bound] = min(ceiling, enforced.get(bound, ceiling))
-        return Limits(enforced, self.audited, self.default_max_tokens)
+        return replace(self, enforced=enforced)

@@ -7,6 +7,7 @@ from admission.bounds.table import Bound
 from admission.v1 import verdict_pb2 as pb
 
 INT64_MAX = 2**63 - 1
+SYNONYMS = {"max_tokens": pb.BOUND_MAX_TOKENS, "n": pb.BOUND_N, "logprobs": pb.BOUND_LOGPROBS}
 
 
 def check_numbers(request: Request, limits: Limits) -> Checks[None]:
@@ -28,11 +29,21 @@ def check_numbers(request: Request, limits: Limits) -> Checks[None]:
         else:
             yield Reading(bound, spell(name), value)
 
-    if params.min_tokens is not None:
-        if params.min_tokens < 0:
-            yield invalid(pb.BOUND_MIN_TOKENS, spell("min_tokens"), params.min_tokens, "at least 0")
-        elif params.max_tokens is not None and params.max_tokens >= 0:
-            yield from check_min_tokens(request, params.max_tokens)
+    for name, field, value in request.synonyms:
+        bound = SYNONYMS[name]
+        # llama.cpp takes a negative number for "no limit".
+        if value < 0 and bound == pb.BOUND_MAX_TOKENS and bound in limits.enforced:
+            yield invalid(bound, field, value, f"from 0 to {show(limits.of(bound))}")
+        yield Reading(bound, field, max(value, 0))
+
+    if (params.min_tokens or 0) < 0:
+        yield invalid(
+            pb.BOUND_MIN_TOKENS, spell("min_tokens"), params.min_tokens or 0, "at least 0"
+        )
+    elif params.max_tokens is None:
+        yield from check_min_tokens(request, limits.of(pb.BOUND_MAX_TOKENS))
+    elif params.max_tokens >= 0:
+        yield from check_min_tokens(request, params.max_tokens)
     if params.top_p is not None and not 0 < params.top_p <= 1:
         yield invalid(pb.BOUND_TOP_P, spell("top_p"), params.top_p, "above 0 and at most 1")
     if params.min_p is not None and not 0 <= params.min_p <= 1:
@@ -57,13 +68,13 @@ def check_numbers(request: Request, limits: Limits) -> Checks[None]:
         yield from _check_repetition(spell("repetition_penalty"), params.repetition_penalty, limits)
 
 
-def check_min_tokens(request: Request, most: int) -> Checks[None]:
+def check_min_tokens(request: Request, most: float) -> Checks[None]:
     wanted = request.params.min_tokens or 0
     if wanted > most:
         field = request.spell("min_tokens")
         message = (
-            f"{field} is {show(wanted)}, but {request.spell('max_tokens')} and the context "
-            f"leave room for only {show(most)} tokens."
+            f"{field} is {show(wanted)}, but {request.spell('max_tokens')}, its limit and the "
+            f"context leave room for only {show(most)} tokens."
         )
         limit = min(most, INT64_MAX)
         yield violation(pb.REASON_CONFLICT, pb.BOUND_MIN_TOKENS, field, message, limit, wanted)

@@ -1,119 +1,108 @@
 """Prompts as tokens, counted no further than the answer needs."""
 
-import json
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from admission.bounds import estimates
 from admission.bounds.findings import Checks, Reading, violation
 from admission.bounds.limits import Limits
-from admission.bounds.request import Chat, Prompt, Request, Text, Tokens
-from admission.bounds.terms import Rules
+from admission.bounds.request import Embedded, Prompt, Request, Text, Tokens
+from admission.bounds.terms import Terms
 from admission.bounds.vocabulary import check_ids
 from admission.model import Model
 from admission.model.tokenizer import Encoded
 from admission.v1 import verdict_pb2 as pb
 
-# For estimates. They lean high, so that a retry timed by one is seldom early.
-CHARACTERS_PER_TOKEN = 3
-TOKENS_PER_MESSAGE = 6
-TOKENS_PER_CHAT = 32
-
-# Agents shorten their history when they see the words "maximum context length".
-OVERFLOW = (
-    "This model's maximum context length allows a prompt of {limit} tokens, "
-    "but {field} has at least {observed}. Shorten it."
-)
+BOUND = pb.BOUND_PROMPT_TOKENS
 
 
 class Length(NamedTuple):
-    """A prompt's tokens, as a range. Where the count is exact, its ends are equal."""
+    """A prompt's tokens, as a range."""
 
     least: int
     most: int
+    exact: bool
+    # Set where the prompt was encoded whole.
     ids: list[int]
 
 
 def count_prompts(
-    request: Request, model: Model | None, rules: Rules, limits: Limits
+    request: Request, model: Model | None, terms: Terms, limits: Limits
 ) -> Checks[list[Length]]:
     lengths: list[Length] = []
-    budget = min(limits.of(pb.BOUND_REQUEST_TOKENS), limits.of(pb.BOUND_CACHE_TOKENS))
+    like = model or terms.models.any()
     fits = model.context_tokens - 1 if model else math.inf
-    # The most of a prompt that the engine keeps. -1 asks it to keep what fits.
+    budget = min(limits.of(pb.BOUND_REQUEST_TOKENS), limits.of(pb.BOUND_CACHE_TOKENS))
+    # The most of a prompt that the engine keeps. -1 asks it to keep what fits beside the output.
     cut = request.params.truncate_prompt_tokens
     kept = math.inf if cut is None else min(cut, fits) if cut > 0 else fits
-    extras = _estimate(request.prompt_extras, model) if request.prompt_extras else 0
+    unplaced = sum(estimates.of_text(estimates.as_text(each), like) for each in request.unplaced)
+    for other in request.other_prompts:
+        if len(other.ids) <= min(limits.of(BOUND), budget):
+            yield from check_ids(other.field, list(other.ids), model)
+
     for prompt in request.prompts:
-        limit = int(min(limits.of(pb.BOUND_PROMPT_TOKENS), kept, budget))
-        if encoded := (yield from _encode(request, prompt, limit, model, rules)):
-            tokens = int(min(encoded.length, kept))
-            length = Length(tokens, tokens, encoded.ids)
-        else:
-            own = _estimate("\n".join(_texts(prompt)), model) if model else guess_tokens(prompt)
-            length = Length(0, int(min(extras + own, kept, fits)), [])
-        if encoded and not length.most:
-            message = f"{prompt.field} has no tokens, but at least 1 is needed."
-            reason, bound = pb.REASON_INVALID_VALUE, pb.BOUND_PROMPT_TOKENS
-            yield violation(reason, bound, prompt.field, message, observed=0)
-        elif model or encoded:
-            yield Reading(pb.BOUND_PROMPT_TOKENS, prompt.field, length.most, OVERFLOW)
+        limit = int(min(limits.of(BOUND), kept, budget))
+        encoded = yield from _encode(request, prompt, limit, model, terms)
+        least = encoded.length if encoded else 0
+        most = least if encoded else estimates.estimate(prompt, like)
+        most += unplaced + estimates.of_media(prompt, like)
+        if most > kept:
+            # What fits depends on the output, which may take all but one token.
+            least, most = min(least, int(kept)) if kept < fits else 1, int(kept)
+        field = prompt.field
+        for other in request.other_prompts:
+            field = other.field if len(other.ids) > most else field
+            least, most = min(least, len(other.ids)), max(most, len(other.ids))
+        whole = encoded is not None and (encoded.whole or encoded.length > kept)
+        exact = whole and least == most and not (request.unplaced or estimates.media_of(prompt))
+        length = Length(least, int(min(most, fits)), exact, encoded.ids if encoded else [])
+
+        if exact and not most:
+            message = f"{field} has no tokens, but at least 1 is needed."
+            yield violation(pb.REASON_INVALID_VALUE, BOUND, field, message, observed=0)
+        yield (reading := _reading(field, length, limits.of(BOUND), fits))
         lengths.append(length)
         budget -= length.most
         # Past the budget, the cost's own bounds refuse on what has been counted so far.
-        if length.most > limits.of(pb.BOUND_PROMPT_TOKENS) or budget < 0:
+        if reading.observed > limits.of(BOUND) or budget < 0:
             break
     return lengths
 
 
-def guess_tokens(prompt: Prompt) -> int:
-    """A prompt's length without a tokenizer."""
-    if isinstance(prompt, Tokens):
-        return len(prompt.ids)
-    framing = 1
-    if isinstance(prompt, Chat):
-        framing = TOKENS_PER_CHAT + TOKENS_PER_MESSAGE * len(prompt.messages)
-    return framing + sum(map(len, _texts(prompt))) // CHARACTERS_PER_TOKEN
-
-
-def for_template(chat: Chat) -> list[dict[str, Any]]:
-    # Most templates predate `developer` as a name for `system`, and would lose the message.
-    return [
-        {"role": "system" if m.role == "developer" else m.role, "content": m.content, **m.extra}
-        for m in chat.messages
-    ]
+def _reading(field: str, length: Length, limit: float, fits: float) -> Reading:
+    """The context refuses only what is sure to overflow it, and a tenant's limit what is likely."""
+    if length.exact:
+        has, observed = "has", length.least
+    elif length.least > limit:
+        has, observed = "has at least", length.least
+    else:
+        has, observed = "has about", length.most
+    # Agents shorten their history when they see the words "maximum context length".
+    says = (
+        f"This {'model' if observed > limit == fits else 'tenant'}'s maximum context length allows "
+        f"a prompt of {{limit}} tokens, but {{field}} {has} {{observed}}. Shorten it."
+    )
+    return Reading(BOUND, field, observed, says)
 
 
 def _encode(
-    request: Request, prompt: Prompt, limit: int, model: Model | None, rules: Rules
+    request: Request, prompt: Prompt, limit: int, model: Model | None, terms: Terms
 ) -> Checks[Encoded | None]:
-    """None where the count is uncertain."""
+    """None where the engine's own count can't be known."""
     if isinstance(prompt, Tokens):
         if len(prompt.ids) > limit and request.params.truncate_prompt_tokens is None:
             return Encoded([], len(prompt.ids))
         ids = list(prompt.ids)
         yield from check_ids(prompt.field, ids, model)
         return Encoded(ids, len(ids))
-    if not model or request.prompt_extras is not None:
+    if not model or isinstance(prompt, Embedded):
         return None
+    encoded: Encoded | None
     if isinstance(prompt, Text):
-        encoded: Encoded | None = model.tokenizer.encode_within(prompt.text, limit, framed=True)
+        encoded = model.tokenizer.encode_within(prompt.text, limit, framed=prompt.framed)
     else:
-        encoded = yield from rules.encode_chat(prompt, model, limit)
+        encoded = yield from terms.rules.encode_chat(prompt, model, limit)
     if encoded and model.tokenizer.size > model.vocabulary:
         yield from check_ids(prompt.field, encoded.ids, model)
     return encoded
-
-
-def _estimate(text: str, model: Model | None) -> int:
-    if not model:
-        return len(text) // CHARACTERS_PER_TOKEN
-    return model.tokenizer.encode_within(text, model.context_tokens).length
-
-
-def _texts(prompt: Prompt) -> list[str]:
-    if isinstance(prompt, Chat):
-        return [
-            m.content + json.dumps(m.extra, ensure_ascii=False) if m.extra else m.content
-            for m in prompt.messages
-        ]
-    return [prompt.text] if isinstance(prompt, Text) else []

@@ -41,6 +41,8 @@ class Malformed(Exception):
 class Text(NamedTuple):
     field: str
     text: str
+    # The tokenizer adds its own BOS and the like.
+    framed: bool = True
 
 
 class Tokens(NamedTuple):
@@ -48,21 +50,48 @@ class Tokens(NamedTuple):
     ids: Entries[int]
 
 
+class Embedded(NamedTuple):
+    """A prompt sent as a tensor of so many bytes."""
+
+    field: str
+    size: int
+
+
+class Media(NamedTuple):
+    """A part of a message that is not text."""
+
+    field: str
+    # "image", "audio" or "video", and empty for a type that we don't know.
+    kind: str
+    value: Any
+
+
 class Message(NamedTuple):
     role: str
-    content: str
+    content: Sequence[str | Media] | None
     # Keys that a template may read beside those two, such as `tool_calls`.
     extra: Mapping[str, Any] = {}
-    # The field of a part that is not text, such as an image.
-    media: str | None = None
+
+    @property
+    def media(self) -> list[Media]:
+        return [part for part in self.content or () if not isinstance(part, str)]
 
 
 class Chat(NamedTuple):
     field: str
     messages: Entries[Message]
+    tools: Sequence[Any] = ()
+    # What else the caller gives the template, such as `documents` and `enable_thinking`.
+    variables: Mapping[str, Any] = {}
+    framed: bool = False
+
+    @property
+    def own_template(self) -> bool:
+        """A template is a program, so a caller's is never run."""
+        return "chat_template" in self.variables
 
 
-Prompt = Text | Tokens | Chat
+Prompt = Text | Tokens | Embedded | Chat
 
 
 class Params(NamedTuple):
@@ -98,6 +127,14 @@ class Params(NamedTuple):
     echo: bool = False
 
 
+class Synonym(NamedTuple):
+    """A parameter under a key that only some engines read, such as llama.cpp's `n_predict`."""
+
+    name: str
+    field: str
+    value: int
+
+
 class Change(NamedTuple):
     """One way in which the request that runs differs from the one that was sent."""
 
@@ -114,15 +151,23 @@ class Request(NamedTuple):
     spell: Callable[[str], str]
     # The request in its original format with some parameters replaced.
     rewrite: Callable[[Mapping[str, Any]], GenerationRequest | bytes]
+    # Whether the caller set a field, by its own name for it.
+    is_set: Callable[[str], bool]
     # Fields that ask for something that our sampler lacks.
     foreign: Sequence[str] = ()
-    # Set where such fields change the prompt: the text that they are known to add.
-    prompt_extras: str | None = None
+    synonyms: Sequence[Synonym] = ()
+    # JSON values that some engines add to each prompt, in their own way.
+    unplaced: Sequence[Any] = ()
+    # Ids that some engines run in place of the prompt.
+    other_prompts: Sequence[Tokens] = ()
     # Set where the request's format has its own default.
     default_max_tokens: int | None = None
-    # A max_tokens that a newer key overrides, where some engines read only the older one.
-    overridden_max_tokens: int | None = None
     charge_quota: bool = False
+
+    def largest(self, name: str) -> int:
+        """The most that any engine takes a parameter to be, or 0 if it is unset."""
+        others = [each.value for each in self.synonyms if each.name == name]
+        return max(0, getattr(self.params, name) or 0, *others)
 
     def change(self, kind: pb.AdjustmentKind.ValueType, name: str, says: str, *to: Any) -> Change:
         """`says` follows the parameter's name. `to` is its new value, if it gets one."""

@@ -8,11 +8,11 @@ unless those refuse the request.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from admission.bounds import bans, cost, lists, numbers, prompts, shape
+from admission.bounds import bans, cost, estimates, lists, numbers, prompts, shape
 from admission.bounds.findings import Checks, Findings, Reading, judge
 from admission.bounds.limits import Limits
 from admission.bounds.request import Change, Request, new_values
-from admission.bounds.terms import Rules, Terms
+from admission.bounds.terms import Terms
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Model
 from admission.v1 import verdict_pb2 as pb
@@ -33,18 +33,20 @@ class Screened(NamedTuple):
     changes: list[Change]
     model: Model | None
     limits: Limits
-    rules: Rules
+    terms: Terms
 
     def least_tokens(self) -> int:
         """The least that `measure` can find the request to cost."""
         output = cost.wanted_output(self.request, self.model, self.limits)
-        each = 1 + shape.width(self.request.params) * output.max_tokens
+        each = 1 + shape.width(self.request) * output.max_tokens
         # If max_tokens is lowered, the longest prompt and its output fill the context.
         return min(len(self.request.prompts) * each, output.left)
 
     def likely_tokens(self) -> int:
         """Reads every prompt whole, so only a refusal asks for it."""
-        return self.least_tokens() + sum(prompts.guess_tokens(p) - 1 for p in self.request.prompts)
+        return self.least_tokens() + sum(
+            estimates.estimate(each, None) - 1 for each in self.request.prompts
+        )
 
 
 class Measured(NamedTuple):
@@ -85,19 +87,20 @@ def _decode(submission: Submission, limits: Limits) -> Checks[Request | None]:
 
 
 def _screen(sent: Request, model: Model | None, limits: Limits, terms: Terms) -> Checks[Screened]:
-    yield from shape.check_fan_out(sent)
+    yield from shape.check_fields(sent, limits)
     sent = sent._replace(prompts=(yield from shape.read_prompts(sent, limits)))
-    sent = yield from terms.rules.read(sent, model, terms.models)
+    sent = yield from terms.rules.read(sent, model, terms)
+    yield from shape.check_fan_out(sent)
     yield from numbers.check_numbers(sent, limits)
     changes = list(lists.remove_duplicates(sent, limits))
     request = sent.changed(changes)
     yield from lists.check_lists(sent, request.params, model, limits)
-    return Screened(request, changes, model, limits, terms.rules)
+    return Screened(request, changes, model, limits, terms)
 
 
 def _tokenize(screened: Screened) -> Checks[tuple[list[prompts.Length], bans.Bans]]:
-    request, _, model, limits, rules = screened
-    lengths = yield from prompts.count_prompts(request, model, rules, limits)
+    request, _, model, limits, terms = screened
+    lengths = yield from prompts.count_prompts(request, model, terms, limits)
     banned = yield from bans.tokenize_bans(request, model, limits)
     yield from bans.check_a_token_is_left(request, banned, model)
     return lengths, banned
@@ -106,13 +109,16 @@ def _tokenize(screened: Screened) -> Checks[tuple[list[prompts.Length], bans.Ban
 def _price(
     screened: Screened, lengths: list[prompts.Length], banned: bans.Bans
 ) -> Checks[Measured]:
-    request, changes, model, limits, rules = screened
+    request, changes, model, limits, terms = screened
+    rules = terms.rules
     output = cost.fitted_output(cost.wanted_output(request, model, limits), lengths)
-    if all(length.least for length in lengths):
-        yield from numbers.check_min_tokens(request, rules.ceiling(output))
-    changes = [*changes, *rules.fill_in(request, output)]
+    yield from numbers.check_min_tokens(request, rules.ceiling(output))
+    changes = [*changes, *rules.fill_in(request, output, limits)]
     job = rules.job(request, model, [length.ids for length in lengths], banned, output.max_tokens)
-    total = yield from cost.check_cost(request, lengths, output, ours=job is not None)
+    bounded = job is not None or request.params.max_tokens is not None
+    total = yield from cost.check_cost(request, lengths, output, bounded and model is not None)
+    # An engine may not serve a model that we don't know, and then nothing is used.
+    total = total if model else total._replace(least=0)
     values = new_values(changes)
     adjusted = request.rewrite(values) if values else None
     return Measured(total, [change.told for change in changes], adjusted, job)

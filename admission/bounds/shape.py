@@ -2,13 +2,14 @@
 
 from admission.bounds.findings import Checks, Reading, count, invalid, show, violation
 from admission.bounds.limits import Limits
-from admission.bounds.request import Chat, Params, Prompt, Request
+from admission.bounds.request import Chat, Prompt, Request
 from admission.v1 import verdict_pb2 as pb
 
 
-def width(params: Params) -> int:
+def width(request: Request) -> int:
     """Sequences that run for each prompt."""
-    return max(1, params.n or 1, params.beam_width or 1, params.best_of or 1)
+    params = request.params
+    return max(request.largest("n"), params.beam_width or 1, params.best_of or 1)
 
 
 def check_fan_out(request: Request) -> Checks[None]:
@@ -25,7 +26,7 @@ def check_fan_out(request: Request) -> Checks[None]:
             yield invalid(bound, spell(name), value, "at least 1")
         else:
             yield Reading(bound, spell(name), value)
-        if 1 < value == width(params):
+        if 1 < value == width(request):
             widest = name
 
     if params.n and params.beam_width and params.n > params.beam_width > 0:
@@ -38,9 +39,15 @@ def check_fan_out(request: Request) -> Checks[None]:
     yield Reading(
         pb.BOUND_SEQUENCES,
         spell(widest),
-        len(request.prompts) * width(params),
+        len(request.prompts) * width(request),
         "{field} makes {observed} sequences in all, but at most {limit} are allowed.",
     )
+
+
+def check_fields(request: Request, limits: Limits) -> Checks[None]:
+    for field in filter(request.is_set, limits.refused_fields):
+        message = f"{field} is not allowed for this tenant. Remove it."
+        yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_UNSUPPORTED_FIELD, field, message)
 
 
 def read_prompts(request: Request, limits: Limits) -> Checks[list[Prompt]]:

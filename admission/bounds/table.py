@@ -37,8 +37,11 @@ TABLE = (
          "prompt."),
     # Python's own recursion gives out near 1,000 levels.
     Rule(pb.BOUND_JSON_DEPTH, "Nesting of a JSON body.", "levels", 128, least=1, most=256),
-    Rule(pb.BOUND_UNSUPPORTED_FIELD, "It asks for nothing that the sampler lacks."),
-    Rule(pb.BOUND_MODEL, "It names the model that the sampler runs, or none."),
+    Rule(pb.BOUND_UNSUPPORTED_FIELD, "It asks for nothing that the sampler lacks, and sets none "
+         "of the policy's refused_fields."),
+    Rule(pb.BOUND_MODEL, "It names the model that the sampler runs, or none. A guard refuses "
+         "unknown_models only if told to."),
+    Rule(pb.BOUND_PATH, "A guard knows the path, where the policy refuses unknown_paths."),
 
     Rule(pb.BOUND_N, "Choices for each prompt: at least 1, and at most beam_width when that is "
          "set.", "choices", 128, least=1),
@@ -67,8 +70,8 @@ TABLE = (
          "alternatives", 20, most=1024),
 
     Rule(pb.BOUND_MAX_TOKENS, "At least 1. Above the limit it is refused; above the room left in "
-         "the context it is clamped.", "tokens", least=1),
-    Rule(pb.BOUND_MIN_TOKENS, "From 0 to the clamped max_tokens."),
+         "the context it is clamped. If it is unset, the limit holds it.", "tokens", least=1),
+    Rule(pb.BOUND_MIN_TOKENS, "From 0 to the clamped max_tokens, or to its limit."),
     # The `most` of these four keeps float32 logits and float64 beam scores finite.
     Rule(pb.BOUND_TEMPERATURE, "At least 0. Below 1e-5 it is greedy.",
          "value", 2, most=1e6, whole=False),

@@ -16,14 +16,16 @@ class Output(NamedTuple):
     """The tokens that each sequence of a request may make."""
 
     max_tokens: int
-    # What the longest prompt leaves of the context.
+    # The most that the longest prompt can leave of the context.
     left: int
+    # What it leaves if its estimate is right.
+    likely_left: int
 
 
 class Rules(Protocol):
     """How one kind of engine treats a request."""
 
-    def read(self, request: Request, model: Model | None, models: Catalog) -> Checks[Request]:
+    def read(self, request: Request, model: Model | None, terms: "Terms") -> Checks[Request]:
         """The request as the engine understands it. Refuses what it would not run."""
 
     def encode_chat(self, chat: Chat, model: Model, limit: int) -> Checks[Encoded | None]:
@@ -32,7 +34,7 @@ class Rules(Protocol):
     def ceiling(self, output: Output) -> int:
         """The most that min_tokens may be."""
 
-    def fill_in(self, request: Request, output: Output) -> Iterable[Change]:
+    def fill_in(self, request: Request, output: Output, limits: Limits) -> Iterable[Change]:
         """What is changed in a request for this engine, and told to its caller."""
 
     def job(

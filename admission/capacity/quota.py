@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+from admission.bounds.cost import Cost
 from admission.bounds.findings import NOTHING, Findings, refusing, show, violation
 from admission.bounds.review import Screened
 from admission.capacity.buckets import Buckets, LocalBuckets
@@ -25,7 +26,7 @@ class Reservation(NamedTuple):
     buckets: Buckets
     key: str
     per_minute: float
-    tokens: int
+    tokens: float
 
 
 class Quotas:
@@ -48,7 +49,7 @@ class Quotas:
         if BOUND not in limits.enforced and BOUND not in limits.audited:
             return NOTHING
         # A task, since the store may take the tokens after the caller has left.
-        reserving = self._spawn(self._reserve(lease.tenant, lease.measured.cost.tokens))
+        reserving = self._spawn(self._reserve(lease.tenant, lease.measured.cost))
         lease.on_end.append(lambda used: self._settle_later(reserving, used))
         return (await asyncio.shield(reserving))[0]
 
@@ -56,15 +57,17 @@ class Quotas:
         while self._in_flight:
             await asyncio.wait(self._in_flight)
 
-    async def _reserve(self, tenant: Tenant, tokens: int) -> tuple[Findings, list[Reservation]]:
+    async def _reserve(self, tenant: Tenant, cost: Cost) -> tuple[Findings, list[Reservation]]:
         findings, taken = NOTHING, []
         if limit := tenant.limits.enforced.get(BOUND):
+            tokens = cost.reserved(limit)
             level, reservation = await self._take(f"enforced:{tenant.name}", limit, tokens)
             findings = Findings(observed={BOUND: (limit - level + tokens, limit)})
             if level < min(tokens, limit):
                 return findings | _exhausted(limit, level, tokens), []
             taken.append(reservation)
         if limit := tenant.limits.audited.get(BOUND):
+            tokens = cost.reserved(limit)
             level, reservation = await self._take(f"audited:{tenant.name}", limit, tokens)
             if level < min(tokens, limit):
                 findings |= Findings(audited=_exhausted(limit, level, tokens).violations)
@@ -83,7 +86,7 @@ class Quotas:
 
         self._spawn(settle())
 
-    async def _take(self, key: str, per_minute: float, tokens: int) -> tuple[float, Reservation]:
+    async def _take(self, key: str, per_minute: float, tokens: float) -> tuple[float, Reservation]:
         arguments = (key, per_minute, min(tokens, per_minute), tokens)
         if self._shared:
             with suppress(StoreDown):
@@ -98,9 +101,9 @@ class Quotas:
         return task
 
 
-def _exhausted(limit: float, level: float, tokens: int) -> Findings:
+def _exhausted(limit: float, level: float, tokens: float) -> Findings:
     message = (
-        f"The request needs about {tokens} tokens, but {max(0, math.floor(level))} of this "
+        f"The request needs about {show(tokens)} tokens, but {max(0, math.floor(level))} of this "
         f"tenant's {show(limit)} a minute are left."
     )
     observed = math.ceil(limit - level + tokens)

@@ -11,14 +11,15 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from admission.bounds.findings import Findings
-from admission.bounds.review import Submission, measure, screen
+from admission.bounds.findings import NOTHING, Findings
+from admission.bounds.review import measure, screen
 from admission.bounds.terms import Terms
 from admission.cli.offline import Offline, require_tenant
 from admission.cli.options import model_and_policy, sampler_option
 from admission.cli.report import Report
 from admission.cli.request_log import Entry, read_log
 from admission.cli.tables import print_table
+from admission.dialects.table import BARRED, is_barred
 from admission.policy.policy import OTHER
 from admission.v1 import verdict_pb2 as pb
 
@@ -57,15 +58,14 @@ def check(
     require_tenant(new, tenant)
     report = Report(compares=bool(old))
     for entry in _with_progress(file):
-        if not entry.submission:
+        name = entry.tenant or tenant
+        judged = _judge(entry, offline.terms(new, name))
+        before = old and _judge(entry, offline.terms(old, name))
+        if not (judged or before):
             report.totals["unchecked"] += 1
             continue
-        name = entry.tenant or tenant
-        findings, without_model = _judge(entry.submission, offline.terms(new, name))
-        refused_before = bool(
-            old and _judge(entry.submission, offline.terms(old, name))[0].violations
-        )
-        report.add(entry.line, findings, refused_before)
+        findings, without_model = judged or (NOTHING, False)
+        report.add(entry.line, findings, bool(before and before[0].violations))
         report.totals["without_model"] += without_model
         if malformed := findings.violations.get(pb.BOUND_REQUEST_FORMAT):
             print(f"line {entry.line}: {malformed.message}", file=sys.stderr)
@@ -78,9 +78,11 @@ def check(
     sys.exit(1 if report.totals["newly_refused"] else 0)
 
 
-def _judge(submission: Submission, terms: Terms) -> tuple[Findings, bool]:
-    """The findings, and whether they were reached without knowing the model."""
-    findings, screened = screen(submission, terms)
+def _judge(entry: Entry, terms: Terms) -> tuple[Findings, bool] | None:
+    """The findings, and whether they were reached without knowing the model. None if unchecked."""
+    if not (entry.submission or is_barred(entry.method, entry.path, terms.limits)):
+        return None
+    findings, screened = screen(entry.submission or BARRED, terms)
     return (findings | measure(screened)[0], not screened.model) if screened else (findings, False)
 
 

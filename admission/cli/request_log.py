@@ -13,9 +13,11 @@ from admission.dialects.table import CHAT, COMPLETIONS, dialect_of
 
 class Entry(NamedTuple):
     line: int
-    # None for a request to a path that is not checked.
+    # None for a request to a path that no dialect knows.
     submission: Submission | None
     tenant: str | None = None
+    method: str = "POST"
+    path: str = ""
 
 
 def read_log(file: BinaryIO) -> Iterator[Entry]:
@@ -74,4 +76,5 @@ def _entry(line: int, text: bytes, record: Any) -> Entry:
         submission = dialect.submission(wire) if dialect else None
     else:
         submission = _entry(line, wire, _parse(wire)).submission
-    return Entry(line, submission, tenant if isinstance(tenant, str) else None)
+    method = str(record.get("method") or ("POST" if body else "GET"))
+    return Entry(line, submission, tenant if isinstance(tenant, str) else None, method, str(path))

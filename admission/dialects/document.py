@@ -1,11 +1,11 @@
-"""A body's bytes as a JSON object that is safe to read."""
+"""A body's bytes as a JSON object that is safe to read, and back again."""
 
 import json
 import re
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from admission.bounds.findings import Checks, Reading
 from admission.bounds.limits import Limits
@@ -19,7 +19,21 @@ SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 SURROGATE_PAIR = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]")
 
 
-def parse(body: bytes, limits: Limits) -> Checks[dict[str, Any] | None]:
+class Document(NamedTuple):
+    body: bytes
+    fields: dict[str, Any]
+
+    def rewritten(self, spellings: Mapping[str, str], values: Mapping[str, Any]) -> bytes:
+        """The body with new values for some parameters, each under the caller's key for it."""
+        changed = {spellings.get(name, name): value for name, value in values.items()}
+        if self.fields.keys().isdisjoint(changed):
+            # New keys alone leave the caller's own bytes as they are.
+            start = memoryview(self.body)[: self.body.rindex(b"}")]
+            return b"".join((start, b",", _dump(changed)[1:]))
+        return _dump(self.fields | changed)
+
+
+def parse(body: bytes, limits: Limits) -> Checks[Document | None]:
     """None if it nests too deeply.
 
     The parser takes NaN and lone surrogates, so that a refusal can say which
@@ -56,7 +70,15 @@ def parse(body: bytes, limits: Limits) -> Checks[dict[str, Any] | None]:
     if constants and not _culprit(document, NUMERIC, ValueError):
         problem = "holds NaN or Infinity, which JSON does not allow"
         raise Malformed(_culprit(document, KNOWN, ValueError), problem)
-    return document
+    return Document(body, document)
+
+
+def _dump(fields: dict[str, Any]) -> bytes:
+    try:
+        text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    except ValueError as error:
+        raise Malformed("", "holds a number that is too large, such as 1e400") from error
+    return text.encode()
 
 
 def _depth(plain: bytes) -> int:

@@ -40,15 +40,28 @@ SPECIAL = (
     "model",
     "prompt",
     "messages",
-    "max_completion_tokens",
     "logprobs",
     "top_logprobs",
     "use_beam_search",
+    "kv_transfer_params",
+    "input_ids",
 )
+
+# Keys that only some engines read, each with the parameter that it stands for.
+SYNONYMS = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_tokens"),
+    **dict.fromkeys(("n_predict", "max_new_tokens"), "max_tokens"),
+    "n_cmpl": "n",
+    "n_probs": "logprobs",
+}
+
+FLAGS = {
+    *("use_beam_search", "echo", "add_special_tokens"),
+    *("add_generation_prompt", "continue_final_message"),
+}
 
 # The next two tables hold what our sampler lacks, each key with the values that ask for nothing.
 
-# These change the prompt in ways that only the engine knows.
 CHANGES_PROMPT: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
@@ -81,6 +94,9 @@ CHANGES_OUTPUT: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
 }
 
+# Engines differ on where these go in the prompt, if anywhere.
+UNPLACED = ("functions", "suffix")
+
 FOREIGN = CHANGES_PROMPT | CHANGES_OUTPUT
-KNOWN = tuple(dict.fromkeys([*SPECIAL, *PARAMETERS, *FOREIGN]))
+KNOWN = tuple(dict.fromkeys([*SPECIAL, *PARAMETERS, *SYNONYMS, *FOREIGN]))
 NUMERIC = tuple(key for key, read in PARAMETERS.items() if read in (values.number, values.biases))

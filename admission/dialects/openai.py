@@ -1,89 +1,115 @@
-"""An OpenAI-style body as a Request, with fields named as the caller spelled them."""
+"""OpenAI's completions and chat bodies, with the fields that engines add to them."""
 
-import json
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from admission.bounds.request import Malformed, Params, Request
+from admission.bounds.request import Chat, Entries, Params, Prompt, Request, Synonym, Tokens
 from admission.dialects import fields, values
-from admission.dialects.prompts import read_messages, read_prompt
+from admission.dialects.document import Document
+from admission.dialects.prompts import read_messages, read_prompt, with_embeddings
 
 COMPLETIONS_MAX_TOKENS = 16
+# Set by a field of the body, or else by `chat_template_kwargs`.
+TEMPLATE_FIELDS = ("documents", "reasoning_effort")
 
 
-def read(document: dict[str, Any], chat: bool) -> Request:
-    # Null means unset.
-    sent = {key: document[key] for key in fields.KNOWN if document.get(key) is not None}
-    if sent.get("add_special_tokens") == (not chat):
-        del sent["add_special_tokens"]
+def read_completions(document: Document) -> Request:
+    sent = _known(document, frames=True)
+    prompts: Entries[Prompt] = ()
+    if "prompt" in sent or "prompt_embeds" not in sent:
+        prompts = read_prompt("prompt", sent.get("prompt"), sent.get("add_special_tokens", True))
     if "prompt_embeds" in sent:
-        sent.setdefault("prompt", "")
+        prompts = with_embeddings(prompts, "prompt_embeds", sent["prompt_embeds"])
+    request = _request(document, sent, prompts, {"prompts": "prompt"})
+    return request._replace(default_max_tokens=COMPLETIONS_MAX_TOKENS)
 
-    params, spellings = _read_params(sent, chat)
-    foreign = [
-        key for key in sent if key in fields.FOREIGN and sent[key] not in fields.FOREIGN[key]
-    ]
+
+def read_chat(document: Document) -> Request:
+    sent, spellings = _known(document, frames=False), {"prompts": "messages"}
+    if "max_completion_tokens" in sent:
+        spellings["max_tokens"] = "max_completion_tokens"
+    chat = _chat("messages", read_messages("messages", sent.get("messages")), sent)
+    return _request(document, sent, [chat], spellings)
+
+
+def _known(document: Document, frames: bool) -> dict[str, Any]:
+    """The keys that mean something, without those that are null, and with flags as booleans."""
+    sent = {key: value for key in fields.KNOWN if (value := document.fields.get(key)) is not None}
+    for key in sent.keys() & fields.FLAGS:
+        sent[key] = values.boolean(key, sent[key])
+    if sent.get("add_special_tokens") == frames:
+        del sent["add_special_tokens"]
+    return sent
+
+
+def _chat(field: str, messages: Entries[Any], sent: Mapping[str, Any]) -> Chat:
+    arguments = values.mapping("chat_template_kwargs", sent.get("chat_template_kwargs", {}))
+    variables = {key: value for key, value in arguments.items() if value not in (None, "auto")}
+    if (effort := sent.get("reasoning_effort")) and "enable_thinking" not in arguments:
+        variables["enable_thinking"] = effort != "none"
+    variables |= {key: sent[key] for key in TEMPLATE_FIELDS if key in sent}
+    variables["add_generation_prompt"] = sent.get("add_generation_prompt", True)
+    variables["continue_final_message"] = sent.get("continue_final_message", False)
+    if own := sent.get("chat_template"):
+        variables["chat_template"] = own
+    tools = values.sequence("tools", sent.get("tools", []))
+    return Chat(field, messages, tools, variables, sent.get("add_special_tokens", False))
+
+
+def _request(
+    document: Document, sent: dict[str, Any], prompts: Entries[Prompt], spellings: dict[str, str]
+) -> Request:
+    params = _read_params(sent, spellings)
+    foreign = [k for k in sent if k in fields.FOREIGN and sent[k] not in fields.FOREIGN[k]]
     if (params.best_of or 0) > (params.n or 1):
         foreign.append("best_of")
     return Request(
         model=values.string("model", sent.get("model", "")),
-        prompts=read_messages(sent.get("messages")) if chat else read_prompt(sent.get("prompt")),
+        prompts=prompts,
         params=params,
         spell=lambda name: spellings.get(name, name),
-        rewrite=partial(_rewrite, document, spellings),
+        rewrite=partial(document.rewritten, spellings),
+        is_set=lambda key: document.fields.get(key) is not None,
         foreign=foreign,
-        prompt_extras=_prompt_extras(sent, foreign),
-        default_max_tokens=None if chat else COMPLETIONS_MAX_TOKENS,
-        overridden_max_tokens=(
-            values.integer("max_tokens", sent["max_tokens"])
-            if not chat and {"max_tokens", "max_completion_tokens"} <= sent.keys()
-            else None
-        ),
+        synonyms=[
+            Synonym(name, key, values.integer(key, sent[key]))
+            for key, name in fields.SYNONYMS.items()
+            if key in sent and key != spellings.get(name, name)
+        ],
+        unplaced=[sent[key] for key in fields.UNPLACED if key in foreign],
+        other_prompts=_other_prompts(sent),
     )
 
 
-def _read_params(sent: dict[str, Any], chat: bool) -> tuple[Params, dict[str, str]]:
-    read = {key: fields.PARAMETERS[key](key, sent[key]) for key in sent if key in fields.PARAMETERS}
-    spellings = {"prompts": "messages" if chat else "prompt"}
+def _other_prompts(sent: Mapping[str, Any]) -> list[Tokens]:
+    """Token ids that SGLang and vLLM each run in place of the prompt."""
+    transfer = values.mapping("kv_transfer_params", sent.get("kv_transfer_params", {}))
+    found = {
+        "input_ids": sent.get("input_ids"),
+        "kv_transfer_params.prompt_token_ids": transfer.get("prompt_token_ids"),
+    }
+    return [Tokens(field, values.token_ids(field, ids)) for field, ids in found.items() if ids]
+
+
+def _read_params(sent: Mapping[str, Any], spellings: dict[str, str]) -> Params:
+    """Adds to `spellings` each parameter that came under another key."""
+    read = {
+        name: reader(key, sent[key])
+        for name, reader in fields.PARAMETERS.items()
+        if (key := spellings.get(name, name)) in sent
+    }
     for key in ("stop", "bad_words"):
         if isinstance(sent.get(key), str):
             spellings[f"{key}[0]"] = key
-
-    if "max_completion_tokens" in sent:
-        read["max_tokens"] = values.integer("max_completion_tokens", sent["max_completion_tokens"])
-        spellings["max_tokens"] = "max_completion_tokens"
-
-    searches = values.boolean("use_beam_search", sent.get("use_beam_search", False))
-    if searches and "beam_width" not in read:
+    if sent.get("use_beam_search") and "beam_width" not in read:
         read["beam_width"], spellings["beam_width"] = read.get("n", 1), "n"
 
     # Chat asks with a flag and a count, completions with the count alone. Both are read in both.
-    asked = sent.get("logprobs", False)
+    asked = values.flag_or_integer("logprobs", sent.get("logprobs", False))
     if asked is not False:
-        read["logprobs"] = 0 if asked is True else values.integer("logprobs", asked)
+        read["logprobs"] = 0 if asked is True else asked
     alternatives = values.integer("top_logprobs", sent.get("top_logprobs", 0))
     if alternatives < 0 or 0 <= read.get("logprobs", 0) < alternatives:
         read["logprobs"], spellings["logprobs"] = alternatives, "top_logprobs"
-    return Params(**read), spellings
-
-
-def _prompt_extras(sent: dict[str, Any], foreign: list[str]) -> str | None:
-    changing = [key for key in foreign if key in fields.CHANGES_PROMPT]
-    if not changing:
-        return None
-    texts = [sent[key] for key in changing if key in ("tools", "functions", "documents", "suffix")]
-    return json.dumps(texts, ensure_ascii=False) if texts else ""
-
-
-def _rewrite(
-    document: dict[str, Any], spellings: Mapping[str, str], changes: Mapping[str, Any]
-) -> bytes:
-    changed = {spellings.get(name, name): value for name, value in changes.items()}
-    try:
-        text = json.dumps(
-            document | changed, ensure_ascii=False, separators=(",", ":"), allow_nan=False
-        )
-    except ValueError as error:
-        raise Malformed("", "holds a number that is too large, such as 1e400") from error
-    return text.encode()
+    return Params(**read)

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from admission.bounds.bans import Bans, end_ids
+from admission.bounds.conversation import conversation
+from admission.bounds.estimates import media_of
 from admission.bounds.findings import Checks, show, violation
-from admission.bounds.prompts import for_template
-from admission.bounds.request import Change, Chat, Request
-from admission.bounds.terms import Output
+from admission.bounds.limits import Limits
+from admission.bounds.request import Change, Chat, Malformed, Request
+from admission.bounds.terms import Output, Terms
 from admission.internal.v1.sampler_pb2 import Job
-from admission.model import Catalog, Model
+from admission.model import Model
 from admission.model.chat import RenderError
 from admission.model.tokenizer import Encoded
 from admission.v1 import verdict_pb2 as pb
@@ -21,25 +23,43 @@ SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p", "seed")
 
 
 class SamplerRules:
-    def read(self, request: Request, model: Model | None, models: Catalog) -> Checks[Request]:
-        if not model:
-            served = models.default.name[-100:] if models.default else "none"
+    def read(self, request: Request, model: Model | None, terms: Terms) -> Checks[Request]:
+        # The sampler has no adapters, so `base:adapter` is not its model.
+        if not model or request.model not in ("", model.name):
+            served = terms.models.default.name[-100:] if terms.models.default else "none"
             message = f"model is not served here. Name {served}, or leave it out."
             yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message)
         # No parameter is dropped in silence, so what the sampler can't do is refused.
-        chats = (prompt for prompt in request.prompts if isinstance(prompt, Chat))
-        media = [message.media for chat in chats for message in chat.messages if message.media]
+        media = [part.field for prompt in request.prompts for part in media_of(prompt)]
         for field in (request.foreign or media)[:1]:
             message = f"{field} is not supported by this service's sampler. Remove it."
             yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_UNSUPPORTED_FIELD, field, message)
-        return request
+        for chat in (prompt for prompt in request.prompts if isinstance(prompt, Chat)):
+            for position, each in enumerate(chat.messages):
+                if each.role == "user" and each.content is None:
+                    raise Malformed(f"{chat.field}[{position}].content", "is missing or null")
+
+        # Other engines' keys mean nothing here, but max_completion_tokens wins as it does in chat.
+        newer = [each for each in request.synonyms if each.field == "max_completion_tokens"]
+        plain = request._replace(synonyms=(), other_prompts=())
+        if not newer:
+            return plain
+        spell, key = request.spell, newer[0].field
+        return plain._replace(
+            params=request.params._replace(max_tokens=newer[0].value),
+            spell=lambda name: spell(key if name == "max_tokens" else name),
+            rewrite=lambda new: request.rewrite(
+                {key if name == "max_tokens" else name: new[name] for name in new}
+            ),
+        )
 
     def encode_chat(self, chat: Chat, model: Model, limit: int) -> Checks[Encoded | None]:
         reason = pb.REASON_UNSUPPORTED
         problem = "The model has no chat template. Send the prompt as text."
-        if model.template:
+        if template := model.template:
+            messages = conversation(chat, template.takes_parts, template.knows_developer)
             try:
-                text = model.template.render(model.tokenizer.controls.disarm(for_template(chat)))
+                text = template.render(model.tokenizer.controls.disarm(messages))
                 return model.tokenizer.encode_chat(text, limit)
             except RenderError as error:
                 reason = pb.REASON_INVALID_VALUE
@@ -50,7 +70,7 @@ class SamplerRules:
     def ceiling(self, output: Output) -> int:
         return output.max_tokens
 
-    def fill_in(self, request: Request, output: Output) -> Iterator[Change]:
+    def fill_in(self, request: Request, output: Output, limits: Limits) -> Iterator[Change]:
         params, left, clamped = request.params, output.left, pb.ADJUSTMENT_KIND_CLAMPED
         if params.max_tokens is not None and params.max_tokens > left:
             says = (

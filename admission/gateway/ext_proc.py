@@ -16,8 +16,8 @@ from admission.bounds.limits import Limits
 from admission.bounds.request import Malformed, Request
 from admission.bounds.review import Submission
 from admission.bounds.table import MIB
-from admission.dialects.errors import HttpError, http_error
-from admission.dialects.table import Dialect, dialect_of
+from admission.dialects.errors import HttpError, http_error, openai_error
+from admission.dialects.table import BARRED, Dialect, dialect_of, is_barred
 from admission.gateway.intake import Intake
 from admission.gateway.service import Context
 from admission.internal.v1 import ext_proc_pb2 as envoy
@@ -34,7 +34,7 @@ QUIET_SECONDS = 2.0
 MISCONFIGURED = http_error(
     500,
     {"x-should-retry": "false"},
-    message="The gateway's ext_proc filter must send headers, with request_body_mode: BUFFERED.",
+    message="The gateway's ext_proc filter must send :path, and have request_body_mode: BUFFERED.",
     type="server_error",
     param=None,
     code="gateway_misconfigured",
@@ -72,13 +72,18 @@ class ExternalProcessor:
         first = await self._read(context, size=0)
         if first is None:
             return None
-        if not first.HasField("request_headers"):
-            return _immediate(MISCONFIGURED)
         headers = _headers(first.request_headers)
-        has_body = not first.request_headers.end_of_stream
-        dialect = dialect_of(headers.get(":path", ""))
+        if not (path := headers.get(":path")):
+            return _immediate(MISCONFIGURED)
+        caller = Caller("ExtProc", headers.get("x-tenant", ""), headers.get("x-request-id", ""))
+        limits = self._pipeline.terms(caller.tenant).limits
+        method, has_body = headers.get(":method", ""), not first.request_headers.end_of_stream
         go_on = envoy.ProcessingResponse(request_headers=envoy.PhaseResponse())
-        if not dialect or not (has_body or headers.get(":method") == "POST"):
+        dialect = dialect_of(path)
+        if not dialect and is_barred(method, path, limits):
+            verdict = await self._pipeline.admit(caller, BARRED)
+            return _immediate(openai_error(verdict)) if isinstance(verdict, pb.Refusal) else go_on
+        if not dialect or not (has_body or method == "POST"):
             self._pipeline.metrics.unchecked.inc()
             return go_on
         # Envoy's default sends no body at all, and everything would pass unchecked.
@@ -86,10 +91,8 @@ class ExternalProcessor:
         if first.HasField("protocol_config") and body_mode != envoy.BODY_MODE_BUFFERED:
             return _immediate(MISCONFIGURED)
 
-        caller = Caller("ExtProc", headers.get("x-tenant", ""), headers.get("x-request-id", ""))
         length = headers.get("content-length", "")
         declared = int(length) if length.isdecimal() else None
-        limits = self._pipeline.terms(caller.tenant).limits
         # Judged on the headers: an empty body has no phase, and an oversized one needs no upload.
         if not has_body or (declared or 0) > limits.enforced[pb.BOUND_REQUEST_BYTES]:
             submission = Submission(declared or 0, partial(_decode, b"", dialect, headers))
@@ -129,7 +132,10 @@ def _decode(
 
 def _headers(message: envoy.HttpHeaders) -> dict[str, str]:
     # A gateway that appends to a client's header comes last, and wins.
-    return {each.key: each.raw_value.decode(errors="replace") for each in message.headers.headers}
+    return {
+        each.key: (each.raw_value or each.value).decode(errors="replace")
+        for each in message.headers.headers
+    }
 
 
 def _set(headers: Mapping[str, str]) -> envoy.HeaderMutation:

@@ -68,6 +68,7 @@ def _read_request(sent: GenerationRequest) -> Request:
         params=Params(**values),
         spell=_spell,
         rewrite=partial(_rewrite, sent),
+        is_set=values.__contains__,
     )
 
 
@@ -93,7 +94,7 @@ def _read_chat(field: str, chat: generation_pb2.Chat) -> Chat:
         for position, message in enumerate(chat.messages):
             if not message.role:
                 raise Malformed(f"{field}[{position}].role", "is empty")
-            yield Message(message.role, message.content)
+            yield Message(message.role, [message.content])
 
     return Chat(field, Lazy(chat.messages, read))
 

@@ -12,8 +12,13 @@ class Catalog:
     named: Mapping[str, Model] = field(default_factory=dict)
 
     def find(self, name: str) -> Model | None:
-        if name in self.named:
-            return self.named[name]
-        if self.default and name in ("", self.default.name):
-            return self.default
+        """SGLang reads `base:adapter`, and an adapter has its base's tokenizer and context."""
+        for base in (name, name.rpartition(":")[0] or name, name.partition(":")[0]):
+            if base in self.named:
+                return self.named[base]
+            if self.default and base in ("", self.default.name):
+                return self.default
         return None
+
+    def any(self) -> Model | None:
+        return self.default or next(iter(self.named.values()), None)

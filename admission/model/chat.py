@@ -1,6 +1,7 @@
 """A model's chat template, rendered in Jinja's sandbox with the helpers that templates expect."""
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -15,29 +16,64 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from admission.checkpoint import read_json
 from admission.errors import SetupError
 
+# Shows where the last message ends, so that the prompt can stop there and the model go on.
+END_MARK = "END_OF_THE_LAST_MESSAGE"
+
 
 class RenderError(Exception):
     """The template rejects a chat. The message never holds the caller's text."""
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], for_tools: str | None = None
+    ) -> None:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         sandbox.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _raise, "strftime_now": _now, "tools": None}
+        sandbox.globals |= {"raise_exception": _raise, "strftime_now": _now, **special_tokens}
         self._source = source
-        self._template = sandbox.from_string(source, globals={**helpers, **special_tokens})
+        self._usual = sandbox.from_string(source)
+        self._for_tools = sandbox.from_string(for_tools) if for_tools else self._usual
+        self.knows_developer = '"developer"' in source or "'developer'" in source
+        # Whether a message's content goes in as a list of parts, or as their joined text.
+        self.takes_parts = self._reads_parts()
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any] = {}) -> str:
+        template = self._for_tools if variables.get("tools") else self._usual
+        given = {"tools": None, "documents": None, "add_generation_prompt": True, **variables}
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            if not variables.get("continue_final_message"):
+                return _valid(template.render(given, messages=messages))
+            text = template.render(given, messages=[*messages[:-1], _with_end_mark(messages[-1])])
+            return _valid(text[: text.rindex(END_MARK)])
         except Exception as error:  # A template is a program, and can fail in any way.
             # Only words that stand in the template are sure not to be the caller's.
             said = str(error)
             own_words = said and said in self._source
             raise RenderError(said[:120] if own_words else type(error).__name__) from error
+
+    def _reads_parts(self) -> bool:
+        parts = [{"type": "text", "text": text} for text in ("first part", "second part")]
+        try:
+            text = self.render([{"role": "user", "content": parts}])
+        except RenderError:
+            return False
+        return "second part" in text and not re.search("""['"]type['"]""", text)
+
+
+def _with_end_mark(message: dict[str, Any]) -> dict[str, Any]:
+    content = message["content"]
+    if isinstance(content, str):
+        return message | {"content": content + END_MARK}
+    last = content[-1] | {"text": content[-1]["text"] + END_MARK}
+    return message | {"content": [*content[:-1], last]}
+
+
+def _valid(text: str) -> str:
+    """Raises for half of a surrogate pair, which JSON within a call's arguments can hold."""
+    return text if text.isascii() else text.encode().decode()
 
 
 def load_template(folder: Path) -> ChatTemplate | None:
@@ -48,8 +84,10 @@ def load_template(folder: Path) -> ChatTemplate | None:
     )
     file = folder / "chat_template.jinja"
     source = file.read_text(encoding="utf-8-sig") if file.is_file() else config.get("chat_template")
-    if isinstance(source, list):
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    named = (
+        {entry["name"]: entry["template"] for entry in source} if isinstance(source, list) else {}
+    )
+    source = named.get("default") if named else source
     if not source:
         return None
     special_tokens = {
@@ -58,7 +96,7 @@ def load_template(folder: Path) -> ChatTemplate | None:
         if key.endswith("_token") and isinstance(token, str | dict)
     }
     try:
-        return ChatTemplate(source, special_tokens)
+        return ChatTemplate(source, special_tokens, named.get("tool_use"))
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(f"line {error.lineno} of its chat template: {error.message}") from error
 

@@ -9,12 +9,15 @@ from admission.errors import SetupError
 from admission.model.chat import ChatTemplate, load_template
 from admission.model.tokenizer import Tokenizer
 
+USUAL_HIDDEN_SIZE = 4096
+
 
 @dataclass(frozen=True)
 class Model:
     name: str
     vocabulary: int
     context_tokens: int
+    hidden_size: int
     end_token_ids: tuple[int, ...]
     # Equal to the sampler's when both read the same config and tokenizer.
     fingerprint: str
@@ -40,6 +43,7 @@ def _read(name: str, folder: Path, context_tokens: int | None) -> Model:
         name=name,
         vocabulary=config.get("vocab_size") or tokenizer.size,
         context_tokens=context_tokens,
+        hidden_size=config.get("hidden_size") or config.get("n_embd") or USUAL_HIDDEN_SIZE,
         end_token_ids=_end_ids(config | read_json(folder / "generation_config.json")),
         fingerprint=identity,
         tokenizer=tokenizer,

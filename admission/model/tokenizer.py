@@ -14,10 +14,10 @@ FIRST_WINDOW = 4096
 
 
 class Encoded(NamedTuple):
-    """Where encoding stopped early, `ids` is empty and `length` is a lower bound."""
-
     ids: list[int]
     length: int
+    # Where encoding stopped early, `ids` is empty and `length` is a lower bound.
+    whole: bool = True
 
 
 class Tokenizer:
@@ -59,7 +59,7 @@ class Tokenizer:
         if len(text) > likely or len(text.encode()) > likely:
             at_least = self._count_until_over(text, limit, literal)
             if at_least > limit:
-                return Encoded([], at_least)
+                return Encoded([], at_least, whole=False)
         ids = self.encoder.encode(text, framed, literal)
         return Encoded(ids, len(ids))
 
@@ -74,7 +74,7 @@ class Tokenizer:
                 continue
             encoded = self.encode_within(piece, limit - len(ids), literal=True)
             if len(ids) + encoded.length > limit:
-                return Encoded([], len(ids) + encoded.length)
+                return Encoded([], len(ids) + encoded.length, whole=False)
             ids += encoded.ids
         return Encoded(ids, len(ids))
 

@@ -61,7 +61,16 @@ def build_policy(
 def _tenant(name: str, section: TenantSection, file: PolicyFile) -> Tenant:
     enforced = _without_lifted({**PROFILES[file.profile], **file.limits, **section.limits})
     audited = _without_lifted({**file.audit_limits, **section.audit_limits})
-    return Tenant(name, section.weight, Limits(enforced, audited, file.default_max_tokens))
+    fields = file.refused_fields if section.refused_fields is None else section.refused_fields
+    limits = Limits(
+        enforced,
+        audited,
+        file.default_max_tokens,
+        refused_fields=fields or (),
+        known_models_only=file.unknown_models == "refuse",
+        known_paths_only=file.unknown_paths == "refuse",
+    )
+    return Tenant(name, section.weight, limits)
 
 
 def _without_lifted(limits: Mapping[Bound, float | None]) -> dict[Bound, float]:

@@ -21,3 +21,7 @@ PROFILES: dict[str, dict[Bound, float]] = {
         pb.BOUND_ALLOWED_TOKEN_IDS: 1024,
     },
 }
+# vLLM accepts far more choices than it can run without stalling everyone else.
+PROFILES["vllm"] = {
+    bound: min(limit, PROFILES["vllm-0.35"][bound]) for bound, limit in DEFAULTS.items()
+}

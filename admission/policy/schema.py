@@ -84,6 +84,7 @@ class _Section(BaseModel):
 class _LimitedSection(_Section):
     limits: LimitSection = {}
     audit_limits: LimitSection = {}
+    refused_fields: tuple[str, ...] | None = None
 
     @field_validator("limits")
     @classmethod
@@ -108,6 +109,8 @@ class ModelSection(_Section):
 class PolicyFile(_LimitedSection):
     profile: str = "default"
     mode: Literal["enforce", "observe"] = "enforce"
+    unknown_models: Literal["pass", "refuse"] = "pass"
+    unknown_paths: Literal["pass", "refuse"] = "pass"
     default_max_tokens: int = Field(default=DEFAULT_MAX_TOKENS, ge=1, lt=2**31)
     tenants: dict[str, TenantSection] = {}
     models: dict[str, ModelSection] = {}

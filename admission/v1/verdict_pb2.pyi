@@ -30,6 +30,8 @@ class _AdjustmentKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Adjust
     ADJUSTMENT_KIND_DEDUPLICATED: _AdjustmentKind.ValueType  # 1
     ADJUSTMENT_KIND_CLAMPED: _AdjustmentKind.ValueType  # 2
     ADJUSTMENT_KIND_IGNORED: _AdjustmentKind.ValueType  # 3
+    ADJUSTMENT_KIND_FILLED_IN: _AdjustmentKind.ValueType  # 4
+    """It was unset, and the limit was written in."""
 
 class AdjustmentKind(_AdjustmentKind, metaclass=_AdjustmentKindEnumTypeWrapper): ...
 
@@ -37,6 +39,8 @@ ADJUSTMENT_KIND_UNSPECIFIED: AdjustmentKind.ValueType  # 0
 ADJUSTMENT_KIND_DEDUPLICATED: AdjustmentKind.ValueType  # 1
 ADJUSTMENT_KIND_CLAMPED: AdjustmentKind.ValueType  # 2
 ADJUSTMENT_KIND_IGNORED: AdjustmentKind.ValueType  # 3
+ADJUSTMENT_KIND_FILLED_IN: AdjustmentKind.ValueType  # 4
+"""It was unset, and the limit was written in."""
 Global___AdjustmentKind: _TypeAlias = AdjustmentKind  # noqa: Y015
 
 class _Reason:
@@ -81,6 +85,7 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_JSON_DEPTH: _Bound.ValueType  # 3
     BOUND_UNSUPPORTED_FIELD: _Bound.ValueType  # 4
     BOUND_MODEL: _Bound.ValueType  # 5
+    BOUND_PATH: _Bound.ValueType  # 6
     BOUND_N: _Bound.ValueType  # 10
     BOUND_BEAM_WIDTH: _Bound.ValueType  # 11
     BOUND_PROMPTS: _Bound.ValueType  # 12
@@ -128,6 +133,7 @@ BOUND_REQUEST_FORMAT: Bound.ValueType  # 2
 BOUND_JSON_DEPTH: Bound.ValueType  # 3
 BOUND_UNSUPPORTED_FIELD: Bound.ValueType  # 4
 BOUND_MODEL: Bound.ValueType  # 5
+BOUND_PATH: Bound.ValueType  # 6
 BOUND_N: Bound.ValueType  # 10
 BOUND_BEAM_WIDTH: Bound.ValueType  # 11
 BOUND_PROMPTS: Bound.ValueType  # 12
@@ -213,7 +219,7 @@ class Cost(_message.Message):
     output_tokens: _builtins.int
     """max_tokens, summed over those sequences."""
     estimated: _builtins.bool
-    """A guard could not count exactly: images, tools, an unknown model, no max_tokens."""
+    """A guard could not count exactly: images, a caller's template, an unknown model, no max_tokens."""
     def __init__(
         self,
         *,
@@ -299,7 +305,7 @@ class Violation(_message.Message):
     """As the caller spelled it: "params.stop[2]", or "stop[2]" in an OpenAI body."""
     limit: _builtins.float
     observed: _builtins.float
-    """A lower bound where counting stopped early or the number overflows."""
+    """The message says where this is a lower bound or an estimate."""
     message: _builtins.str
     """What is wrong and what to change. Never quotes the caller's text."""
     def __init__(

@@ -196,5 +196,5 @@ def test_every_number_must_be_finite(smol, path, name, value):
 
 
 def test_no_bound_lacks_a_test():
-    tested = {*names(PARAMS + PROMPTS + REQUESTS), "chat_template", *SCENARIOS}
+    tested = {*names(PARAMS + PROMPTS + REQUESTS), "chat_template", "path", *SCENARIOS}
     assert tested == set(NAMES.values())

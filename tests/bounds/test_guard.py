@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 
 from admission.checkpoint import locate
+from admission.model.chat import ChatTemplate
+from admission.v1.verdict_pb2 import ADJUSTMENT_KIND_FILLED_IN
 from tests.support.models import CONTEXT, GPT2, VOCABULARY
 from tests.support.requests import judge
 
@@ -42,25 +44,87 @@ def test_an_unknown_model_gets_the_checks_that_need_none(guard):
     assert guard(body | {"stop_token_ids": [-1]}).bounds == ["vocabulary"]
 
 
+IMAGE = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
+
+
+def test_overflow_is_left_to_the_engine_under_a_callers_own_template(guard):
+    body = {"messages": [{"role": "user", "content": LONG}], "chat_template": "{{ 1 }}"}
+    cost = guard(body | {"max_tokens": 500}).passed.cost
+    assert (cost.estimated, cost.prompt_tokens, cost.output_tokens) == (True, CONTEXT - 1, 500)
+
+
 @pytest.mark.parametrize(
-    "uncertain",
+    ("content", "more", "limit", "whose", "has"),
     [
-        {"tools": TOOLS},
-        {"chat_template": "{{ 1 }}"},
-        {
-            "messages": [
-                {"role": "user", "content": [{"type": "text", "text": LONG}, {"type": "image_url"}]}
-            ]
-        },
+        (" a" * 200, {}, 100, "tenant", "has 230."),
+        (LONG * 9, {}, 100, "tenant", "has at least"),
+        (" a" * 200, {"chat_template": "{{ 1 }}"}, 100, "tenant", "has about"),
+        (" a" * 200, {"model": "unknown"}, 100, "tenant", "has about"),
+        (LONG, {}, 99999, "model", "has 9030."),
+        ([LONG, IMAGE], {}, 99999, "model", "has at least 9030."),
     ],
+    ids=lambda value: str(value)[:20],
 )
-def test_overflow_is_left_to_the_engine_when_the_count_is_uncertain(guard, uncertain):
-    body = {"messages": [{"role": "user", "content": LONG}], "max_tokens": 1}
-    assert guard(body).bounds == ["prompt_tokens"]
-    assert guard(body | uncertain).passed.cost.estimated
-    assert guard(body | uncertain, policy="limits: {prompt_tokens: 100}").bounds == [
-        "prompt_tokens"
-    ]
+def test_a_refusal_says_how_sure_the_count_is_and_whose_the_limit(
+    guard, content, more, limit, whose, has
+):
+    body = {"messages": [{"role": "user", "content": content}], **more}
+    (violation,) = guard(body, policy=f"limits: {{prompt_tokens: {limit}}}").violations
+    assert violation.message.startswith(f"This {whose}'s maximum context length")
+    assert f"messages {has}" in violation.message
+
+
+@pytest.mark.parametrize(
+    "text", ["Rivers carry water to the sea. ", "河は海へ流れる。", "x[1] = 22;\n"]
+)
+def test_an_estimate_without_any_tokenizer_is_within_a_half(smol, text):
+    estimate = judge({"prompt": text * 100}, None, guard=True).passed.cost.prompt_tokens
+    assert estimate == pytest.approx(len(smol.tokenizer.encode(text * 100)), rel=0.5)
+
+
+def test_the_limit_is_written_in_beside_the_callers_own_bytes_and_reported(guard):
+    body = b'{ "messages": [{"role": "user", "content": "\\u00e9"}], "x": 1e400 }\n'
+    passed = guard(body, policy="limits: {max_tokens: 64}").passed
+    assert passed.adjusted == body[:-2] + b',"max_tokens":64}'
+    assert [each.kind for each in passed.adjustments] == [ADJUSTMENT_KIND_FILLED_IN]
+
+
+@pytest.mark.parametrize("more", [{}, {"truncate_prompt_tokens": -1}])
+def test_what_is_written_in_fits_the_context(guard, more):
+    body = {"messages": [{"role": "user", "content": " a" * 8000}], **more}
+    adjusted = guard(body, policy="limits: {max_tokens: 4096}").passed.adjusted
+    assert json.loads(adjusted)["max_tokens"] == CONTEXT - 8030
+
+
+def test_a_prompt_that_is_cut_to_fit_leaves_the_whole_limit_to_the_output(guard):
+    body = {"messages": [{"role": "user", "content": LONG}], "truncate_prompt_tokens": -1}
+    adjusted = guard(body, policy="limits: {max_tokens: 4096}").passed.adjusted
+    assert json.loads(adjusted)["max_tokens"] == 4096
+
+
+def test_unknown_models_can_be_refused(smol, guard):
+    def bounds(name):
+        return guard({"model": name, "prompt": "a"}, policy="unknown_models: refuse").bounds
+
+    assert [bounds(name) for name in ("x", smol.name, f"{smol.name}:lora")] == [["model"], [], []]
+    assert judge({"model": f"{smol.name}:lora", "prompt": "a"}, smol).bounds == ["model"]
+
+
+def test_an_argument_that_a_template_repeats_cannot_fill_memory(guard):
+    body = {"messages": HELLO * 4000, "chat_template_kwargs": {"eos_token": "a" * 10**6}}
+    assert guard(body).bounds == ["chat_template"]
+
+
+def test_a_template_that_reads_parts_gets_parts(smol):
+    source = "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
+    model = replace(smol, template=ChatTemplate(source, {}))
+    body = {"messages": [{"role": "user", "content": [" a", " a"]}, {"role": "x", "content": " a"}]}
+    assert judge(body, model, guard=True).passed.cost.prompt_tokens == 3
+
+
+def test_the_vllm_profile_is_the_stricter_of_the_other_two(guard):
+    body = {"prompt": "a", "n": 1000, "stop": list("abcde")}
+    assert guard(body, policy="profile: vllm").bounds == ["n", "stop_strings"]
 
 
 def test_a_missing_template_is_the_engines_business(smol):
@@ -125,10 +189,9 @@ def test_the_vllm_profile_stops_what_makes_vllm_raise(guard, fields, bound):
     assert guard({"prompt": "a", **fields}, policy="profile: vllm-0.35").bounds == [bound]
 
 
-@pytest.mark.parametrize("model", ["", "unknown"])
-def test_an_estimate_counts_the_arguments_of_tool_calls(guard, model):
+def test_an_estimate_counts_the_arguments_of_tool_calls(guard):
     call = {"function": {"name": "write", "arguments": "word " * 2000}}
-    body = {"model": model, "messages": [{"role": "assistant", "tool_calls": [call]}]}
+    body = {"model": "unknown", "messages": [{"role": "assistant", "tool_calls": [call]}]}
     assert guard(body).passed.cost.prompt_tokens > 2000
 
 

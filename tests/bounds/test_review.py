@@ -107,7 +107,7 @@ def test_tokenizing_prompts_stops_once_the_cache_is_outgrown(smol):
 
 def test_an_ordinary_request_is_not_adjusted(smol):
     judged = judge(request([7, 8, 9], [7], n=3, max_tokens=10), smol)
-    assert judged.passed.cost == Cost(4, sequences=6, output_tokens=60, estimated=False)
+    assert judged.passed.cost == Cost(4, sequences=6, output_tokens=60, estimated=False, least=4)
     assert judged.passed.adjusted is None
     assert told(judged) == []
 

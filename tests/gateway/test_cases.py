@@ -5,7 +5,7 @@ import pytest
 from admission.dialects.table import dialect_of
 from tests.support.requests import cases, judge
 
-VERDICTS, CLIENTS = cases("verdicts"), cases("clients")
+VERDICTS, CLIENTS, COUNTS = cases("verdicts"), cases("clients"), cases("counts")
 
 
 @pytest.mark.parametrize("name", VERDICTS)
@@ -51,3 +51,9 @@ def test_admitted_cases_mean_what_their_senders_meant(smol):
     )
     whole = job("max-tokens-whole-context")
     assert whole.max_tokens + len(whole.prompts[0].ids) == smol.context_tokens
+
+
+@pytest.mark.parametrize("name", [name for name in COUNTS if dialect_of(COUNTS[name]["path"])])
+def test_a_prompt_is_counted_as_vllm_counted_it(agent, name):
+    cost = judge(COUNTS[name]["body"], agent, guard=True).passed.cost
+    assert (cost.prompt_tokens, cost.estimated) == (COUNTS[name]["prompt_tokens"], False)

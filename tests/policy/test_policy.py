@@ -67,7 +67,7 @@ def test_an_empty_file_or_section_gives_the_defaults(text):
         ("limits: [n]", "limits: must be a mapping"),
         ("limits: {n: 1}\nlimits: {n: 2}", "line 2: found duplicate key"),
         ("limits:\n\tn: 1", "line 2"),
-        ("profile: vllm", "profile: must be one of default, vllm-0.35"),
+        ("profile: tgi", "profile: must be one of default, vllm-0.35"),
         ("mode: observe", "mode: only a guard"),
         ("models: {a: {path: x}}", "models: only a guard"),
     ],

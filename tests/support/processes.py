@@ -208,13 +208,19 @@ class Sampler(Process):
 class Envoy(Process):
     """A file, by its name in deploy/envoy or its path, with only its port numbers changed."""
 
-    def __init__(self, name, ports, without=None):
-        """`without` names a filter to switch off, for a benchmark's floor."""
+    def __init__(self, name, ports, without=None, names_tenants=False):
+        """`without` names filters to switch off, for a benchmark's floor.
+
+        `names_tenants` stands in for authentication: the header x-caller becomes x-tenant.
+        """
         self.port = free_port()
         config = (ROOT / "deploy/envoy" / name).read_text()
         for shipped, port in {8080: self.port, **ports}.items():
             assert config.count(f"port_value: {shipped}}}") == 1
             config = config.replace(f"port_value: {shipped}}}", f"port_value: {port}}}")
+        if names_tenants:
+            name = '{append: {header: {key: x-tenant, value: "%REQ(x-caller)%"}}}'
+            config = re.sub(r"( *)- remove: x-tenant\n", rf"\g<0>\1- {name}\n", config)
         if without:
             config = re.sub(rf"( *)- name: {without}\n", r"\g<0>\1  disabled: true\n", config)
         super().__init__(

@@ -44,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(part)
             self.server.go_on.wait(120)
 
-    do_GET = do_POST
+    do_GET = do_OPTIONS = do_POST
 
     def _read_body(self):
         if "transfer-encoding" not in self.headers:

@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$admission/internal/v1/ext_proc.proto\x12\x15\x61\x64mission.internal.v1\"\xdb\x01\n\x11ProcessingRequest\x12=\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\".admission.internal.v1.HttpHeadersH\x00\x12\x37\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x1f.admission.internal.v1.HttpBodyH\x00\x12\x45\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32,.admission.internal.v1.ProtocolConfigurationB\x07\n\x05phase\"S\n\x15ProtocolConfiguration\x12:\n\x11request_body_mode\x18\x01 \x01(\x0e\x32\x1f.admission.internal.v1.BodyMode\"W\n\x0bHttpHeaders\x12\x31\n\x07headers\x18\x01 \x01(\x0b\x32 .admission.internal.v1.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"@\n\tHeaderMap\x12\x33\n\x07headers\x18\x01 \x03(\x0b\x32\".admission.internal.v1.HeaderValue\"-\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"\x18\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\"\xe5\x01\n\x12ProcessingResponse\x12?\n\x0frequest_headers\x18\x01 \x01(\x0b\x32$.admission.internal.v1.PhaseResponseH\x00\x12<\n\x0crequest_body\x18\x03 \x01(\x0b\x32$.admission.internal.v1.PhaseResponseH\x00\x12\x46\n\x12immediate_response\x18\x07 \x01(\x0b\x32(.admission.internal.v1.ImmediateResponseH\x00\x42\x08\n\x06\x61nswer\"H\n\rPhaseResponse\x12\x37\n\x08response\x18\x01 \x01(\x0b\x32%.admission.internal.v1.CommonResponse\"\x8c\x01\n\x0e\x43ommonResponse\x12>\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32%.admission.internal.v1.HeaderMutation\x12:\n\rbody_mutation\x18\x03 \x01(\x0b\x32#.admission.internal.v1.BodyMutation\"O\n\x0eHeaderMutation\x12=\n\x0bset_headers\x18\x01 \x03(\x0b\x32(.admission.internal.v1.HeaderValueOption\"G\n\x11HeaderValueOption\x12\x32\n\x06header\x18\x01 \x01(\x0b\x32\".admission.internal.v1.HeaderValue\"\x1c\n\x0c\x42odyMutation\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\"\x9d\x01\n\x11ImmediateResponse\x12\x31\n\x06status\x18\x01 \x01(\x0b\x32!.admission.internal.v1.HttpStatus\x12\x36\n\x07headers\x18\x02 \x01(\x0b\x32%.admission.internal.v1.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05*=\n\x08\x42odyMode\x12\x19\n\x15\x42ODY_MODE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x42ODY_MODE_BUFFERED\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$admission/internal/v1/ext_proc.proto\x12\x15\x61\x64mission.internal.v1\"\xdb\x01\n\x11ProcessingRequest\x12=\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\".admission.internal.v1.HttpHeadersH\x00\x12\x37\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x1f.admission.internal.v1.HttpBodyH\x00\x12\x45\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32,.admission.internal.v1.ProtocolConfigurationB\x07\n\x05phase\"S\n\x15ProtocolConfiguration\x12:\n\x11request_body_mode\x18\x01 \x01(\x0e\x32\x1f.admission.internal.v1.BodyMode\"W\n\x0bHttpHeaders\x12\x31\n\x07headers\x18\x01 \x01(\x0b\x32 .admission.internal.v1.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"@\n\tHeaderMap\x12\x33\n\x07headers\x18\x01 \x03(\x0b\x32\".admission.internal.v1.HeaderValue\"<\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"\x18\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\"\xe5\x01\n\x12ProcessingResponse\x12?\n\x0frequest_headers\x18\x01 \x01(\x0b\x32$.admission.internal.v1.PhaseResponseH\x00\x12<\n\x0crequest_body\x18\x03 \x01(\x0b\x32$.admission.internal.v1.PhaseResponseH\x00\x12\x46\n\x12immediate_response\x18\x07 \x01(\x0b\x32(.admission.internal.v1.ImmediateResponseH\x00\x42\x08\n\x06\x61nswer\"H\n\rPhaseResponse\x12\x37\n\x08response\x18\x01 \x01(\x0b\x32%.admission.internal.v1.CommonResponse\"\x8c\x01\n\x0e\x43ommonResponse\x12>\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32%.admission.internal.v1.HeaderMutation\x12:\n\rbody_mutation\x18\x03 \x01(\x0b\x32#.admission.internal.v1.BodyMutation\"O\n\x0eHeaderMutation\x12=\n\x0bset_headers\x18\x01 \x03(\x0b\x32(.admission.internal.v1.HeaderValueOption\"G\n\x11HeaderValueOption\x12\x32\n\x06header\x18\x01 \x01(\x0b\x32\".admission.internal.v1.HeaderValue\"\x1c\n\x0c\x42odyMutation\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\"\x9d\x01\n\x11ImmediateResponse\x12\x31\n\x06status\x18\x01 \x01(\x0b\x32!.admission.internal.v1.HttpStatus\x12\x36\n\x07headers\x18\x02 \x01(\x0b\x32%.admission.internal.v1.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05*=\n\x08\x42odyMode\x12\x19\n\x15\x42ODY_MODE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x42ODY_MODE_BUFFERED\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'admission.internal.v1.ext_proc_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_BODYMODE']._serialized_start=1419
-  _globals['_BODYMODE']._serialized_end=1480
+  _globals['_BODYMODE']._serialized_start=1434
+  _globals['_BODYMODE']._serialized_end=1495
   _globals['_PROCESSINGREQUEST']._serialized_start=64
   _globals['_PROCESSINGREQUEST']._serialized_end=283
   _globals['_PROTOCOLCONFIGURATION']._serialized_start=285
@@ -42,23 +42,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HEADERMAP']._serialized_start=459
   _globals['_HEADERMAP']._serialized_end=523
   _globals['_HEADERVALUE']._serialized_start=525
-  _globals['_HEADERVALUE']._serialized_end=570
-  _globals['_HTTPBODY']._serialized_start=572
-  _globals['_HTTPBODY']._serialized_end=596
-  _globals['_PROCESSINGRESPONSE']._serialized_start=599
-  _globals['_PROCESSINGRESPONSE']._serialized_end=828
-  _globals['_PHASERESPONSE']._serialized_start=830
-  _globals['_PHASERESPONSE']._serialized_end=902
-  _globals['_COMMONRESPONSE']._serialized_start=905
-  _globals['_COMMONRESPONSE']._serialized_end=1045
-  _globals['_HEADERMUTATION']._serialized_start=1047
-  _globals['_HEADERMUTATION']._serialized_end=1126
-  _globals['_HEADERVALUEOPTION']._serialized_start=1128
-  _globals['_HEADERVALUEOPTION']._serialized_end=1199
-  _globals['_BODYMUTATION']._serialized_start=1201
-  _globals['_BODYMUTATION']._serialized_end=1229
-  _globals['_IMMEDIATERESPONSE']._serialized_start=1232
-  _globals['_IMMEDIATERESPONSE']._serialized_end=1389
-  _globals['_HTTPSTATUS']._serialized_start=1391
-  _globals['_HTTPSTATUS']._serialized_end=1417
+  _globals['_HEADERVALUE']._serialized_end=585
+  _globals['_HTTPBODY']._serialized_start=587
+  _globals['_HTTPBODY']._serialized_end=611
+  _globals['_PROCESSINGRESPONSE']._serialized_start=614
+  _globals['_PROCESSINGRESPONSE']._serialized_end=843
+  _globals['_PHASERESPONSE']._serialized_start=845
+  _globals['_PHASERESPONSE']._serialized_end=917
+  _globals['_COMMONRESPONSE']._serialized_start=920
+  _globals['_COMMONRESPONSE']._serialized_end=1060
+  _globals['_HEADERMUTATION']._serialized_start=1062
+  _globals['_HEADERMUTATION']._serialized_end=1141
+  _globals['_HEADERVALUEOPTION']._serialized_start=1143
+  _globals['_HEADERVALUEOPTION']._serialized_end=1214
+  _globals['_BODYMUTATION']._serialized_start=1216
+  _globals['_BODYMUTATION']._serialized_end=1244
+  _globals['_IMMEDIATERESPONSE']._serialized_start=1247
+  _globals['_IMMEDIATERESPONSE']._serialized_end=1404
+  _globals['_HTTPSTATUS']._serialized_start=1406
+  _globals['_HTTPSTATUS']._serialized_end=1432
 # @@protoc_insertion_point(module_scope)

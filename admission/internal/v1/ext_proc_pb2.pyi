@@ -139,18 +139,22 @@ class HeaderValue(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
     RAW_VALUE_FIELD_NUMBER: _builtins.int
     key: _builtins.str
+    value: _builtins.bytes
+    """A gateway sets one of the two. Envoy declares the first as a string."""
     raw_value: _builtins.bytes
     def __init__(
         self,
         *,
         key: _builtins.str = ...,
+        value: _builtins.bytes = ...,
         raw_value: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "raw_value", b"raw_value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "raw_value", b"raw_value", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

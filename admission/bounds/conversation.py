@@ -1,0 +1,88 @@
+"""A chat as vLLM hands it to the model's template, so that both render the same text."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from admission.bounds.request import Chat, Media, Message
+
+# Claude Code begins its system prompt with a line that changes in every request.
+BILLING_LINE = "x-anthropic-billing-header"
+
+
+def conversation(chat: Chat, takes_parts: bool, knows_developer: bool) -> list[dict[str, Any]]:
+    messages = [_message(message, takes_parts) for message in chat.messages]
+    if knows_developer or all(message["role"] != "developer" for message in messages):
+        return messages
+    # `developer` is a newer name for `system`, which older templates want once, and first.
+    system = [message for message in messages if message["role"] in ("developer", "system")]
+    if len(system) == 1 and system[0] is messages[0]:
+        return [messages[0] | {"role": "system"}, *messages[1:]]
+    merged = "\n\n".join(filter(None, (_text(message["content"]) for message in system)))
+    others = [message for message in messages if message["role"] not in ("developer", "system")]
+    return [{"role": "system", "content": merged}, *others]
+
+
+def variables(chat: Chat) -> dict[str, Any]:
+    tools = {"tools": list(map(_tool, chat.tools))} if chat.tools else {}
+    return tools | dict(chat.variables)
+
+
+def _message(message: Message, takes_parts: bool) -> dict[str, Any]:
+    role, sent = message.role, message.content or ()
+    if role == "system":
+        sent = list(filter(None, map(_without_billing_line, sent)))
+    content: Any
+    if takes_parts and (role != "tool" or message.media):
+        content = [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
+            for part in sent
+        ]
+    else:
+        content = "\n".join(part for part in sent if isinstance(part, str) and part)
+    return {"role": role, "content": content, **_extra(role, message.extra)}
+
+
+def _extra(role: str, sent: Mapping[str, Any]) -> dict[str, Any]:
+    if not sent:
+        return {}
+    own = {"tool": "tool_call_id", "developer": "tools"}.get(role)
+    extra = {key: sent[key] for key in sent if key in ("name", "task", own)}
+    if role == "assistant":
+        if calls := sent.get("tool_calls"):
+            extra["tool_calls"] = list(map(_call, calls)) if isinstance(calls, list) else calls
+        if (thought := sent.get("reasoning", sent.get("reasoning_content"))) is not None:
+            extra |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), thought)
+    return extra
+
+
+def _call(call: Any) -> Any:
+    """Templates expect a call's arguments as an object, and clients send them as a string."""
+    if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
+        return call
+    arguments = function.get("arguments") or {}
+    try:
+        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        parsed = None
+    return call | {"function": function | {"arguments": parsed if isinstance(parsed, dict) else {}}}
+
+
+def _tool(tool: Any) -> Any:
+    if not (isinstance(tool, dict) and isinstance(sent := tool.get("function"), dict)):
+        return tool
+    function = {key: sent.get(key) for key in ("name", "description", "parameters")}
+    function |= {key: sent[key] for key in ("strict", "defer_loading") if sent.get(key) is not None}
+    return {"type": "function", "function": function}
+
+
+def _without_billing_line(part: str | Media) -> str | Media:
+    if isinstance(part, str) and part.startswith(BILLING_LINE):
+        return part.partition("\n")[2]
+    return part
+
+
+def _text(content: str | list[dict[str, str]]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if "text" in part)

@@ -1,0 +1,56 @@
+"""How a request is judged for somebody else's engine, which may be any of several."""
+
+from collections.abc import Iterator
+
+from admission.bounds.conversation import conversation, variables
+from admission.bounds.estimates import as_text
+from admission.bounds.findings import Checks, violation
+from admission.bounds.limits import Limits
+from admission.bounds.request import Change, Chat, Request
+from admission.bounds.table import TRANSPORT_BYTES
+from admission.bounds.terms import Output, Terms
+from admission.model import Model
+from admission.model.chat import RenderError
+from admission.model.tokenizer import Encoded
+from admission.v1 import verdict_pb2 as pb
+
+
+class ExternalRules:
+    def read(self, request: Request, model: Model | None, terms: Terms) -> Checks[Request]:
+        if not model and terms.limits.known_models_only:
+            message = "model is not served here. GET /v1/models lists those that are."
+            yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message)
+        return request
+
+    def encode_chat(self, chat: Chat, model: Model, limit: int) -> Checks[Encoded | None]:
+        template = model.template
+        if not template or chat.own_template:
+            return None
+        # A template may repeat an argument, such as `eos_token`, for every message.
+        if len(as_text(chat.variables)) * len(chat.messages) > TRANSPORT_BYTES:
+            problem = "The chat template's arguments are too large for so many messages."
+            yield violation(pb.REASON_LIMIT_EXCEEDED, pb.BOUND_CHAT_TEMPLATE, chat.field, problem)
+            return None
+        messages = conversation(chat, template.takes_parts, template.knows_developer)
+        try:
+            text = template.render(messages, variables(chat))
+        except RenderError:
+            return None
+        return model.tokenizer.encode_within(text, limit, framed=chat.framed)
+
+    def ceiling(self, output: Output) -> int:
+        return output.left
+
+    def fill_in(self, request: Request, output: Output, limits: Limits) -> Iterator[Change]:
+        """Without max_tokens an engine runs to the end of its context, past any limit of ours."""
+        limit = limits.enforced.get(pb.BOUND_MAX_TOKENS)
+        if limit is None or request.params.max_tokens is not None or not output.max_tokens:
+            return
+        # It must not raise the API's own default, nor ask for more than fits, which vLLM refuses.
+        unset = max(request.default_max_tokens or limit, request.largest("max_tokens"))
+        value = int(min(limit, unset, max(output.likely_left, request.params.min_tokens or 0)))
+        says = f"was not set, and is now {value}, within this tenant's limit"
+        yield request.change(pb.ADJUSTMENT_KIND_FILLED_IN, "max_tokens", says, value)
+
+    def job(self, *_: object) -> None:
+        return None

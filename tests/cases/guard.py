@@ -1,0 +1,89 @@
+"""Requests that a guard could misjudge, each with the bound that must refuse it, or "admit".
+
+The guard knows SmolLM2, and "agent", which is the same model with agent.jinja as its template.
+"""
+
+from typing import NamedTuple
+
+from tests.support.models import SMOL
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+# About 2,800 tokens, and four times that is past the context.
+LONG = "Rivers carry water to the sea. " * 400
+QUESTION = {"role": "user", "content": "Name one river."}
+
+TENANTS = {
+    "short-prompts": {"limits": {"prompt_tokens": 500}},
+    "short-answers": {"limits": {"max_tokens": 64}},
+}
+
+
+class Case(NamedTuple):
+    expect: str
+    body: dict
+    tenant: str = ""
+    path: str = CHAT
+
+
+def chat(*messages, **fields):
+    return {"model": SMOL, "messages": list(messages or [QUESTION]), "max_tokens": 8, **fields}
+
+
+def asking(content, **fields):
+    return chat({"role": "user", "content": content}, **fields)
+
+
+def after(answer, **fields):
+    return chat(QUESTION, {"role": "assistant", **answer}, QUESTION, **fields)
+
+
+def tool(name, parameters=None, **more):
+    parameters = parameters or {"type": "object", "properties": {}}
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
+
+
+def hidden(body, path=CHAT):
+    """A body that carries a long text where a careless count would miss it."""
+    return Case("prompt_tokens", body, "short-prompts", path)
+
+
+CASES = {
+    "own template": hidden(chat(chat_template=LONG)),
+    "own template as an argument": hidden(chat(chat_template_kwargs={"chat_template": LONG})),
+    "template argument": hidden(chat(model="agent", chat_template_kwargs={"notes": LONG})),
+    "tools as an argument": hidden(chat(model="agent", chat_template_kwargs={"tools": [LONG]})),
+    "document": hidden(chat(model="agent", documents=[{"title": "A", "text": LONG}])),
+    "tool's description": hidden(chat(model="agent", tools=[tool("f", description=LONG)])),
+    "thinking part": hidden(after({"content": [{"type": "thinking", "thinking": LONG}]})),
+    "part of an unknown type": hidden(asking([{"type": "tool_reference", "name": LONG}])),
+    "reasoning": hidden(after({"content": "Nile.", "reasoning": LONG}, model="agent")),
+    "vLLM's ids": hidden(chat(kv_transfer_params={"prompt_token_ids": [504] * 3000})),
+    "SGLang's ids": hidden(chat(input_ids=[504] * 3000)),
+    "mistyped model": hidden(asking(LONG, model=SMOL.lower())),
+    "suffix": hidden({"model": SMOL, "prompt": "a", "suffix": LONG}, COMPLETIONS),
+    "embeddings": hidden({"model": SMOL, "prompt_embeds": "A" * 10**6}, COMPLETIONS),
+    "ids past the vocabulary": Case("vocabulary", chat(input_ids=[10**6])),
+    "min_tokens": Case("min_tokens", chat(max_tokens=None, min_tokens=4000), "short-answers"),
+    "n_predict": Case("max_tokens", chat(n_predict=4000), "short-answers"),
+    "n_predict without end": Case("max_tokens", chat(n_predict=-1), "short-answers"),
+    "older key": Case("max_tokens", chat(max_tokens=99, max_completion_tokens=1), "short-answers"),
+    "n_cmpl": Case("n", chat(n_cmpl=500)),
+    "overflow with an argument": Case(
+        "prompt_tokens", asking(LONG * 4, chat_template_kwargs={"enable_thinking": False})
+    ),
+    "overflow with a tool": Case("prompt_tokens", asking(LONG * 4, tools=[tool("f")])),
+    "overflow of an adapter": Case("prompt_tokens", asking(LONG * 4, model=f"{SMOL}:support")),
+    "numbers in quotes": Case("admit", chat(max_tokens="8", temperature="0.5", echo="false")),
+    "number in quotes over its limit": Case("n", chat(n="500")),
+    "reasoning that the template drops": Case(
+        "admit", after({"content": "Nile.", "reasoning": LONG}), "short-prompts"
+    ),
+    "argument that the template drops": Case(
+        "admit", chat(chat_template_kwargs={"notes": LONG}), "short-prompts"
+    ),
+    "scoring by echo": Case(
+        "admit",
+        {"model": SMOL, "prompt": [[504] * 2000] * 4, "echo": True, "logprobs": 1, "max_tokens": 1},
+        path=COMPLETIONS,
+    ),
+}

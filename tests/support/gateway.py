@@ -1,0 +1,53 @@
+"""A guard and an engine behind real Envoy, with the tenant set as an operator's filter sets it."""
+
+import http.client
+import json
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from tests.support.processes import Envoy, guard
+from tests.support.upstream import Upstream
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    @property
+    def verdict(self):
+        """The bound that refused the request, or "admit"."""
+        if self.status == 200:
+            return "admit"
+        return self.json["error"]["code"].replace("context_length_exceeded", "prompt_tokens")
+
+
+def begin(port, path, body, tenant="", method="POST", headers=None):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    sent = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    usual = {"content-type": "application/json", "x-caller": tenant}
+    connection.request(method, path, sent, usual | (headers or {}))
+    return connection
+
+
+def finish(connection):
+    response = connection.getresponse()
+    reply = Reply(response.status, dict(response.getheaders()), response.read())
+    connection.close()
+    return reply
+
+
+class Guarded(ExitStack):
+    def __init__(self, policy, *flags):
+        super().__init__()
+        self.engine = self.enter_context(Upstream())
+        self.service = self.enter_context(guard(*flags, policy=json.dumps(policy)))
+        ports = {50051: self.service.port, 8000: self.engine.server_port}
+        self.envoy = self.enter_context(Envoy("ext-proc.yaml", ports, names_tenants=True))
+
+    def post(self, *request, **details):
+        return finish(begin(self.envoy.port, *request, **details))
