@@ -7,7 +7,6 @@ for what a limit decides. `judge` runs it, and gives its Findings beside its res
 import math
 import sys
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from admission.bounds.limits import Limits
@@ -37,14 +36,13 @@ class Reading(NamedTuple):
 Checks: TypeAlias = Generator[Reading | pb.Violation, None, T]
 
 
-@dataclass(frozen=True, slots=True)
-class Findings:
+class Findings(NamedTuple):
     """Holds the first violation of each bound, so a refusal's size has a bound too."""
 
-    violations: Mapping[Bound, pb.Violation] = field(default_factory=dict)
-    audited: Mapping[Bound, pb.Violation] = field(default_factory=dict)
+    violations: Mapping[Bound, pb.Violation] = {}
+    audited: Mapping[Bound, pb.Violation] = {}
     # Each bound's largest reading, whether or not it passed, and the limit that it met.
-    observed: Mapping[Bound, tuple[float, float | None]] = field(default_factory=dict)
+    observed: Mapping[Bound, tuple[float, float | None]] = {}
     retry_after: float | None = None
 
     def __or__(self, later: "Findings") -> "Findings":

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from admission.bounds.table import DEFAULTS, Bound
@@ -19,11 +18,10 @@ class Room(NamedTuple):
     cache_tokens: int
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
     # A bound that is absent has no limit.
-    enforced: Mapping[Bound, float] = field(default_factory=DEFAULTS.copy)
-    audited: Mapping[Bound, float] = field(default_factory=dict)
+    enforced: Mapping[Bound, float] = DEFAULTS
+    audited: Mapping[Bound, float] = {}
     default_max_tokens: int = DEFAULT_MAX_TOKENS
     refused_fields: tuple[str, ...] = ()
     known_models_only: bool = False
@@ -44,4 +42,4 @@ class Limits:
         enforced = {**self.enforced}
         for bound, ceiling in ceilings.items():
             enforced[bound] = min(ceiling, enforced.get(bound, ceiling))
-        return replace(self, enforced=enforced)
+        return self._replace(enforced=enforced)

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 from admission.bounds.findings import NOTHING, Findings, Reading, judge_one, refusing, violation
 from admission.capacity.fair_queue import FairQueue
@@ -81,7 +80,7 @@ class Backlog:
             return found
         # Bytes also wait for a decision, which the queue knows nothing of.
         at_least = self._last_stay if bound == pb.BOUND_QUEUED_BYTES else 0
-        return replace(found, retry_after=self._retry_after(tenant, at_least))
+        return found._replace(retry_after=self._retry_after(tenant, at_least))
 
     def _retry_after(self, tenant: Tenant, at_least: float) -> float:
         seconds = max(self._queue.seconds_to_clear(tenant.name), at_least, SOONEST_RETRY)
