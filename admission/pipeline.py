@@ -6,6 +6,7 @@ Dialect -> screen -> measure -> quota -> fair queue -> Lease -> Engine
 import asyncio
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from admission.bounds.cost import Cost
@@ -13,8 +14,9 @@ from admission.bounds.findings import NOTHING, Findings, in_order
 from admission.bounds.review import Measured, Submission, measure, screen
 from admission.bounds.terms import Terms
 from admission.capacity.backlog import Backlog
-from admission.capacity.lanes import Lanes
-from admission.capacity.lease import Lease
+from admission.capacity.lanes import Lane, Lanes
+from admission.capacity.lease import Lease, Usage
+from admission.capacity.ledger import ENDLESS, NO_ROOM
 from admission.capacity.quota import Quotas
 from admission.engines import Engine
 from admission.policy.policy import Tenant
@@ -41,20 +43,25 @@ class _Refused(Exception):
 
 
 class _Trail:
-    """What the stages have found so far. A violation ends the road."""
+    """What the stages have found so far. A violation ends the road, unless the tenant observes."""
 
-    findings = NOTHING
-    lease: Lease | None = None
+    def __init__(self, tenant: Tenant) -> None:
+        self.tenant = tenant
+        self.findings = NOTHING
+        self.lease: Lease | None = None
 
     def add(self, findings: Findings) -> None:
+        self.enforce(findings.waved_through() if self.tenant.observes else findings)
+
+    def enforce(self, findings: Findings) -> None:
         if findings is not NOTHING:
             self.findings |= findings
         if findings.violations:
             raise _Refused
 
-    def result(self, stage: tuple[Findings, T | None]) -> T:
+    def result(self, stage: tuple[Findings, T | None]) -> T | None:
+        """None only where a violation was waved through."""
         self.add(stage[0])
-        assert stage[1] is not None
         return stage[1]
 
 
@@ -70,10 +77,10 @@ class Pipeline:
 
     async def admit(self, caller: Caller, submission: Submission) -> Lease | pb.Refusal:
         # A request keeps the policy that it arrived under.
-        policy, trail = self.policies.current, _Trail()
-        tenant = policy.tenant(caller.tenant)
+        policy = self.policies.current
+        trail = _Trail(tenant := policy.tenant(caller.tenant))
         try:
-            await self._travel(caller, tenant, submission, self.engine.terms(policy, tenant), trail)
+            await self._travel(caller, submission, self.engine.terms(policy, tenant), trail)
         except BaseException as error:
             if trail.lease:
                 trail.lease.end()
@@ -81,56 +88,78 @@ class Pipeline:
                 self.metrics.abandoned.labels(tenant.name).inc()
             if not isinstance(error, _Refused):
                 raise
-        if policy.observe and not caller.waits:
-            cost = trail.lease.measured.cost if trail.lease else Cost()
-            trail.lease = Lease(tenant, Measured(cost, [], None, None))
-            trail.findings = trail.findings.waved_through()
-        return self._verdict(caller, tenant, trail)
+        return self._verdict(caller, trail)
 
     def terms(self, tenant: str) -> Terms:
         policy = self.policies.current
         return self.engine.terms(policy, policy.tenant(tenant))
 
+    def charge(self, tenant_name: str, model: str, usage: Usage) -> None:
+        """Settle a request whose lease was another replica's, or an earlier life's of this one."""
+        tenant = self.policies.current.tenant(tenant_name)
+        self.quotas.charge(tenant, sum(usage))
+        self.metrics.count_usage(tenant.name, model, usage)
+
     async def _travel(
-        self, caller: Caller, tenant: Tenant, submission: Submission, terms: Terms, trail: _Trail
+        self, caller: Caller, submission: Submission, terms: Terms, trail: _Trail
     ) -> None:
         # An oversized request is refused unread. It must not wait, or be told to retry.
         size = 0 if submission.size > terms.limits.of(pb.BOUND_REQUEST_BYTES) else submission.size
-        trail.add(self.backlog.check_bytes(tenant, size))
-        with self.backlog.holding(tenant, size):
+        trail.add(self.backlog.check_bytes(trail.tenant, size))
+        with self.backlog.holding(trail.tenant, size):
             with self.metrics.decision_seconds.time():
                 async with self._lanes.for_size(size) as lane:
-                    screened = trail.result(await lane.run(screen, submission, terms))
-                    charged = caller.waits or screened.request.charge_quota
-                    # Tokenizing is the costly part, so what is sure to refuse later refuses now.
-                    if caller.waits:
-                        trail.add(self.engine.turns_away())
-                        trail.add(self.backlog.look_ahead(tenant))
-                    if charged:
-                        trail.add(await self.quotas.look_ahead(tenant, screened))
-                    trail.lease = Lease(tenant, trail.result(await lane.run(measure, screened)))
-                    del screened  # A parsed body is too large to keep while waiting.
+                    measured, charged = await self._judge(caller, submission, terms, lane, trail)
+                trail.lease = lease = Lease(trail.tenant, measured)
                 if charged:
-                    trail.add(await self.quotas.reserve(trail.lease))
+                    trail.add(await self.quotas.reserve(lease))
             if caller.waits:
-                trail.add(self.engine.turns_away())
-                with self.metrics.queue_seconds.time():
-                    trail.add(await self.backlog.wait_for_room(trail.lease, caller.deadline))
-                if not self.engine.queue.holds_room(trail.lease):
-                    trail.add(self.engine.unavailable())
+                await self._queue(caller, lease, trail)
 
-    def _verdict(self, caller: Caller, tenant: Tenant, trail: _Trail) -> Lease | pb.Refusal:
-        findings, lease = trail.findings, trail.lease
+    async def _judge(
+        self, caller: Caller, submission: Submission, terms: Terms, lane: Lane, trail: _Trail
+    ) -> tuple[Measured, bool]:
+        """What was measured, and whether the quota pays for it."""
+        screened = trail.result(await lane.run(screen, submission, terms))
+        if not screened:
+            return Measured(Cost()), False
+        model = screened.model.name if screened.model else ""
+        charged = caller.waits or screened.request.charge_quota
+        # Tokenizing is the costly part, so what is sure to refuse later refuses now.
+        if caller.waits:
+            trail.enforce(self.engine.turns_away(caller.rpc, NO_ROOM))
+            trail.add(self.backlog.look_ahead(trail.tenant, self.engine.queue(model)))
+        if charged:
+            trail.add(await self.quotas.look_ahead(trail.tenant, screened))
+        measured = trail.result(await lane.run(measure, screened))
+        if not measured:
+            return Measured(Cost(), model), False
+        return Measured(measured.cost, model) if trail.tenant.observes else measured, charged
+
+    async def _queue(self, caller: Caller, lease: Lease, trail: _Trail) -> None:
+        trail.enforce(self.engine.turns_away(caller.rpc, lease.measured.cost.room))
+        queue = self.engine.queue(lease.measured.model)
+        with self.metrics.queue_seconds.time():
+            trail.add(await self.backlog.wait_for_room(lease, queue, caller.deadline))
+        if not queue.holds_room(lease):
+            # It was turned away. No engine that does so has endless room, so this says why.
+            trail.enforce(self.engine.turns_away(caller.rpc, ENDLESS))
+
+    def _verdict(self, caller: Caller, trail: _Trail) -> Lease | pb.Refusal:
+        tenant, findings, lease = trail.tenant, trail.findings, trail.lease
+        allowances = findings.allowances.values()
         self.metrics.count(caller.rpc, tenant.name, findings)
         if broken := in_order(findings.violations or findings.audited):
             event = "refused" if findings.violations else "audited"
             self._log.write(event, caller.rpc, tenant.name, caller.request_id, broken)
         if findings.violations or not lease:
-            refusal = pb.Refusal(violations=broken)
+            refusal = pb.Refusal(violations=broken, allowances=allowances)
             if findings.retry_after is not None:
                 refusal.retry_after.FromMilliseconds(math.ceil(findings.retry_after * 1000))
             return refusal
-        cost, adjustments = lease.measured.cost.as_message(), lease.measured.adjustments
-        lease.admission = pb.Admission(cost=cost, adjustments=adjustments, audited=broken)
-        lease.on_use.append(lambda more: self.metrics.served.labels(tenant.name).inc(sum(more)))
+        cost, model, adjustments, *_ = lease.measured
+        lease.admission = pb.Admission(
+            cost=cost.as_message(), adjustments=adjustments, audited=broken, allowances=allowances
+        )
+        lease.on_use.append(partial(self.metrics.count_usage, tenant.name, model))
         return lease

@@ -12,6 +12,7 @@ import click
 from admission.checkpoint import locate
 from benchmarks.measure import cost, duration, in_turn, timed
 from benchmarks.rig import ROUNDS, Rig, cpu_per_call, wire
+from tests.support.gateway import begin, finish
 from tests.support.models import SMOL
 from tests.support.processes import Envoy, Process, free_port, listens
 from tests.support.upstream import Upstream
@@ -30,11 +31,14 @@ def post(connection: http.client.HTTPConnection, path: str, sent: bytes) -> int:
 
 
 def through_envoy(rig: Rig) -> None:
+    ours = ("ext_proc", "rbac", "lua", "ratelimit")
+    lines = [f"                  - name: envoy.filters.http.{name}\n" for name in ours]
+    without_ours = {line: f"{line}                    disabled: true\n" for line in lines}
     with (
         Upstream() as upstream,
         Envoy("ext-proc.yaml", {50051: rig.guard.port, 8000: upstream.server_port}) as guarded,
         Envoy(
-            "ext-proc.yaml", {8000: upstream.server_port}, without="envoy.filters.http.ext_proc"
+            "ext-proc.yaml", {50051: rig.guard.port, 8000: upstream.server_port}, without_ours
         ) as bare,
     ):
 
@@ -51,6 +55,20 @@ def through_envoy(rig: Rig) -> None:
             return trial
 
         with_guard, without = in_turn(ROUNDS, round_trip(guarded), round_trip(bare))
+
+        def streaming(tokens: int, measured: Process) -> Callable[[], float]:
+            def call(sent: bytes) -> None:
+                script = {"x-tokens": tokens}
+                reply = finish(begin(guarded.port, "/v1/completions", sent, headers=script))
+                assert reply.body.count(b"river") == tokens
+
+            usage = {"stream": True, "stream_options": {"include_usage": True}}
+            bodies = [body("Hi", max_tokens=tokens, **usage)] * 30 * ROUNDS
+            return cpu_per_call(measured, call, bodies)
+
+        for name, process, target in (("guard", rig.guard, 1.5), ("Envoy", guarded, None)):
+            times = in_turn(ROUNDS, streaming(1000, process), streaming(10, process))
+            cost(f"CPU of {name} for a stream of 1,000 tokens / of 10", *times, target)
     cost(
         f"Round trip with ext_proc / without (adds {duration(with_guard - without)})",
         with_guard,

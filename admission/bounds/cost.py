@@ -13,17 +13,21 @@ from admission.v1 import verdict_pb2 as pb
 
 # Keeps a cost within its 64-bit fields when no context is known to clamp it.
 ANY_CONTEXT = 2**31
+# Longer than the context of any model that we are not told of.
+UNKNOWN_CONTEXT = 2**21
 
 
 class Cost(NamedTuple):
     """What a request can use, as a range. The most is reserved, and what is used settles it."""
 
     prompt_tokens: int = 0
-    sequences: int = 0
+    sequences: int = 1
     output_tokens: int = 0
     estimated: bool = True
     # The tokens that it is sure to use if it runs.
     least: int = 0
+    # More than this no engine can have read or made for it, whatever was estimated.
+    ceiling: int = UNKNOWN_CONTEXT
 
     @property
     def tokens(self) -> int:
@@ -64,12 +68,20 @@ def fitted_output(wanted: Output, lengths: list[Length]) -> Output:
     return Output(min(wanted.max_tokens, left), left, likely if likely > 1 else left)
 
 
-def check_cost(request: Request, lengths: list[Length], output: Output, sure: bool) -> Checks[Cost]:
-    """`sure` says that the engine knows the model, and is held to `output`."""
+def check_cost(
+    request: Request, model: Model | None, lengths: list[Length], output: Output, held: bool
+) -> Checks[Cost]:
+    """`held` says that the engine will stop at the output's max_tokens."""
     sequences = len(request.prompts) * width(request)
-    least, most = sum(each.least for each in lengths), sum(each.most for each in lengths)
-    estimated = not (sure and all(each.exact for each in lengths))
-    cost = Cost(most, sequences, sequences * output.max_tokens, estimated, least)
+    cost = Cost(
+        prompt_tokens=sum(each.most for each in lengths),
+        sequences=sequences,
+        output_tokens=sequences * output.max_tokens,
+        estimated=not (model and held and all(each.exact for each in lengths)),
+        # An engine may not serve a model that we don't know, and then nothing is used.
+        least=sum(each.least for each in lengths) if model else 0,
+        ceiling=sequences * (model.context_tokens if model else UNKNOWN_CONTEXT),
+    )
     field = request.spell("max_tokens" if cost.output_tokens >= cost.prompt_tokens else "prompts")
     # The sampler keeps one copy of a prompt for all its sequences, so the two sums are equal.
     for bound, says in (

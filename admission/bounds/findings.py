@@ -44,6 +44,7 @@ class Findings(NamedTuple):
     # Each bound's largest reading, whether or not it passed, and the limit that it met.
     observed: Mapping[Bound, tuple[float, float | None]] = {}
     retry_after: float | None = None
+    allowances: Mapping[Bound, pb.Allowance] = {}
 
     def __or__(self, later: "Findings") -> "Findings":
         return Findings(
@@ -51,6 +52,7 @@ class Findings(NamedTuple):
             {**later.audited, **self.audited},
             {**self.observed, **later.observed},
             later.retry_after or self.retry_after,
+            {**self.allowances, **later.allowances},
         )
 
     def waved_through(self) -> "Findings":

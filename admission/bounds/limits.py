@@ -14,8 +14,9 @@ DEFAULT_MAX_TOKENS = 1024
 class Room(NamedTuple):
     """What an engine can hold at once, or what one request takes of that."""
 
-    sequences: int
-    cache_tokens: int
+    # Either is infinite where it is not known.
+    sequences: float
+    cache_tokens: float
 
 
 class Limits(NamedTuple):
@@ -38,6 +39,7 @@ class Limits(NamedTuple):
             ceilings[pb.BOUND_LOGPROBS] = model.vocabulary
         if room:
             ceilings[pb.BOUND_SEQUENCES] = room.sequences
+        if room and room.cache_tokens < math.inf:
             ceilings[pb.BOUND_CACHE_TOKENS] = room.cache_tokens
         enforced = {**self.enforced}
         for bound, ceiling in ceilings.items():

@@ -5,7 +5,7 @@ spent quota or a full queue can refuse between them. Each returns its Findings, 
 unless those refuse the request.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from admission.bounds import bans, cost, estimates, lists, numbers, prompts, shape
@@ -53,11 +53,13 @@ class Measured(NamedTuple):
     """It keeps nothing of the parsed request, which may be far larger than its bytes."""
 
     cost: cost.Cost
-    adjustments: list[pb.Adjustment]
+    # Its name in the policy or on the command line, and "" for one that we don't know.
+    model: str = ""
+    adjustments: Sequence[pb.Adjustment] = ()
     # What to send on in place of the input, where an adjustment changed it.
-    adjusted: GenerationRequest | bytes | None
+    adjusted: GenerationRequest | bytes | None = None
     # Set when the engine is our sampler.
-    job: Job | None
+    job: Job | None = None
 
 
 def screen(submission: Submission, terms: Terms) -> tuple[Findings, Screened | None]:
@@ -115,10 +117,10 @@ def _price(
     yield from numbers.check_min_tokens(request, rules.ceiling(output))
     changes = [*changes, *rules.fill_in(request, output, limits)]
     job = rules.job(request, model, [length.ids for length in lengths], banned, output.max_tokens)
-    bounded = job is not None or request.params.max_tokens is not None
-    total = yield from cost.check_cost(request, lengths, output, bounded and model is not None)
-    # An engine may not serve a model that we don't know, and then nothing is used.
-    total = total if model else total._replace(least=0)
+    held = job is not None or request.params.max_tokens is not None
+    total = yield from cost.check_cost(request, model, lengths, output, held)
     values = new_values(changes)
     adjusted = request.rewrite(values) if values else None
-    return Measured(total, [change.told for change in changes], adjusted, job)
+    return Measured(
+        total, model.name if model else "", [change.told for change in changes], adjusted, job
+    )

@@ -49,7 +49,7 @@ TABLE = (
          "search.", "beams", 32),
     Rule(pb.BOUND_PROMPTS, "Prompts in a request.", "prompts", 1024, least=1),
     Rule(pb.BOUND_SEQUENCES, "Prompts times the larger of n and beam_width. Never above the "
-         "sampler's room.", "sequences", 1024, least=1),
+         "engine's room.", "sequences", 1024, least=1),
     Rule(pb.BOUND_MESSAGES, "Chat messages in a request.", "messages", 4096),
 
     Rule(pb.BOUND_STOP_STRINGS, "Distinct stop strings, none empty.", "entries", 32),
@@ -103,9 +103,13 @@ TABLE = (
     Rule(pb.BOUND_QUEUED_REQUESTS, "A tenant's requests that wait for room.", "requests", 256),
     Rule(pb.BOUND_QUEUE_SECONDS, "The wait for room, or the call's deadline if that is sooner.",
          "seconds", 30, whole=False),
-    Rule(pb.BOUND_SAMPLER, "A sampler is up and taking requests."),
+    Rule(pb.BOUND_SAMPLER, "A sampler is up for Generate, and Acquire is sent to a guard."),
     Rule(pb.BOUND_QUEUED_BYTES, "A tenant's requests that wait for a decision or for room.",
          "bytes", 128 * MIB, most=2**53),
+    Rule(pb.BOUND_REQUESTS_PER_MINUTE, "A tenant's quota, with a minute's worth as the burst.",
+         "requests", least=1),
+    Rule(pb.BOUND_RUNNING_REQUESTS, "A tenant's requests that hold room. Further ones wait.",
+         "requests", least=1),
 )
 # fmt: on
 

@@ -47,8 +47,9 @@ class Terms(NamedTuple):
     limits: Limits
     models: Catalog
     rules: Rules
-    # By a model's name, for the engines whose room is known.
-    rooms: Mapping[str, Room] = {}
+    # By a model's name, and under "" for any other. None where it is not known.
+    rooms: Mapping[str, Room | None] = {}
 
     def limits_for(self, model: Model | None) -> Limits:
-        return self.limits.within(model, self.rooms.get(model.name if model else ""))
+        room = self.rooms.get(model.name if model else "", self.rooms.get(""))
+        return self.limits.within(model, room)

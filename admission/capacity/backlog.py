@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from admission.bounds.findings import NOTHING, Findings, Reading, judge_one, refusing, violation
-from admission.capacity.fair_queue import FairQueue
+from admission.bounds.table import Bound
+from admission.capacity.fair_queue import FairQueue, Headcount
 from admission.capacity.lease import Lease
 from admission.policy.policy import Tenant
 from admission.v1 import verdict_pb2 as pb
@@ -20,14 +21,15 @@ SOONEST_RETRY, LATEST_RETRY = 0.05, 60.0
 SAYS = {
     pb.BOUND_QUEUED_BYTES: "{observed} bytes of this tenant's requests would wait",
     pb.BOUND_QUEUED_REQUESTS: "{observed} of this tenant's requests would wait",
-    pb.BOUND_QUEUE_SECONDS: "The request waited {observed} seconds",
+    pb.BOUND_RUNNING_REQUESTS: "{observed} of this tenant's requests run",
+    pb.BOUND_QUEUE_SECONDS: "A request has waited {observed} seconds",
 }
 
 
 class Backlog:
-    def __init__(self, queue: FairQueue) -> None:
+    def __init__(self, headcount: Headcount) -> None:
         self.bytes_held: Counter[str] = Counter()
-        self._queue = queue
+        self.headcount = headcount
         self._last_stay = 0.0
 
     def check_bytes(self, tenant: Tenant, size: int) -> Findings:
@@ -45,43 +47,55 @@ class Backlog:
             self.bytes_held[tenant.name] -= size
             self._last_stay = time.monotonic() - arrived
 
-    def look_ahead(self, tenant: Tenant) -> Findings:
-        waiting = self._queue.waiting(tenant.name)
-        return self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting + 1) if waiting else NOTHING
-
-    async def wait_for_room(self, lease: Lease, deadline: float | None) -> Findings:
-        """If this refuses nothing and the lease has no room, the queue has turned it away."""
-        tenant, woken, began = lease.tenant, asyncio.Event(), time.monotonic()
-        self._queue.join(lease, woken.set)
-        if woken.is_set():
+    def look_ahead(self, tenant: Tenant, queue: FairQueue) -> Findings:
+        if not queue.has_line(tenant.name):
             return NOTHING
-        findings = self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, self._queue.waiting(tenant.name))
-        if findings.violations:
-            return findings
-        bound = pb.BOUND_QUEUE_SECONDS
+        waiting = self.headcount.waiting[tenant.name]
+        return self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting + 1)
+
+    async def wait_for_room(self, lease: Lease, queue: FairQueue, until: float | None) -> Findings:
+        """If this refuses nothing and the lease has no room, the queue has turned it away."""
+        tenant, woken, findings = lease.tenant, asyncio.Event(), NOTHING
+        queue.join(lease, woken.set)
+        if not woken.is_set() and tenant.takes_turns:
+            waiting = self.headcount.waiting[tenant.name]
+            findings = self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting)
+            if not findings.violations:
+                findings |= await self._wait(tenant, woken, until)
+        if not woken.is_set() and tenant.observes:
+            queue.start(lease)
+        # running_requests makes a request wait, so only its audit limit can be broken.
+        running = self.headcount.running[tenant.name]
+        observed = self._judge(tenant, pb.BOUND_RUNNING_REQUESTS, running)
+        return findings | observed._replace(violations={}, retry_after=None)
+
+    async def _wait(self, tenant: Tenant, woken: asyncio.Event, until: float | None) -> Findings:
+        bound, began = pb.BOUND_QUEUE_SECONDS, time.monotonic()
         patience = tenant.limits.of(bound)
-        if deadline is not None:
-            patience = round(max(0, min(patience, deadline - began - DEADLINE_MARGIN)), 3)
+        if until is not None:
+            patience = round(max(0, min(patience, until - began - DEADLINE_MARGIN)), 3)
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 await woken.wait()
         waited = round(time.monotonic() - began, 3)
-        findings |= self._judge(tenant, bound, min(waited, patience))
+        findings = self._judge(tenant, bound, min(waited, patience))
         if woken.is_set():
             return findings
         message = f"The engine had no room within {patience:g} seconds."
+        if not self.headcount.may_start(tenant):
+            message = f"This tenant stayed at its running_requests for {patience:g} seconds."
         found = violation(pb.REASON_OVERLOADED, bound, "", message, patience, waited)
         return findings | refusing(found, self._retry_after(tenant, 0))
 
-    def _judge(self, tenant: Tenant, bound: pb.Bound.ValueType, observed: float) -> Findings:
+    def _judge(self, tenant: Tenant, bound: Bound, observed: float) -> Findings:
         says = SAYS[bound] + ", but at most {limit} may."
         found = judge_one(Reading(bound, "", observed, says, pb.REASON_OVERLOADED), tenant.limits)
         if not found.violations:
             return found
-        # Bytes also wait for a decision, which the queue knows nothing of.
+        # Bytes also wait for a decision, which the queues know nothing of.
         at_least = self._last_stay if bound == pb.BOUND_QUEUED_BYTES else 0
         return found._replace(retry_after=self._retry_after(tenant, at_least))
 
     def _retry_after(self, tenant: Tenant, at_least: float) -> float:
-        seconds = max(self._queue.seconds_to_clear(tenant.name), at_least, SOONEST_RETRY)
-        return min(seconds, LATEST_RETRY)
+        seconds = [queue.seconds_to_clear(tenant.name) for queue in self.headcount.queues]
+        return min(max(*seconds, at_least, SOONEST_RETRY), LATEST_RETRY)

@@ -13,7 +13,8 @@ class Buckets(Protocol):
     async def take(self, key: str, per_minute: float, need: float, amount: float) -> float:
         """Take `amount` if the bucket holds `need`, and return what it held before.
 
-        An amount of 0 only looks, and a negative one gives back.
+        An amount of 0 only looks, and a negative one gives back. A negative need takes
+        from a bucket that is in debt.
         """
 
 

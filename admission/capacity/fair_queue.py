@@ -1,86 +1,124 @@
-"""Who gets the sampler's room next.
+"""Who gets an engine's room next.
 
 This is the virtual token counter of Sheng et al., "Fairness in Serving Large Language
 Models". Each tenant has a counter of the tokens that it has been served, divided by its
-weight. A prompt is counted when it starts and output as it is made, so a generous
-max_tokens costs nothing until it is used. The waiting tenant with the lowest counter
+weight. Among the waiting tenants of the highest priority, the one with the lowest counter
 goes next, oldest request first.
 
 A tenant that begins to wait has its counter lifted to the lowest among those waiting,
 or to that of the last one served. Time spent idle therefore buys no credit.
 
 The request whose turn it is may not fit yet. Making everyone wait for it would idle
-the sampler, and letting everyone pass would starve it. So others may pass it until
+the engine, and letting everyone pass would starve it. So others may pass it until
 their sizes add up to its own. After that, room is saved up until it fits.
 """
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from weakref import WeakSet
 
 from admission.bounds.limits import Room
 from admission.capacity.lease import Lease
-from admission.capacity.ledger import Ledger
+from admission.capacity.ledger import NO_ROOM, Ledger
+from admission.capacity.share import SMOOTHING, Share
+from admission.policy.policy import Tenant
+from admission.v1 import verdict_pb2 as pb
 
-# The weight of the newest sample in the mean time that a request holds room.
-SMOOTHING = 0.2
+
+class Headcount:
+    """Each tenant's requests in all the queues, which is what its limits count."""
+
+    def __init__(self) -> None:
+        self.waiting: Counter[str] = Counter()
+        self.running: Counter[str] = Counter()
+        self.queues: WeakSet[FairQueue] = WeakSet()
+
+    def may_start(self, tenant: Tenant) -> bool:
+        return self.running[tenant.name] < tenant.limits.of(pb.BOUND_RUNNING_REQUESTS)
 
 
 @dataclass(slots=True)
 class _Place:
     """A lease's place in its tenant's line."""
 
-    room: Room
     # Called once it stops waiting, because it holds room or is turned away.
     wake: Callable[[], None]
-    passed_by_tokens: int = 0
+    passed_by_tokens: float = 0
 
 
 class FairQueue:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.ledger = Ledger()
+    def __init__(
+        self,
+        headcount: Headcount,
+        room: Room = NO_ROOM,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.ledger = Ledger(room)
+        # How many requests have ever given their room back.
+        self.departures = 0
+        self._headcount = headcount
+        headcount.queues.add(self)
         self._clock = clock
-        self._waiting: dict[str, dict[Lease, _Place]] = {}
+        self._lines: dict[str, dict[Lease, _Place]] = {}
+        # Each tenant as its newest request found it in the policy.
+        self._tenants: dict[str, Tenant] = {}
         self._running_since: dict[Lease, float] = {}
-        self._counters: defaultdict[str, float] = defaultdict(float)
-        self._last_served = ""
+        self._shares: defaultdict[str, Share] = defaultdict(Share)
+        # By priority.
+        self._last_served: dict[int, str] = {}
         self._mean_hold: float | None = None
 
-    def open(self, room: Room) -> None:
-        self.ledger = Ledger(room)
+    def resize(self, room: Room) -> None:
+        self.ledger.total = room
+        self._dispatch()
 
     def close(self) -> None:
-        """The sampler is gone, and all that it held with it."""
-        self.ledger = Ledger()
-        self._running_since.clear()
+        """The engine is gone, and all that it held with it."""
+        self.ledger.total = NO_ROOM
         self.turn_away_waiting()
+        for lease in list(self._running_since):
+            lease.release()
 
     def turn_away_waiting(self) -> None:
-        lines, self._waiting = self._waiting, {}
-        for line in lines.values():
-            for place in line.values():
-                place.wake()
+        for lease in [lease for line in self._lines.values() for lease in line]:
+            self._remove(lease).wake()
 
     def join(self, lease: Lease, wake: Callable[[], None]) -> None:
-        """The lease keeps its place, and then its room, until it ends."""
-        tenant, room = lease.tenant.name, lease.measured.cost.room
-        if not self.ledger.could_ever_fit(room):
-            wake()
-            return
-        if tenant not in self._waiting:
-            floor = min(self._counters[name] for name in self._waiting or [self._last_served])
-            self._counters[tenant] = max(self._counters[tenant], floor)
-        self._waiting.setdefault(tenant, {})[lease] = _Place(room, wake)
-        lease.on_use.append(lambda more: self._count(lease, more.output_tokens))
-        lease.on_end.append(lambda _: self._leave(lease))
+        """The lease keeps its place, and then its room, until it is released."""
+        tenant = lease.tenant
+        self._tenants[tenant.name] = tenant
+        if tenant.name not in self._lines:
+            rivals = [each.name for each in self._in_turn() if each.priority == tenant.priority]
+            rival = rivals[0] if rivals else self._last_served.get(tenant.priority, "")
+            self._shares[tenant.name].lift_to(self._shares[rival])
+        self._lines.setdefault(tenant.name, {})[lease] = _Place(wake)
+        self._headcount.waiting[tenant.name] += 1
+        lease.on_release.append(lambda: self._leave(lease))
         self._dispatch()
+
+    def start(self, lease: Lease) -> None:
+        """Give room to a lease that is in line, whether or not there is any."""
+        tenant, cost = lease.tenant, lease.measured.cost
+        place = self._remove(lease)
+        self.ledger.take(cost.room)
+        self._running_since[lease] = self._clock()
+        self._headcount.running[tenant.name] += 1
+        self._last_served[tenant.priority] = tenant.name
+        self._shares[tenant.name].count(lease)
+        place.wake()
 
     def holds_room(self, lease: Lease) -> bool:
         return lease in self._running_since
 
-    def waiting(self, tenant: str) -> int:
-        return len(self._waiting.get(tenant, ()))
+    def has_line(self, tenant: str) -> bool:
+        return tenant in self._lines
+
+    @property
+    def short_of_room(self) -> bool:
+        """Somebody waits who would start if the room were larger."""
+        return bool(self._in_turn())
 
     def seconds_to_clear(self, tenant: str) -> float:
         """How long the tenant's line should take to be served, at the present pace."""
@@ -88,14 +126,11 @@ class FairQueue:
             return 0.0
         ages = [self._clock() - since for since in self._running_since.values()]
         hold = max(self._mean_hold or 0.0, sum(ages) / len(ages))
-        weights = {name: next(iter(line)).tenant.weight for name, line in self._waiting.items()}
+        weights = {name: self._tenants[name].weight for name in self._lines}
         share = (
             weights[tenant] / sum(weights.values()) if tenant in weights else 1 / (len(weights) + 1)
         )
-        return hold / len(ages) * (self.waiting(tenant) + 1) / share
-
-    def _count(self, lease: Lease, tokens: int) -> None:
-        self._counters[lease.tenant.name] += tokens / lease.tenant.weight
+        return hold / len(ages) * (len(self._lines.get(tenant, ())) + 1) / share
 
     def _leave(self, lease: Lease) -> None:
         if lease in self._running_since:
@@ -103,36 +138,44 @@ class FairQueue:
             mean = held if self._mean_hold is None else self._mean_hold
             self._mean_hold = mean + SMOOTHING * (held - mean)
             self.ledger.give_back(lease.measured.cost.room)
-        elif lease in self._waiting.get(lease.tenant.name, ()):
+            self._headcount.running[lease.tenant.name] -= 1
+            self.departures += 1
+        elif lease in self._lines.get(lease.tenant.name, ()):
             self._remove(lease)
-        self._dispatch()
+        # A tenant that was at its running_requests may wait for any engine.
+        for queue in self._headcount.queues:
+            queue._dispatch()
 
     def _dispatch(self) -> None:
         while lease := self._next():
-            place = self._remove(lease)
-            self.ledger.take(place.room)
-            self._running_since[lease] = self._clock()
-            self._last_served = lease.tenant.name
-            self._count(lease, lease.measured.cost.prompt_tokens)
-            place.wake()
+            # Being held at running_requests buys no credit, as being idle buys none.
+            for held in map(self._tenants.__getitem__, self._lines):
+                if held.priority == lease.tenant.priority and not self._headcount.may_start(held):
+                    self._shares[held.name].lift_to(self._shares[lease.tenant.name])
+            self.start(lease)
 
     def _next(self) -> Lease | None:
-        if self.ledger.used.sequences == self.ledger.total.sequences:
+        if self.ledger.full:
             return None
         passed: list[_Place] = []
-        for tenant in sorted(self._waiting, key=self._counters.__getitem__):
-            for lease, place in self._waiting[tenant].items():
-                if self.ledger.fits(place.room):
+        for tenant in self._in_turn():
+            for lease, place in self._lines[tenant.name].items():
+                room = lease.measured.cost.room
+                if self.ledger.fits(room):
                     for blocked in passed:
-                        blocked.passed_by_tokens += place.room.cache_tokens
+                        blocked.passed_by_tokens += room.cache_tokens
                     return lease
-                if place.passed_by_tokens >= place.room.cache_tokens:
+                if place.passed_by_tokens >= room.cache_tokens:
                     return None
                 passed.append(place)
         return None
 
+    def _in_turn(self) -> list[Tenant]:
+        able = filter(self._headcount.may_start, map(self._tenants.__getitem__, self._lines))
+        return sorted(able, key=lambda each: (-each.priority, self._shares[each.name].counter))
+
     def _remove(self, lease: Lease) -> _Place:
-        line = self._waiting[lease.tenant.name]
-        if len(line) == 1:
-            del self._waiting[lease.tenant.name]
+        name = lease.tenant.name
+        self._headcount.waiting[name] -= 1
+        line = self._lines.pop(name) if len(self._lines[name]) == 1 else self._lines[name]
         return line.pop(lease)

@@ -14,14 +14,15 @@ class Usage(NamedTuple):
 
 
 class Lease:
-    """A stage that gives a request something adds to `on_end` the way to take it back."""
+    """A stage that gives a request something adds here the way to take it back."""
 
     def __init__(self, tenant: Tenant, measured: Measured) -> None:
         self.tenant = tenant
         self.measured = measured
         self.admission = pb.Admission()
         self.on_use: list[Callable[[Usage], None]] = []
-        self.on_end: list[Callable[[int], None]] = []
+        self.on_release: list[Callable[[], None]] = []
+        self.on_end: list[Callable[[int], object]] = []
         self._used = 0
 
     def use(self, more: Usage) -> None:
@@ -29,8 +30,18 @@ class Lease:
         for count in self.on_use:
             count(more)
 
+    def release(self) -> None:
+        """The engine has let go of the request, though what it used may not be known yet."""
+        while self.on_release:
+            self.on_release.pop()()
+
     def end(self) -> None:
         """Settle on the tokens used so far. Only the first call does anything."""
-        settlements, self.on_end, self.on_use = self.on_end, [], []
-        for settle in settlements:
-            settle(self._used)
+        self.on_use = []
+        while self.on_end:
+            self.on_end.pop()(self._used)
+        self.release()
+
+    def forget_input(self) -> None:
+        """Once the request is sent on, a long reply must not keep its megabytes in memory."""
+        self.measured = self.measured._replace(adjusted=None, job=None)

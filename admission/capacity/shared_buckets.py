@@ -40,7 +40,8 @@ class StoreDown(Exception):
 
 
 class SharedBuckets:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout: float = TIMEOUT_SECONDS) -> None:
+        self._timeout = timeout
         try:
             # A retry after a lost reply would charge twice.
             pool = redis.asyncio.BlockingConnectionPool.from_url(
@@ -62,29 +63,32 @@ class SharedBuckets:
 
     async def watch(self) -> None:
         """Find out, with or without traffic, when the store goes and when it is back."""
+        was_up = True
         try:
             while True:
                 try:
                     # A real write: a read-only replica answers PING too.
                     async with self._turns:
                         await self._ask(KEY_PREFIX + "probe", 1, 0, 0)
-                except StoreDown:
-                    pass
+                except StoreDown as cause:
+                    if was_up:
+                        log.warning("Lost the quota store (%s). Using own buckets.", cause)
                 else:
-                    if not self.up:
+                    if not was_up:
                         log.info("The quota store is back.")
                     self.up = True
+                was_up = self.up
                 await asyncio.sleep(PROBE_SECONDS)
         finally:
-            await self._client.aclose()
+            await self.close()
+
+    async def close(self) -> None:
+        await self._client.aclose()
 
     async def _ask(self, key: str, *arguments: float) -> float:
         try:
-            async with asyncio.timeout(TIMEOUT_SECONDS):
+            async with asyncio.timeout(self._timeout):
                 return float(await self._take(keys=[key], args=arguments))
         except (redis.RedisError, OSError) as error:
-            if self.up:
-                cause = str(error) or "it is too slow"
-                log.warning("Lost the quota store (%s). Using this replica's own buckets.", cause)
             self.up = False
-            raise StoreDown from error
+            raise StoreDown(str(error) or "it is too slow") from error

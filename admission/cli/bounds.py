@@ -24,7 +24,8 @@ def bounds(policy: Path | None, tenant: str, as_json: bool, **flags: Any) -> Non
     A sampler's room lowers sequences and cache_tokens further; ListBounds shows by how much.
     """
     offline = Offline(**flags)
-    require_tenant(loaded := offline.load(policy), tenant)
+    loaded = offline.load(policy)
+    require_tenant(loaded.tenants, tenant)
     terms = offline.terms(loaded, tenant)
     limits = terms.limits_for(terms.models.default)
     rows = [

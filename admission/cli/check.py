@@ -55,7 +55,7 @@ def check(
     """
     offline = Offline(**flags)
     new, old = offline.load(policy), offline.load(against) if against else None
-    require_tenant(new, tenant)
+    require_tenant(new.tenants, tenant)
     report = Report(compares=bool(old))
     for entry in _with_progress(file):
         name = entry.tenant or tenant

@@ -1,12 +1,14 @@
 """The limits and models that a server with the same flags would have, without the server."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from admission.bounds.terms import Terms
 from admission.engines import External, Sampler
+from admission.engines.external import stated_rooms
 from admission.errors import SetupError
 from admission.model import Catalog, Model, load_model
-from admission.policy.policy import Policy
+from admission.policy.policy import Policy, Tenant
 from admission.policy.source import PolicySource
 from admission.server.settings import DEFAULT_MODEL
 
@@ -20,14 +22,14 @@ class Offline:
         self._model: Model | None = load_model(name, revision, context_tokens) if name else None
 
     def load(self, path: Path | None) -> Policy:
-        return PolicySource(path, self._kind.vet).current
+        return PolicySource(path, self._kind).current
 
     def terms(self, policy: Policy, tenant: str) -> Terms:
         models = Catalog(self._model, policy.models)
-        return Terms(policy.tenant(tenant).limits, models, self._kind.rules)
+        return Terms(policy.tenant(tenant).limits, models, self._kind.rules, stated_rooms(policy))
 
 
-def require_tenant(policy: Policy, name: str) -> None:
+def require_tenant(tenants: Mapping[str, Tenant], name: str) -> None:
     """A server takes an unlisted name for `other`. On a command line it is more likely a typo."""
-    if name not in policy.tenants:
-        raise SetupError(f"The policy has no tenant {name}. It has: {', '.join(policy.tenants)}.")
+    if name not in tenants:
+        raise SetupError(f"The policy has no tenant {name}. It has: {', '.join(tenants)}.")

@@ -2,9 +2,10 @@
 
 import json
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from admission.bounds.table import NAMES
+from admission.bounds.table import NAMES, RULES
 from admission.v1 import verdict_pb2 as pb
 
 MAX_VIOLATIONS = 8
@@ -28,13 +29,25 @@ def openai_error(refusal: pb.Refusal) -> HttpError:
         headers = {"retry-after-ms": str(wait), "retry-after": str(math.ceil(wait / 1000))}
     return http_error(
         status,
-        headers,
+        headers | rate_limit_headers(refusal.allowances),
         message=" ".join(each.message for each in refusal.violations[:MAX_VIOLATIONS]),
         type=OPENAI_TYPES.get(status, "invalid_request_error"),
         param=first.field or None,
         # The code that agents look for before they shorten their history.
         code="context_length_exceeded" if overflow else NAMES[first.bound],
     )
+
+
+def rate_limit_headers(allowances: Iterable[pb.Allowance]) -> dict[str, str]:
+    headers = {}
+    for each in allowances:
+        minutes, rest = divmod(each.full_after.ToMilliseconds(), 60_000)
+        # OpenAI writes a time as Go does: 6m0s, 1.5s or 20ms.
+        seconds = f"{rest / 1000:g}s" if minutes or rest >= 1000 else f"{rest}ms"
+        reset = f"{minutes}m{seconds}" if minutes else seconds
+        for name, value in (("limit", each.limit), ("remaining", each.remaining), ("reset", reset)):
+            headers[f"x-ratelimit-{name}-{RULES[each.bound].unit}"] = str(value)
+    return headers
 
 
 def http_error(status: int, headers: dict[str, str], **error: str | None) -> HttpError:

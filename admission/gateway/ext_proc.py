@@ -1,11 +1,14 @@
 """Envoy's external processor: one stream for each HTTP request.
 
-The stream ends as soon as the request is judged. Envoy then carries on alone, so the
-engine's response never passes through here and a restart can't cut it.
+Where Envoy asks for a lease, the request waits for room, and holds it until Envoy closes the
+stream. Otherwise the stream ends as soon as the request is judged. Either way the engine's
+reply never passes through here, so a restart can't cut it.
 """
 
+import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -16,15 +19,24 @@ from admission.bounds.limits import Limits
 from admission.bounds.request import Malformed, Request
 from admission.bounds.review import Submission
 from admission.bounds.table import MIB
-from admission.dialects.errors import HttpError, http_error, openai_error
+from admission.capacity.lease import Lease
+from admission.dialects.errors import http_error, openai_error, rate_limit_headers
 from admission.dialects.table import BARRED, Dialect, dialect_of, is_barred
+from admission.gateway import envoy
 from admission.gateway.intake import Intake
+from admission.gateway.reports import Reports
 from admission.gateway.service import Context
-from admission.internal.v1 import ext_proc_pb2 as envoy
+from admission.internal.v1.ext_proc_pb2 import (
+    BODY_MODE_BUFFERED,
+    ProcessingRequest,
+    ProcessingResponse,
+)
 from admission.pipeline import Caller, Pipeline
 from admission.v1 import verdict_pb2 as pb
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+# With this in its metadata, a stream asks for a lease. Its value is the most seconds to wait.
+LEASE_KEY = "x-admission-lease"
 # What a body without a length takes of the reading budget. It holds that while its client is
 # still uploading to Envoy, so a larger guess would let slow clients hold up the others.
 CHUNKED_SIZE = MIB
@@ -42,20 +54,21 @@ MISCONFIGURED = http_error(
 
 
 class ExternalProcessor:
-    def __init__(self, pipeline: Pipeline, intake: Intake) -> None:
+    def __init__(self, pipeline: Pipeline, intake: Intake, reports: Reports) -> None:
         self._pipeline = pipeline
         self._intake = intake
+        self._reports = reports
         self._open_streams = 0
         self._quiet_at = 0.0
 
     @property
     def busy(self) -> bool:
-        """Requests are being judged, or Envoy may not have stopped sending them."""
+        """Requests are judged or leased, or Envoy may not have stopped sending them."""
         return bool(self._open_streams) or time.monotonic() < self._quiet_at
 
     def handler(self) -> grpc.GenericRpcHandler:
         process: grpc.RpcMethodHandler[bytes, Any] = grpc.stream_stream_rpc_method_handler(
-            self.process, None, envoy.ProcessingResponse.SerializeToString
+            self.process, None, ProcessingResponse.SerializeToString
         )
         return grpc.method_handlers_generic_handler(SERVICE, {"Process": process})
 
@@ -63,62 +76,113 @@ class ExternalProcessor:
         self._open_streams += 1
         self._quiet_at = time.monotonic() + QUIET_SECONDS
         try:
-            if answer := await self._last_answer(context):
-                await context.write(answer)
+            if (first := await self._read(context, size=0)) is not None:
+                await self._process(first, context)
         finally:
             self._open_streams -= 1
 
-    async def _last_answer(self, context: Context) -> envoy.ProcessingResponse | None:
-        first = await self._read(context, size=0)
-        if first is None:
-            return None
-        headers = _headers(first.request_headers)
+    async def _process(self, first: ProcessingRequest, context: Context) -> None:
+        headers = envoy.headers_of(first.request_headers)
         if not (path := headers.get(":path")):
-            return _immediate(MISCONFIGURED)
+            return await context.write(envoy.refusal(MISCONFIGURED))
         caller = Caller("ExtProc", headers.get("x-tenant", ""), headers.get("x-request-id", ""))
         limits = self._pipeline.terms(caller.tenant).limits
         method, has_body = headers.get(":method", ""), not first.request_headers.end_of_stream
-        go_on = envoy.ProcessingResponse(request_headers=envoy.PhaseResponse())
         dialect = dialect_of(path)
         if not dialect and is_barred(method, path, limits):
-            verdict = await self._pipeline.admit(caller, BARRED)
-            return _immediate(openai_error(verdict)) if isinstance(verdict, pb.Refusal) else go_on
+            return await context.write(await self._judge_on_headers(caller, BARRED, None))
         if not dialect or not (has_body or method == "POST"):
             self._pipeline.metrics.unchecked.inc()
-            return go_on
+            return await context.write(envoy.stamped(envoy.after_headers()))
         # Envoy's default sends no body at all, and everything would pass unchecked.
         body_mode = first.protocol_config.request_body_mode
-        if first.HasField("protocol_config") and body_mode != envoy.BODY_MODE_BUFFERED:
-            return _immediate(MISCONFIGURED)
+        if first.HasField("protocol_config") and body_mode != BODY_MODE_BUFFERED:
+            return await context.write(envoy.refusal(MISCONFIGURED))
 
         length = headers.get("content-length", "")
         declared = int(length) if length.isdecimal() else None
-        # Judged on the headers: an empty body has no phase, and an oversized one needs no upload.
-        if not has_body or (declared or 0) > limits.enforced[pb.BOUND_REQUEST_BYTES]:
-            submission = Submission(declared or 0, partial(_decode, b"", dialect, headers))
-            verdict = await self._pipeline.admit(caller, submission)
-            return _immediate(dialect.error(verdict)) if isinstance(verdict, pb.Refusal) else go_on
+        # An empty body has no phase of its own, and an oversized one needs no upload.
+        if not has_body or (declared or 0) > limits.of(pb.BOUND_REQUEST_BYTES):
+            unread = Submission(declared or 0, partial(_decode, b"", dialect, headers))
+            return await context.write(await self._judge_on_headers(caller, unread, dialect))
 
-        await context.write(go_on)
-        second = await self._read(context, CHUNKED_SIZE if declared is None else declared)
-        if second is None:
-            return None
-        body = second.request_body.body
-        submission = Submission(len(body), partial(_decode, body, dialect, headers))
+        await context.write(envoy.after_headers())
+        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+        if patience := metadata.get(LEASE_KEY):
+            deadline = time.monotonic() + int(patience) if patience.isdecimal() else None
+            caller = caller._replace(waits=True, deadline=deadline)
+        body = partial(self._read_body, context, declared, dialect, headers)
+        return await self._judge_body(caller, body, dialect, context)
+
+    async def _judge_on_headers(
+        self, caller: Caller, submission: Submission, dialect: Dialect | None
+    ) -> ProcessingResponse:
         verdict = await self._pipeline.admit(caller, submission)
         if isinstance(verdict, pb.Refusal):
-            return _immediate(dialect.error(verdict))
-        answer = envoy.ProcessingResponse(request_body=envoy.PhaseResponse())
-        if isinstance(adjusted := verdict.measured.adjusted, bytes):
-            change = answer.request_body.response
-            change.body_mutation.body = adjusted
-            # Envoy answers 500 if the old length stays.
-            change.header_mutation.CopyFrom(_set({"content-length": str(len(adjusted))}))
-        return answer
+            return envoy.refusal((dialect.error if dialect else openai_error)(verdict))
+        return envoy.stamped(envoy.after_headers())
 
-    async def _read(self, context: Context, size: int) -> envoy.ProcessingRequest | None:
+    async def _judge_body(
+        self,
+        caller: Caller,
+        read: Callable[[], Awaitable[Submission | None]],
+        dialect: Dialect,
+        context: Context,
+    ) -> None:
+        if not (submission := await read()):
+            return None
+        async with self._while_open(context) as closed:
+            verdict = await self._pipeline.admit(caller, submission)
+            del submission
+            if isinstance(verdict, pb.Refusal):
+                return await context.write(envoy.refusal(dialect.error(verdict)))
+            try:
+                await context.write(self._admission(verdict, caller.waits))
+                verdict.forget_input()
+                if caller.waits:
+                    await closed
+            finally:
+                verdict.release()
+
+    @asynccontextmanager
+    async def _while_open(self, context: Context) -> AsyncIterator[asyncio.Task[None]]:
+        """Ends its block early if Envoy closes its half of the stream, as when a client leaves."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as scope:
+                closed = asyncio.create_task(self._until_closed(context, scope))
+                try:
+                    yield closed
+                finally:
+                    closed.cancel()
+
+    async def _until_closed(self, context: Context, scope: asyncio.Timeout) -> None:
+        with suppress(grpc.aio.BaseError):
+            while (message := await self._read(context, size=0)) is not None:
+                if not (answer := envoy.after_reply_phase(message)):
+                    break
+                await context.write(answer)
+        scope.reschedule(0)
+
+    def _admission(self, lease: Lease, leased: bool) -> ProcessingResponse:
+        adjusted = lease.measured.adjusted
+        answer = envoy.after_body(adjusted if isinstance(adjusted, bytes) else None)
+        if not leased:
+            return envoy.stamped(answer)
+        headers = rate_limit_headers(lease.admission.allowances)
+        return envoy.stamped(answer, lease=self._reports.expect(lease), headers=headers)
+
+    async def _read_body(
+        self, context: Context, declared: int | None, dialect: Dialect, headers: Mapping[str, str]
+    ) -> Submission | None:
+        message = await self._read(context, CHUNKED_SIZE if declared is None else declared)
+        if message is None:
+            return None
+        body = message.request_body.body
+        return Submission(len(body), partial(_decode, body, dialect, headers))
+
+    async def _read(self, context: Context, size: int) -> ProcessingRequest | None:
         wire = await self._intake.read(context, size)
-        return None if wire is None else envoy.ProcessingRequest.FromString(wire)
+        return None if wire is None else ProcessingRequest.FromString(wire)
 
 
 def _decode(
@@ -128,28 +192,3 @@ def _decode(
         raise Malformed("", "is compressed, and can't be checked. Send it without Content-Encoding")
     request = yield from dialect.decode(body, limits)
     return request and request._replace(charge_quota=True)
-
-
-def _headers(message: envoy.HttpHeaders) -> dict[str, str]:
-    # A gateway that appends to a client's header comes last, and wins.
-    return {
-        each.key: (each.raw_value or each.value).decode(errors="replace")
-        for each in message.headers.headers
-    }
-
-
-def _set(headers: Mapping[str, str]) -> envoy.HeaderMutation:
-    mutation = envoy.HeaderMutation()
-    for key, value in headers.items():
-        mutation.set_headers.add(header=envoy.HeaderValue(key=key, raw_value=value.encode()))
-    return mutation
-
-
-def _immediate(error: HttpError) -> envoy.ProcessingResponse:
-    response = envoy.ImmediateResponse(
-        status=envoy.HttpStatus(code=error.status),
-        headers=_set(error.headers),
-        body=error.body,
-        details="admission_refused",
-    )
-    return envoy.ProcessingResponse(immediate_response=response)

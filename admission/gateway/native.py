@@ -1,4 +1,4 @@
-"""The bytes of a CheckRequest or GenerateRequest, as a Request.
+"""The bytes of the message that carries a request, as a Request.
 
 The handlers take bytes and parse them here. Left to gRPC, a message that doesn't parse
 would end as UNKNOWN, untyped and uncounted.
@@ -24,19 +24,29 @@ from admission.bounds.request import (
     Tokens,
 )
 from admission.bounds.review import Submission
+from admission.capacity.lease import Usage
 from admission.dialects.table import CHAT, COMPLETIONS
 from admission.v1 import generation_pb2
-from admission.v1.admission_pb2 import CheckRequest, GenerateRequest
+from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest
 from admission.v1.generation_pb2 import GenerationRequest
 
+Envelope = type[CheckRequest | GenerateRequest | AcquireRequest]
 
-def submission(kind: type[CheckRequest | GenerateRequest], wire: bytes) -> Submission:
+
+def submission(kind: Envelope, wire: bytes) -> Submission:
     return Submission(len(wire), partial(_decode, kind, wire))
 
 
-def _decode(
-    kind: type[CheckRequest | GenerateRequest], wire: bytes, limits: Limits
-) -> Checks[Request | None]:
+def reported_usage(wire: bytes) -> Usage | None:
+    try:
+        sent = AcquireRequest.FromString(wire)
+    except DecodeError:
+        return None
+    usage = Usage(sent.usage.prompt_tokens, sent.usage.completion_tokens)
+    return usage if sent.HasField("usage") and min(usage) >= 0 else None
+
+
+def _decode(kind: Envelope, wire: bytes, limits: Limits) -> Checks[Request | None]:
     try:
         envelope = kind.FromString(wire)
     except DecodeError as error:

@@ -1,4 +1,4 @@
-"""The public gRPC service: Check, Generate and ListBounds."""
+"""The public gRPC service: Check, Generate, Acquire and ListBounds."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from admission.bounds.table import TABLE
+from admission.capacity.lease import Lease, Usage
 from admission.engines import Sampler
 from admission.gateway import native, responses, status
 from admission.gateway.intake import Intake
@@ -37,6 +38,7 @@ class AdmissionService:
         methods: dict[str, grpc.RpcMethodHandler[bytes, Any]] = {
             "Check": unary(self.check, None, api.CheckResponse.SerializeToString),
             "Generate": stream(self.generate, None, api.GenerateResponse.SerializeToString),
+            "Acquire": stream(self.acquire, None, api.AcquireResponse.SerializeToString),
             "ListBounds": unary(self.list_bounds, None, api.ListBoundsResponse.SerializeToString),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
@@ -44,18 +46,26 @@ class AdmissionService:
     async def check(self, _: object, context: Context) -> api.CheckResponse:
         submission = native.submission(api.CheckRequest, await self._read(context))
         verdict = await self._pipeline.admit(_caller("Check", context), submission)
-        if isinstance(verdict, pb.Refusal):
-            return api.CheckResponse(refusal=verdict)
-        if isinstance(adjusted := verdict.measured.adjusted, bytes):
-            return api.CheckResponse(admission=verdict.admission, adjusted_openai_body=adjusted)
-        return api.CheckResponse(admission=verdict.admission, adjusted_request=adjusted)
+        return api.CheckResponse(**_fields(verdict))
+
+    async def acquire(self, _: object, context: Context) -> None:
+        self._open_streams += 1
+        try:
+            verdict = await self._pipeline.admit(
+                _waiting_caller("Acquire", context),
+                native.submission(api.AcquireRequest, await self._read(context)),
+            )
+            if isinstance(verdict, pb.Refusal):
+                await context.write(api.AcquireResponse(refusal=verdict))
+            else:
+                await self._hold(verdict, context)
+        finally:
+            self._open_streams -= 1
 
     async def generate(self, _: object, context: Context) -> None:
-        remaining = context.time_remaining()
-        deadline = None if remaining is None else time.monotonic() + remaining
         # Nothing here keeps the request's bytes while its output streams.
         verdict = await self._pipeline.admit(
-            _caller("Generate", context)._replace(waits=True, deadline=deadline),
+            _waiting_caller("Generate", context),
             native.submission(api.GenerateRequest, await self._read(context)),
         )
         if isinstance(verdict, pb.Refusal):
@@ -107,6 +117,22 @@ class AdmissionService:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The call has no message.")
         return wire
 
+    async def _hold(self, lease: Lease, context: Context) -> None:
+        usage = Usage()
+        try:
+            await context.write(api.AcquireResponse(**_fields(lease)))
+            lease.forget_input()
+            # A gateway that goes away without a word has probably sent the prompt on.
+            usage = Usage(prompt_tokens=lease.measured.cost.prompt_tokens)
+            if (wire := await self._intake.read(context, size=0)) is not None:
+                if not (reported := native.reported_usage(wire)):
+                    problem = "The second message must be a usage, with no number below 0."
+                    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
+                usage = reported
+        finally:
+            lease.use(usage)
+            lease.end()
+
     async def _stream(
         self, admission: pb.Admission, generation: Generation, context: Context
     ) -> Ending:
@@ -133,3 +159,18 @@ class AdmissionService:
 def _caller(rpc: str, context: Context) -> Caller:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     return Caller(rpc, metadata.get("x-tenant", ""), metadata.get("x-request-id", ""))
+
+
+def _waiting_caller(rpc: str, context: Context) -> Caller:
+    remaining = context.time_remaining()
+    deadline = None if remaining is None else time.monotonic() + remaining
+    return _caller(rpc, context)._replace(waits=True, deadline=deadline)
+
+
+def _fields(verdict: Lease | pb.Refusal) -> dict[str, Any]:
+    """Of a CheckResponse or an AcquireResponse."""
+    if isinstance(verdict, pb.Refusal):
+        return {"refusal": verdict}
+    adjusted = verdict.measured.adjusted
+    key = "adjusted_openai_body" if isinstance(adjusted, bytes) else "adjusted_request"
+    return {"admission": verdict.admission, key: adjusted}

@@ -46,7 +46,9 @@ def as_grpc(refusal: pb.Refusal) -> GrpcError:
 
 
 def _details(refusal: pb.Refusal) -> list[Message]:
-    shown = pb.Refusal(violations=refusal.violations[:MAX_VIOLATIONS])
+    shown = pb.Refusal(
+        violations=refusal.violations[:MAX_VIOLATIONS], allowances=refusal.allowances
+    )
     first = shown.violations[0]
     info = details.ErrorInfo(
         reason=pb.Reason.Name(first.reason).removeprefix("REASON_"),

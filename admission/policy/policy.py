@@ -2,14 +2,15 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from admission.bounds.limits import Limits
 from admission.bounds.table import Bound
 from admission.errors import SetupError
 from admission.model import Model
 from admission.policy.profiles import PROFILES
-from admission.policy.schema import ModelSection, PolicyFile, TenantSection, parse
+from admission.policy.schema import EngineSection, ModelSection, PolicyFile, TenantSection, parse
 
 # Callers that the policy doesn't list are one tenant, so no caller can mint a label or a quota.
 OTHER = "other"
@@ -20,42 +21,59 @@ class Tenant:
     name: str
     weight: float
     limits: Limits
+    priority: int = 0
+    # What would refuse its requests is only reported.
+    observes: bool = False
+    # False while the whole policy observes, since waiting would be a change too.
+    takes_turns: bool = True
+
+
+class EngineKind(Protocol):
+    def vet(self, file: PolicyFile) -> None: ...
+    def observing(self, tenant: Tenant) -> Tenant: ...
 
 
 @dataclass(frozen=True)
 class Policy:
-    observe: bool
     tenants: Mapping[str, Tenant]
     # A guard's further models, by name and by alias.
     models: Mapping[str, Model]
+    # By the name of the model that has one of its own, and under "" the policy's.
+    engines: Mapping[str, EngineSection]
     digest: str
 
     def tenant(self, name: str) -> Tenant:
         return self.tenants.get(name) or self.tenants[OTHER]
 
 
-def build_policy(
-    content: bytes, vet: Callable[[PolicyFile], None], load: Callable[[ModelSection], Model]
-) -> Policy:
-    """`vet` raises SetupError for a file that the engine can't follow."""
-    vet(file := parse(content))
+def build_policy(content: bytes, kind: EngineKind, load: Callable[[ModelSection], Model]) -> Policy:
+    kind.vet(file := parse(content))
     models: dict[str, Model] = {}
     for name, section in file.models.items():
         for alias in dict.fromkeys((name, *section.aliases)):
             if alias in models:
                 raise SetupError(f"models.{name}: the name {alias} is used twice")
             try:
-                models[alias] = load(section)
+                models[alias] = replace(load(section), name=name)
             except SetupError as error:
                 raise SetupError(f"models.{name}.path: {error}") from error
 
-    sections = {OTHER: TenantSection(), **file.tenants}
+    tenants = tenants_of(file)
+    for name, tenant in tenants.items():
+        if (file.tenants.get(name, TenantSection()).mode or file.mode) == "observe":
+            tenants[name] = replace(kind.observing(tenant), takes_turns=file.mode != "observe")
+    engines = {"": file.engine} | {name: section.engine for name, section in file.models.items()}
     return Policy(
-        observe=file.mode == "observe",
-        tenants={name: _tenant(name, section, file) for name, section in sections.items()},
+        tenants=tenants,
         models=models,
+        engines={name: section for name, section in engines.items() if section},
         digest=hashlib.sha256(content).hexdigest()[:12],
     )
+
+
+def tenants_of(file: PolicyFile) -> dict[str, Tenant]:
+    sections = {OTHER: TenantSection(), **file.tenants}
+    return {name: _tenant(name, section, file) for name, section in sections.items()}
 
 
 def _tenant(name: str, section: TenantSection, file: PolicyFile) -> Tenant:
@@ -70,7 +88,7 @@ def _tenant(name: str, section: TenantSection, file: PolicyFile) -> Tenant:
         known_models_only=file.unknown_models == "refuse",
         known_paths_only=file.unknown_paths == "refuse",
     )
-    return Tenant(name, section.weight, limits)
+    return Tenant(name, section.weight, limits, section.priority)
 
 
 def _without_lifted(limits: Mapping[Bound, float | None]) -> dict[Bound, float]:

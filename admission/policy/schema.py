@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    HttpUrl,
     ValidationError,
     field_validator,
     model_validator,
@@ -97,6 +98,19 @@ class _LimitedSection(_Section):
 
 class TenantSection(_LimitedSection):
     weight: float = Field(default=1, ge=0.001, le=1e6)
+    priority: int = 0
+    mode: Literal["enforce", "observe"] | None = None
+
+
+class EngineSection(_Section):
+    max_sequences: int | None = Field(default=None, ge=1)
+    metrics_url: HttpUrl | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> "EngineSection":
+        if not (self.max_sequences or self.metrics_url):
+            raise ValueError("needs max_sequences or metrics_url")
+        return self
 
 
 class ModelSection(_Section):
@@ -104,6 +118,7 @@ class ModelSection(_Section):
     revision: str | None = None
     aliases: tuple[str, ...] = ()
     context_tokens: int | None = Field(default=None, ge=2)
+    engine: EngineSection | None = None
 
 
 class PolicyFile(_LimitedSection):
@@ -112,6 +127,7 @@ class PolicyFile(_LimitedSection):
     unknown_models: Literal["pass", "refuse"] = "pass"
     unknown_paths: Literal["pass", "refuse"] = "pass"
     default_max_tokens: int = Field(default=DEFAULT_MAX_TOKENS, ge=1, lt=2**31)
+    engine: EngineSection | None = None
     tenants: dict[str, TenantSection] = {}
     models: dict[str, ModelSection] = {}
 

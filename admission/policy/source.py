@@ -7,8 +7,8 @@ from pathlib import Path
 
 from admission.errors import SetupError
 from admission.model import Model, load_model
-from admission.policy.policy import Policy, build_policy
-from admission.policy.schema import ModelSection, PolicyFile
+from admission.policy.policy import EngineKind, Policy, build_policy
+from admission.policy.schema import ModelSection
 
 log = logging.getLogger(__name__)
 
@@ -16,12 +16,15 @@ POLL_SECONDS = 0.5
 # A rejected file is tried again this often, in case a model that it names has arrived.
 RETRY_POLLS = 60
 
+# A path, a revision and a context.
+ModelFiles = tuple[str, str | None, int | None]
+
 
 class PolicySource:
-    def __init__(self, path: Path | None, vet: Callable[[PolicyFile], None]) -> None:
+    def __init__(self, path: Path | None, kind: EngineKind) -> None:
         self._path = path
-        self._vet = vet
-        self._models: dict[ModelSection, Model] = {}
+        self._kind = kind
+        self._models: dict[ModelFiles, Model] = {}
         # Whether the file as it stands is the policy in force.
         self.in_step = True
         self._content = self._read()
@@ -60,20 +63,17 @@ class PolicySource:
             return error.strerror or str(error)
 
     def _build(self, content: bytes | str) -> Policy:
-        models: dict[ModelSection, Model] = {}
+        models: dict[ModelFiles, Model] = {}
 
         def load(section: ModelSection) -> Model:
-            models[section] = (
-                models.get(section)
-                or self._models.get(section)
-                or load_model(section.path, section.revision, section.context_tokens)
-            )
-            return models[section]
+            files = (section.path, section.revision, section.context_tokens)
+            models[files] = models.get(files) or self._models.get(files) or load_model(*files)
+            return models[files]
 
         try:
             if isinstance(content, str):
                 raise SetupError(content)
-            policy = build_policy(content, self._vet, load)
+            policy = build_policy(content, self._kind, load)
         except SetupError as error:
             raise SetupError(f"Bad policy {self._path}: {str(error).rstrip('.')}.") from error
         self._models = models

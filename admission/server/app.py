@@ -15,12 +15,12 @@ from grpc_reflection.v1alpha import reflection
 
 from admission.capacity.backlog import Backlog
 from admission.capacity.buckets import LocalBuckets
-from admission.capacity.fair_queue import FairQueue
 from admission.capacity.quota import Quotas
 from admission.capacity.shared_buckets import SharedBuckets
 from admission.engines import Engine, External, Sampler
 from admission.gateway.ext_proc import ExternalProcessor
 from admission.gateway.intake import Intake
+from admission.gateway.reports import Reports
 from admission.gateway.service import SERVICE, AdmissionService
 from admission.model import load_model
 from admission.pipeline import Pipeline
@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 STUCK_SECONDS = 10.0
 # Time for the last responses to leave once nothing is running.
 FLUSH_SECONDS = 1.0
+
+Service = AdmissionService | ExternalProcessor | Reports
 
 
 class App:
@@ -74,12 +76,15 @@ class App:
 
             store = SharedBuckets(settings.quota_store) if settings.quota_store else None
             pipeline = self._build_pipeline(store)
-            services, health_service = await self._add_services(server, pipeline)
+            reports = Reports(pipeline)
+            services, health_service = await self._add_services(server, pipeline, reports)
             tune_interpreter()
 
             # Undone in reverse: calls end, their quota goes back, and the sampler stops last.
             cleanup.push_async_callback(self._stop_tasks)
             cleanup.push_async_callback(pipeline.quotas.flush)
+            cleanup.callback(reports.give_up_all)
+            cleanup.push_async_callback(pipeline.engine.close)
             await server.start()
             cleanup.push_async_callback(server.stop, FLUSH_SECONDS)
             self._heartbeat, self._pipeline = time.monotonic(), pipeline
@@ -104,29 +109,30 @@ class App:
         """Blocks the loop, on which nothing runs yet, so that Ctrl-C interrupts a download."""
         settings = self._settings
         kind = External if settings.sampler == "none" else Sampler
-        policies = PolicySource(settings.policy, kind.vet)
+        policies = PolicySource(settings.policy, kind)
         model = None
         if settings.model:
             log.info("Loading %s.", settings.model)
             model = load_model(settings.model, settings.revision, settings.context_tokens)
-        engine: Engine = External(model, FairQueue())
+        engine: Engine = External(model)
         if model and kind is Sampler:
-            engine = Sampler(model, engine.queue, settings.sampler_timeout)
+            engine = Sampler(model, settings.sampler_timeout)
             engine.client.on_change = self._changed.set
-        backlog = Backlog(engine.queue)
-        self._metrics.start_series(policies.current.tenants)
+        backlog = Backlog(engine.headcount)
         self._metrics.registry.register(StateCollector(policies, engine, backlog, store))
-        return Pipeline(policies, engine, Quotas(LocalBuckets(), store), backlog, self._metrics)
+        pipeline = Pipeline(policies, engine, Quotas(LocalBuckets(), store), backlog, self._metrics)
+        _follow_policy(pipeline)
+        return pipeline
 
     async def _add_services(
-        self, server: grpc.aio.Server, pipeline: Pipeline
-    ) -> tuple[list[AdmissionService | ExternalProcessor], health.aio.HealthServicer]:
+        self, server: grpc.aio.Server, pipeline: Pipeline, reports: Reports
+    ) -> tuple[list[Service], health.aio.HealthServicer]:
         intake = Intake()
-        services: list[AdmissionService | ExternalProcessor] = [
+        services: list[Service] = [
             AdmissionService(pipeline, intake, self._settings.slow_reader_seconds)
         ]
         if isinstance(pipeline.engine, External):
-            services.append(ExternalProcessor(pipeline, intake))
+            services += [ExternalProcessor(pipeline, intake, reports), reports]
         server.add_generic_rpc_handlers([service.handler() for service in services])
         health_service = health.aio.HealthServicer()
         await _set_health(health_service, serving=False)
@@ -139,9 +145,7 @@ class App:
         policies, settings = pipeline.policies, self._settings
         self._spawn(self._beat())
         if settings.policy:
-            self._spawn(
-                policies.watch(lambda: self._metrics.start_series(policies.current.tenants))
-            )
+            self._spawn(policies.watch(partial(_follow_policy, pipeline)))
         if store:
             self._spawn(store.watch())
         if isinstance(engine := pipeline.engine, Sampler):
@@ -182,6 +186,13 @@ class App:
                 announced = True
                 announce()
             await self._changed.wait()
+
+
+def _follow_policy(pipeline: Pipeline) -> None:
+    policy, engine = pipeline.policies.current, pipeline.engine
+    engine.configure(policy)
+    models = {model.name for model in (engine.model, *policy.models.values()) if model}
+    pipeline.metrics.start_series(policy.tenants, models)
 
 
 class _Signals:

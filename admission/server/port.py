@@ -22,6 +22,9 @@ OPTIONS = [
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
+    # Past these, gRPC cancels the calls of a burst before any handler has seen them.
+    ("grpc.server.max_pending_requests", 50_000),
+    ("grpc.server.max_pending_requests_hard_limit", 50_000),
     *FLOW_CONTROL_OPTIONS,
 ]
 

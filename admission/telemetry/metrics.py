@@ -1,14 +1,17 @@
 """The counters and histograms that calls move. No label value comes from a caller."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from admission.bounds.findings import Findings
 from admission.bounds.table import NAMES, TABLE
+from admission.capacity.lease import Usage
 
-RPCS = ("Check", "Generate", "ExtProc")
+RPCS = ("Check", "Generate", "ExtProc", "Acquire")
+USAGE_KINDS = ("prompt", "output")
+UNKNOWN_MODEL = "unknown"
 VERDICTS = ("admitted", "refused")
 DECISION_SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0)
 QUEUE_SECONDS = (0.001, 0.01, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
@@ -39,6 +42,12 @@ class Metrics:
         )
         self.abandoned = counter("abandoned", "Callers who left before a verdict.", "tenant")
         self.served = counter("served_tokens", "Prompt and output tokens computed.", "tenant")
+        self.usage = counter(
+            "usage_tokens", "Tokens used, for chargeback.", "tenant", "model", "kind"
+        )
+        self.unreported = counter(
+            "unreported_leases", "Leases whose usage Envoy didn't report here."
+        )
         self.unchecked = counter("unchecked_requests", "Requests from Envoy to other paths.")
         self.slow_readers = counter("slow_readers", "Streams cancelled for not being read.")
         self.decision_seconds = histogram(
@@ -47,22 +56,28 @@ class Metrics:
         self.queue_seconds = histogram(
             "queue_seconds", "Time spent waiting for room.", QUEUE_SECONDS
         )
-        usage = histogram(
+        ratio = histogram(
             "bound_usage_ratio", "A request's value over its limit.", USAGE_RATIOS, "bound"
         )
-        self._usage = {rule.bound: usage.labels(rule.name) for rule in TABLE if rule.unit}
+        self._ratios = {rule.bound: ratio.labels(rule.name) for rule in TABLE if rule.unit}
 
-    def start_series(self, tenants: Iterable[str]) -> None:
+    def start_series(self, tenants: Iterable[str], models: Collection[str]) -> None:
         """A series that first appears at 1 hides that first event from rate()."""
         for tenant in tenants:
             self.abandoned.labels(tenant)
-            self.served.labels(tenant)
+            for model in (*models, ""):
+                self.count_usage(tenant, model, Usage())
             for name in NAMES.values():
                 self.refusals.labels(name, tenant)
                 self.audited.labels(name, tenant)
             for rpc in RPCS:
                 for verdict in VERDICTS:
                     self.requests.labels(rpc, verdict, tenant)
+
+    def count_usage(self, tenant: str, model: str, usage: Usage) -> None:
+        self.served.labels(tenant).inc(sum(usage))
+        for kind, tokens in zip(USAGE_KINDS, usage, strict=True):
+            self.usage.labels(tenant, model or UNKNOWN_MODEL, kind).inc(tokens)
 
     def count(self, rpc: str, tenant: str, findings: Findings) -> None:
         self.requests.labels(rpc, "refused" if findings.violations else "admitted", tenant).inc()
@@ -73,4 +88,4 @@ class Metrics:
                 self.audited.labels(NAMES[bound], tenant).inc()
         for bound, (observed, limit) in findings.observed.items():
             if limit:
-                self._usage[bound].observe(min(observed / limit, LARGEST_RATIO))
+                self._ratios[bound].observe(min(observed / limit, LARGEST_RATIO))

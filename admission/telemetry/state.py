@@ -1,5 +1,6 @@
 """Gauges that are read from the service's own state at each scrape, so they can't drift."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from prometheus_client.registry import Collector
 from admission.bounds.table import NAMES
 from admission.capacity.backlog import Backlog
 from admission.capacity.shared_buckets import SharedBuckets
-from admission.engines import Engine, Sampler
+from admission.engines import Engine, External, Sampler
 from admission.policy.policy import OTHER
 from admission.policy.source import PolicySource
 from admission.worker.client import SamplerClient
@@ -35,16 +36,36 @@ class StateCollector(Collector):
         )
         held = {name: self.backlog.bytes_held[name] for name in policy.tenants}
         yield _by("tenant", "queued_bytes", "Bytes that wait for a decision or for room.", held)
+        for state, meaning, counts in (
+            ("queued", "Requests that wait for room.", self.engine.headcount.waiting),
+            ("running", "Requests that hold room.", self.engine.headcount.running),
+        ):
+            yield _by(
+                "tenant", f"{state}_requests", meaning, {t: counts[t] for t in policy.tenants}
+            )
         if self.store:
             yield _gauge("quota_store_up", "0 while quotas are this replica's own.", self.store.up)
         if isinstance(self.engine, Sampler):
             yield from self._sampler_state(self.engine.client)
+        if isinstance(self.engine, External):
+            yield from self._external_state(self.engine)
+
+    def _external_state(self, engine: External) -> Iterator[Metric]:
+        labels = ["resource", "engine"]
+        room = GaugeMetricFamily("admission_room", "The engine's room.", labels=labels)
+        used = GaugeMetricFamily("admission_room_used", "Room handed out.", labels=labels)
+        for name, queue in engine.queues.items():
+            series = ["sequences", name or "default"]
+            used.add_metric(series, queue.ledger.used.sequences)
+            if queue.ledger.total.sequences < math.inf:
+                room.add_metric(series, queue.ledger.total.sequences)
+        yield from (room, used)
+        pages = {name or "default": each.up for name, each in engine.followers.items()}
+        yield _by("engine", "engine_metrics_up", "0 while an engine's page is lost.", pages)
 
     def _sampler_state(self, sampler: SamplerClient) -> Iterator[Metric]:
-        queue = self.engine.queue
-        lines = {name: queue.waiting(name) for name in self.policies.current.tenants}
-        yield _by("tenant", "queued_requests", "Requests that wait for room.", lines)
-        yield _by("resource", "room", "The sampler's room.", queue.ledger.total._asdict())
+        queue = self.engine.queue("")
+        yield _by("resource", "room", "The engine's room.", queue.ledger.total._asdict())
         yield _by("resource", "room_used", "Room handed out.", queue.ledger.used._asdict())
         yield _gauge("sampler_up", "1 while the sampler is connected.", sampler.up)
         yield CounterMetricFamily(

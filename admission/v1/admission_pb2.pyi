@@ -173,6 +173,78 @@ class GenerateResponse(_message.Message):
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
+class AcquireRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    OPENAI_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def request(self) -> _generation_pb2.GenerationRequest: ...
+    @_builtins.property
+    def openai(self) -> Global___OpenAiRequest: ...
+    @_builtins.property
+    def usage(self) -> _generation_pb2.Usage:
+        """The second message: what the engine reported, or what was sent before the
+        client left. All zero for an engine's error. Without it the prompt is charged.
+        """
+
+    def __init__(
+        self,
+        *,
+        request: _generation_pb2.GenerationRequest | None = ...,
+        openai: Global___OpenAiRequest | None = ...,
+        usage: _generation_pb2.Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "openai", b"openai", "request", b"request", "usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "openai", b"openai", "request", b"request", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["request", "openai", "usage"]  # noqa: Y015
+    _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
+
+Global___AcquireRequest: _TypeAlias = AcquireRequest  # noqa: Y015
+
+@_typing.final
+class AcquireResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADMISSION_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    ADJUSTED_REQUEST_FIELD_NUMBER: _builtins.int
+    ADJUSTED_OPENAI_BODY_FIELD_NUMBER: _builtins.int
+    adjusted_openai_body: _builtins.bytes
+    @_builtins.property
+    def admission(self) -> _verdict_pb2.Admission: ...
+    @_builtins.property
+    def refusal(self) -> _verdict_pb2.Refusal: ...
+    @_builtins.property
+    def adjusted_request(self) -> _generation_pb2.GenerationRequest: ...
+    def __init__(
+        self,
+        *,
+        admission: _verdict_pb2.Admission | None = ...,
+        refusal: _verdict_pb2.Refusal | None = ...,
+        adjusted_request: _generation_pb2.GenerationRequest | None = ...,
+        adjusted_openai_body: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adjusted", b"adjusted", "adjusted_openai_body", b"adjusted_openai_body", "adjusted_request", b"adjusted_request", "admission", b"admission", "refusal", b"refusal", "verdict", b"verdict"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adjusted", b"adjusted", "adjusted_openai_body", b"adjusted_openai_body", "adjusted_request", b"adjusted_request", "admission", b"admission", "refusal", b"refusal", "verdict", b"verdict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_adjusted: _TypeAlias = _typing.Literal["adjusted_request", "adjusted_openai_body"]  # noqa: Y015
+    _WhichOneofArgType_adjusted: _TypeAlias = _typing.Literal["adjusted", b"adjusted"]  # noqa: Y015
+    _WhichOneofReturnType_verdict: _TypeAlias = _typing.Literal["admission", "refusal"]  # noqa: Y015
+    _WhichOneofArgType_verdict: _TypeAlias = _typing.Literal["verdict", b"verdict"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_adjusted) -> _WhichOneofReturnType_adjusted | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_verdict) -> _WhichOneofReturnType_verdict | None: ...
+
+Global___AcquireResponse: _TypeAlias = AcquireResponse  # noqa: Y015
+
+@_typing.final
 class ListBoundsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -45,6 +45,11 @@ class AdmissionServiceStub:
                 request_serializer=admission_dot_v1_dot_admission__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=admission_dot_v1_dot_admission__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Acquire = channel.stream_stream(
+                '/admission.v1.AdmissionService/Acquire',
+                request_serializer=admission_dot_v1_dot_admission__pb2.AcquireRequest.SerializeToString,
+                response_deserializer=admission_dot_v1_dot_admission__pb2.AcquireResponse.FromString,
+                _registered_method=True)
         self.ListBounds = channel.unary_unary(
                 '/admission.v1.AdmissionService/ListBounds',
                 request_serializer=admission_dot_v1_dot_admission__pb2.ListBoundsRequest.SerializeToString,
@@ -72,6 +77,15 @@ class AdmissionServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Acquire(self, request_iterator, context):
+        """For a gateway that runs the request on an engine that we guard. The first
+        message is judged and waits for room, and the one answer is the verdict.
+        The lease lasts until the gateway sends the usage or ends the stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListBounds(self, request, context):
         """The limits in force for the caller.
         """
@@ -91,6 +105,11 @@ def add_AdmissionServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=admission_dot_v1_dot_admission__pb2.GenerateRequest.FromString,
                     response_serializer=admission_dot_v1_dot_admission__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Acquire': grpc.stream_stream_rpc_method_handler(
+                    servicer.Acquire,
+                    request_deserializer=admission_dot_v1_dot_admission__pb2.AcquireRequest.FromString,
+                    response_serializer=admission_dot_v1_dot_admission__pb2.AcquireResponse.SerializeToString,
             ),
             'ListBounds': grpc.unary_unary_rpc_method_handler(
                     servicer.ListBounds,
@@ -153,6 +172,33 @@ class AdmissionService:
             '/admission.v1.AdmissionService/Generate',
             admission_dot_v1_dot_admission__pb2.GenerateRequest.SerializeToString,
             admission_dot_v1_dot_admission__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Acquire(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/admission.v1.AdmissionService/Acquire',
+            admission_dot_v1_dot_admission__pb2.AcquireRequest.SerializeToString,
+            admission_dot_v1_dot_admission__pb2.AcquireResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,11 @@ class AdmissionServiceStub:
     """Decides, waits for room, and streams the sampler's output. A refusal is an
     error status before any message, with a Refusal among its details.
     """
+    Acquire: _grpc.StreamStreamMultiCallable[_admission_pb2.AcquireRequest, _admission_pb2.AcquireResponse]
+    """For a gateway that runs the request on an engine that we guard. The first
+    message is judged and waits for room, and the one answer is the verdict.
+    The lease lasts until the gateway sends the usage or ends the stream.
+    """
     ListBounds: _grpc.UnaryUnaryMultiCallable[_admission_pb2.ListBoundsRequest, _admission_pb2.ListBoundsResponse]
     """The limits in force for the caller."""
 
@@ -56,6 +61,11 @@ class AdmissionServiceAsyncStub(AdmissionServiceStub):
     Generate: _aio.UnaryStreamMultiCallable[_admission_pb2.GenerateRequest, _admission_pb2.GenerateResponse]  # type: ignore[assignment]
     """Decides, waits for room, and streams the sampler's output. A refusal is an
     error status before any message, with a Refusal among its details.
+    """
+    Acquire: _aio.StreamStreamMultiCallable[_admission_pb2.AcquireRequest, _admission_pb2.AcquireResponse]  # type: ignore[assignment]
+    """For a gateway that runs the request on an engine that we guard. The first
+    message is judged and waits for room, and the one answer is the verdict.
+    The lease lasts until the gateway sends the usage or ends the stream.
     """
     ListBounds: _aio.UnaryUnaryMultiCallable[_admission_pb2.ListBoundsRequest, _admission_pb2.ListBoundsResponse]  # type: ignore[assignment]
     """The limits in force for the caller."""
@@ -81,6 +91,17 @@ class AdmissionServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_admission_pb2.GenerateResponse], _abc.AsyncIterator[_admission_pb2.GenerateResponse]]:
         """Decides, waits for room, and streams the sampler's output. A refusal is an
         error status before any message, with a Refusal among its details.
+        """
+
+    @_abc_1.abstractmethod
+    def Acquire(
+        self,
+        request_iterator: _MaybeAsyncIterator[_admission_pb2.AcquireRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admission_pb2.AcquireResponse], _abc.AsyncIterator[_admission_pb2.AcquireResponse]]:
+        """For a gateway that runs the request on an engine that we guard. The first
+        message is judged and waits for room, and the one answer is the verdict.
+        The lease lasts until the gateway sends the usage or ends the stream.
         """
 
     @_abc_1.abstractmethod

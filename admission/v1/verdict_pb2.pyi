@@ -121,6 +121,8 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_QUEUE_SECONDS: _Bound.ValueType  # 82
     BOUND_SAMPLER: _Bound.ValueType  # 83
     BOUND_QUEUED_BYTES: _Bound.ValueType  # 84
+    BOUND_REQUESTS_PER_MINUTE: _Bound.ValueType  # 85
+    BOUND_RUNNING_REQUESTS: _Bound.ValueType  # 86
 
 class Bound(_Bound, metaclass=_BoundEnumTypeWrapper):
     """The rule that was broken. Lower-cased and without its prefix, each name is
@@ -169,6 +171,8 @@ BOUND_QUEUED_REQUESTS: Bound.ValueType  # 81
 BOUND_QUEUE_SECONDS: Bound.ValueType  # 82
 BOUND_SAMPLER: Bound.ValueType  # 83
 BOUND_QUEUED_BYTES: Bound.ValueType  # 84
+BOUND_REQUESTS_PER_MINUTE: Bound.ValueType  # 85
+BOUND_RUNNING_REQUESTS: Bound.ValueType  # 86
 Global___Bound: _TypeAlias = Bound  # noqa: Y015
 
 @_typing.final
@@ -178,6 +182,7 @@ class Admission(_message.Message):
     COST_FIELD_NUMBER: _builtins.int
     ADJUSTMENTS_FIELD_NUMBER: _builtins.int
     AUDITED_FIELD_NUMBER: _builtins.int
+    ALLOWANCES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def cost(self) -> Global___Cost: ...
     @_builtins.property
@@ -188,20 +193,56 @@ class Admission(_message.Message):
     def audited(self) -> _containers.RepeatedCompositeFieldContainer[Global___Violation]:
         """Audit limits that the request breaks; in observe mode, any limit."""
 
+    @_builtins.property
+    def allowances(self) -> _containers.RepeatedCompositeFieldContainer[Global___Allowance]:
+        """What the tenant's quotas hold once this request's cost is taken."""
+
     def __init__(
         self,
         *,
         cost: Global___Cost | None = ...,
         adjustments: _abc.Iterable[Global___Adjustment] | None = ...,
         audited: _abc.Iterable[Global___Violation] | None = ...,
+        allowances: _abc.Iterable[Global___Allowance] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adjustments", b"adjustments", "audited", b"audited", "cost", b"cost"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adjustments", b"adjustments", "allowances", b"allowances", "audited", b"audited", "cost", b"cost"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Admission: _TypeAlias = Admission  # noqa: Y015
+
+@_typing.final
+class Allowance(_message.Message):
+    """The state of one quota, as OpenAI's x-ratelimit-* headers give it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BOUND_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    REMAINING_FIELD_NUMBER: _builtins.int
+    FULL_AFTER_FIELD_NUMBER: _builtins.int
+    bound: Global___Bound.ValueType
+    limit: _builtins.int
+    remaining: _builtins.int
+    @_builtins.property
+    def full_after(self) -> _duration_pb2.Duration: ...
+    def __init__(
+        self,
+        *,
+        bound: Global___Bound.ValueType = ...,
+        limit: _builtins.int = ...,
+        remaining: _builtins.int = ...,
+        full_after: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["full_after", b"full_after"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound", b"bound", "full_after", b"full_after", "limit", b"limit", "remaining", b"remaining"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Allowance: _TypeAlias = Allowance  # noqa: Y015
 
 @_typing.final
 class Cost(_message.Message):
@@ -267,6 +308,7 @@ class Refusal(_message.Message):
 
     VIOLATIONS_FIELD_NUMBER: _builtins.int
     RETRY_AFTER_FIELD_NUMBER: _builtins.int
+    ALLOWANCES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def violations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Violation]:
         """One for each broken bound, in the order of `Bound`. An error status holds the first 8."""
@@ -275,15 +317,20 @@ class Refusal(_message.Message):
     def retry_after(self) -> _duration_pb2.Duration:
         """Set only where the same request can succeed later."""
 
+    @_builtins.property
+    def allowances(self) -> _containers.RepeatedCompositeFieldContainer[Global___Allowance]:
+        """The quotas that the request got as far as."""
+
     def __init__(
         self,
         *,
         violations: _abc.Iterable[Global___Violation] | None = ...,
         retry_after: _duration_pb2.Duration | None = ...,
+        allowances: _abc.Iterable[Global___Allowance] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["retry_after", b"retry_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["retry_after", b"retry_after", "violations", b"violations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowances", b"allowances", "retry_after", b"retry_after", "violations", b"violations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

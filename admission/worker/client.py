@@ -63,6 +63,7 @@ class SamplerClient:
         job_id = request.job.id = next(self._ids)
         cancel = RunRequest(cancel_job_id=job_id)
         outbox.put_nowait(request)
+        lease.forget_input()
         self._generations[job_id] = Generation(lease, lambda: outbox.put_nowait(cancel))
         return self._generations[job_id]
 
@@ -113,7 +114,7 @@ class SamplerClient:
                 f"{self._model.context_tokens}; give both the same --context-tokens"
             )
         self.hello, self.up = hello, True
-        self._queue.open(Room(hello.sequences, hello.cache_tokens))
+        self._queue.resize(Room(hello.sequences, hello.cache_tokens))
         log.info(
             "The sampler runs on %s, with room for %d sequences and %d cache tokens.",
             *(hello.hardware, hello.sequences, hello.cache_tokens),

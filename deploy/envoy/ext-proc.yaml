@@ -1,7 +1,9 @@
-# Envoy before an OpenAI-compatible engine, with a guard judging each request.
+# Envoy before an engine, with a guard that judges each request, queues it, and charges for it.
 #
 #   client -> :8080 Envoy -> :8000 engine
 #                     \-> :50051 admission serve --sampler none
+#
+# No byte of a reply passes through the guard. docs/gateways.md says how the filters work together.
 static_resources:
   listeners:
     - name: openai
@@ -17,11 +19,26 @@ static_resources:
                 stat_prefix: openai
                 # A completion that doesn't stream is silent until its end.
                 stream_idle_timeout: 600s
-                # For receiving a request, so that one that never ends holds nothing for long.
-                request_timeout: 60s
-                # A body can overflow the buffer before the guard has refused it. Envoy then answers.
+                # For receiving a request and for its wait in the guard's queue.
+                request_timeout: 180s
                 local_reply_config:
                   mappers:
+                    # The request has no stamp, so no guard has judged it.
+                    - filter:
+                        extension_filter:
+                          name: envoy.access_loggers.extension_filters.cel
+                          typed_config:
+                            "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                            expression: response.code_details.startsWith("rbac_access_denied")
+                      status_code: 503
+                      body_format_override:
+                        json_format:
+                          error:
+                            message: The request could not be checked. Try again.
+                            type: server_error
+                            param: null
+                            code: guard_unavailable
+                    # A body can overflow the buffer before the guard has refused it.
                     - filter:
                         extension_filter:
                           name: envoy.access_loggers.extension_filters.cel
@@ -42,6 +59,8 @@ static_resources:
                       routes:
                         - match: {prefix: /}
                           route: {cluster: engine, timeout: 0s}
+                          # The meter can't read a compressed reply.
+                          request_headers_to_remove: [accept-encoding]
                 http_filters:
                   # A client's own x-tenant never gets through. Put your authentication filter
                   # after this one, and have it set the header.
@@ -51,20 +70,149 @@ static_resources:
                       mutations:
                         request_mutations:
                           - remove: x-tenant
+                          - remove: x-vllm-priority
                   - name: envoy.filters.http.ext_proc
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
                       grpc_service:
                         envoy_grpc: {cluster_name: guard}
-                      # Without a guard, nothing reaches the engine.
-                      failure_mode_allow: false
-                      status_on_error: {code: ServiceUnavailable}
-                      # Large bodies are judged one at a time, and may wait for each other.
-                      message_timeout: 30s
+                        initial_metadata:
+                          # Asks for a lease, and says how many seconds a request may wait for it.
+                          - {key: x-admission-lease, value: "115"}
+                          - &same_guard {key: x-admission-route, value: "%STREAM_ID%"}
+                      message_timeout: 120s
+                      # A guard that dies cuts no reply. The next filter keeps new requests out.
+                      failure_mode_allow: true
+                      metadata_options:
+                        receiving_namespaces: {untyped: [admission]}
                       processing_mode:
                         request_header_mode: SEND
                         request_body_mode: BUFFERED
                         response_header_mode: SKIP
+                        # Keeps the stream to the guard, and so the lease, open until the reply ends.
+                        response_trailer_mode: SEND
+                  # Only what a guard has stamped reaches the engine.
+                  - name: envoy.filters.http.rbac
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC
+                      rules:
+                        policies:
+                          stamped:
+                            principals: [{any: true}]
+                            permissions:
+                              - sourced_metadata:
+                                  metadata_matcher:
+                                    filter: admission
+                                    path: [{key: judged}]
+                                    value: {bool_match: true}
+                  # The meter. It reads a reply as it passes, and changes none of its bytes.
+                  - name: envoy.filters.http.lua
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+                      default_source_code:
+                        inline_string: |
+                          local TEXT = {content = true, text = true, delta = true, refusal = true,
+                            reasoning = true, reasoning_content = true, thinking = true,
+                            arguments = true, partial_json = true}
+                          local USAGE = {"prompt_tokens", "completion_tokens", "input_tokens", "output_tokens",
+                            "cache_read_input_tokens", "cache_creation_input_tokens"}
+
+                          -- An event is one token, unless the engine has joined several words.
+                          local function tokens_in(event)
+                            local tokens = 0
+                            for key, text in event:gsub('\\.', ' '):gmatch('"([%w_]+)": ?"([^"]+)"') do
+                              if TEXT[key] then
+                                local _, words = text:gsub('[%w\128-\255]+', '')
+                                local _, signs = text:gsub('%w%p+%f[%s%z]', '')
+                                tokens = tokens + math.max(1, words + signs)
+                              end
+                            end
+                            return tokens
+                          end
+
+                          -- The largest figures win, so text that imitates usage lowers no bill.
+                          local function read_usage(text, used)
+                            for usage in text:gmatch('"usage":%s*(%b{})') do
+                              for _, key in ipairs(USAGE) do
+                                local tokens = tonumber(usage:match('"' .. key .. '":%s*(%d+)'))
+                                if tokens then used[key] = math.min(math.max(used[key] or 0, tokens), 1e12) end
+                              end
+                              used.unreported = 0
+                            end
+                          end
+
+                          local function read_events(lines, used)
+                            for field, value in lines:gmatch("(%a+): ?([^\r\n]*)") do
+                              if field == "event" then
+                                -- Responses repeats its text in every event that is no delta.
+                                used.skips = value:find("^response%.") and not value:find("delta$")
+                                if value == "error" or value == "response.failed" then used.failed = 1 end
+                              elseif field == "data" then
+                                if not used.skips then used.unreported = used.unreported + tokens_in(value) end
+                                if value:find('^{"error"') then used.failed = 1 end
+                                read_usage(value, used)
+                              end
+                            end
+                          end
+
+                          local function note(reply, used)
+                            local figures = {}
+                            for key, value in pairs(used) do
+                              if type(value) == "number" then figures[#figures + 1] = key .. "=" .. value end
+                            end
+                            reply:streamInfo():dynamicMetadata():set("admission", "used", table.concat(figures, " "))
+                          end
+
+                          function envoy_on_response(reply)
+                            local stamp = reply:streamInfo():dynamicMetadata():get("admission")
+                            if not (stamp and stamp.lease) then return end
+                            for name, value in pairs(stamp.headers) do reply:headers():replace(name, value) end
+                            if tonumber(reply:headers():get(":status")) >= 300 then
+                              return note(reply, {failed = 1})
+                            end
+                            local streams = (reply:headers():get("content-type") or ""):find("event%-stream")
+                            local used, rest = {unreported = streams and 0}, ""
+                            for chunk in reply:bodyChunks() do
+                              local text = rest .. chunk:getBytes(0, chunk:length())
+                              if streams then
+                                local lines = text:match("^.*\n") or ""
+                                read_events(lines, used)
+                                rest = text:sub(#lines + 1)
+                              else
+                                read_usage(text, used)
+                                rest = text:sub(-2000)
+                              end
+                              note(reply, used)
+                            end
+                          end
+                  # However a leased request ends, this tells the guard what it used.
+                  - name: envoy.filters.http.ratelimit
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
+                      domain: admission
+                      timeout: 60s
+                      rate_limit_service:
+                        transport_api_version: V3
+                        grpc_service:
+                          envoy_grpc: {cluster_name: guard}
+                          initial_metadata: [*same_guard]
+                      rate_limits:
+                        - apply_on_stream_done: true
+                          actions:
+                            - metadata:
+                                descriptor_key: lease
+                                metadata_key: {key: admission, path: [{key: lease}]}
+                            - metadata:
+                                descriptor_key: used
+                                metadata_key: {key: admission, path: [{key: used}]}
+                                skip_if_absent: true
+                            - extension:
+                                name: envoy.rate_limit_descriptors.expr
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: ending
+                                  text: response.code_details
+                                  skip_if_error: true
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
@@ -72,6 +220,11 @@ static_resources:
     - name: guard
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED
+      # A request's report goes to the replica that holds its lease.
+      lb_policy: MAGLEV
+      # Each open reply is one request here. The default of 1,024 would refuse the next.
+      circuit_breakers: &wide_open
+        thresholds: [{max_connections: 50000, max_pending_requests: 50000, max_requests: 50000}]
       # DNS is slow to drop a replica that is draining or dead.
       health_checks:
         - grpc_health_check: {}
@@ -85,7 +238,9 @@ static_resources:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
           explicit_http_config:
-            http2_protocol_options: {}
+            # Envoy would take thousands of replies that end at once for a flood, and hang up.
+            http2_protocol_options: {max_outbound_frames: 200000, max_outbound_control_frames: 100000}
+          hash_policy: [{header: {header_name: x-admission-route}}]
       load_assignment:
         cluster_name: guard
         endpoints:
@@ -97,6 +252,8 @@ static_resources:
     - name: engine
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED
+      lb_policy: LEAST_REQUEST
+      circuit_breakers: *wide_open
       load_assignment:
         cluster_name: engine
         endpoints:

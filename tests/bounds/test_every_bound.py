@@ -196,5 +196,11 @@ def test_every_number_must_be_finite(smol, path, name, value):
 
 
 def test_no_bound_lacks_a_test():
-    tested = {*names(PARAMS + PROMPTS + REQUESTS), "chat_template", "path", *SCENARIOS}
+    tested = {
+        *names(PARAMS + PROMPTS + REQUESTS),
+        "chat_template",
+        "path",
+        "running_requests",
+        *SCENARIOS,
+    }
     assert tested == set(NAMES.values())

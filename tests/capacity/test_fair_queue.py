@@ -7,19 +7,19 @@ import pytest
 from admission.bounds.cost import Cost
 from admission.bounds.limits import Limits, Room
 from admission.bounds.review import Measured
-from admission.capacity.fair_queue import FairQueue
+from admission.capacity.fair_queue import FairQueue, Headcount
 from admission.capacity.lease import Lease, Usage
 from admission.policy.policy import Tenant
+from admission.v1.verdict_pb2 import BOUND_RUNNING_REQUESTS
 
 
 class Line:
     def __init__(self, sequences):
-        self.queue, self.started = FairQueue(), []
-        self.queue.open(Room(sequences, 10**6))
+        self.headcount, self.started = Headcount(), []
+        self.queue = FairQueue(self.headcount, Room(sequences, 10**6))
 
-    def join(self, tenant, tokens=10, weight=1, sequences=1):
-        cost = Cost(1, sequences, tokens - 1)
-        lease = Lease(Tenant(tenant, weight, Limits()), Measured(cost, [], None, None))
+    def join(self, tenant, tokens=10, weight=1, sequences=1, limits=Limits()):  # noqa: B008
+        lease = Lease(Tenant(tenant, weight, limits), Measured(Cost(1, sequences, tokens - 1)))
         self.queue.join(lease, lambda: self.started.append(lease))
         return lease
 
@@ -75,4 +75,34 @@ def test_a_caller_who_leaves_is_dropped_and_blocks_nobody():
     assert small not in line.started
     wide.end()
     assert small in line.started
-    assert line.queue.waiting("a") == 0
+    assert line.headcount.waiting["a"] == 0
+
+
+def test_a_generous_max_tokens_costs_only_what_is_used():
+    line, served = Line(4), Counter()
+    asks = {"generous": 10_000, "modest": 20}
+    for tenant in [*asks] * 8:
+        line.join(tenant, asks[tenant])
+    for _ in range(2000):
+        lease = line.started.pop(0)
+        lease.release()
+        lease.use(Usage(1, 19))
+        lease.end()
+        served[lease.tenant.name] += 1
+        line.join(lease.tenant.name, asks[lease.tenant.name])
+    assert served["generous"] / served["modest"] == pytest.approx(1, rel=0.03)
+
+
+def test_being_held_at_running_requests_saves_up_no_credit():
+    line, capped = Line(2), Limits({BOUND_RUNNING_REQUESTS: 1})
+    for _ in range(20):
+        line.join("capped", limits=capped)
+    long_runner = line.started.pop(0)
+    for _ in range(100):
+        line.join("busy")
+        line.finish_oldest()
+    for _ in range(20):
+        line.join("busy")
+    line.queue.resize(Room(1, 10**6))
+    long_runner.end()
+    assert Counter(line.finish_oldest().tenant.name for _ in range(10))["busy"] in (4, 5, 6)

@@ -107,7 +107,8 @@ class Capacity(RuleBasedStateMachine):
             left = self.loop.run_until_complete(self.bench.quota_left(QUOTA, tenant))
             assert left == QUOTA - prompts - self.output_used[tenant]
             assert (
-                self.bench.queue.waiting(tenant)
+                self.bench.pipeline.engine.headcount.waiting[tenant]
+                == self.bench.pipeline.engine.headcount.running[tenant]
                 == self.bench.pipeline.backlog.bytes_held[tenant]
                 == 0
             )

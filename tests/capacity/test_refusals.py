@@ -9,7 +9,7 @@ import pytest
 from admission.bounds.table import NAMES
 from admission.capacity.lease import Lease
 from admission.v1 import verdict_pb2 as pb
-from tests.support.pipelines import Bench, Started
+from tests.support.pipelines import Bench, Started, settle
 from tests.support.requests import request
 
 # Costs 100 tokens, and is 15 bytes long.
@@ -18,6 +18,7 @@ SENT = request([7], max_tokens=99)
 # For each bound: limits under which the last of so many requests breaks it.
 SCENARIOS = {
     "tokens_per_minute": ("tokens_per_minute: 150", 2, pb.REASON_QUOTA_EXHAUSTED),
+    "requests_per_minute": ("requests_per_minute: 2", 3, pb.REASON_QUOTA_EXHAUSTED),
     "queued_requests": ("queued_requests: 2", 4, pb.REASON_OVERLOADED),
     "queued_bytes": ("queued_bytes: 30", 4, pb.REASON_OVERLOADED),
     "queue_seconds": ("queue_seconds: 0.01", 2, pb.REASON_OVERLOADED),
@@ -125,3 +126,21 @@ async def test_a_guard_that_observes_refuses_and_changes_nothing(smol):
 async def test_a_guard_never_tells_generate_to_retry(smol):
     refusal = await Bench(smol, guard=True).generate(SENT)
     assert (bounds(refusal), refusal.HasField("retry_after")) == (["sampler"], False)
+
+
+async def test_running_requests_and_priority_hold_for_the_sampler_too(smol):
+    policy = "tenants: {one: {limits: {running_requests: 1}}, urgent: {priority: 1}}"
+    bench = Bench(smol, policy, sequences=2)
+    calls = [await bench.enqueue(SENT, tenant) for tenant in ("one", "one", "", "", "urgent")]
+    assert [call.done() for call in calls] == [True, False, True, False, False]
+    bench.finish(1, 5)
+    await settle()
+    assert [call.done() for call in calls] == [True, False, True, False, True]
+
+
+async def test_a_samplers_tenant_observes_its_own_limits_and_not_the_defaults(smol):
+    policy = "tenants: {trial: {mode: observe, limits: {n: 1, max_tokens: 5}}}"
+    bench = Bench(smol, policy, sequences=200)
+    started = await bench.generate(request(n=2, max_tokens=6), "trial")
+    assert [NAMES[each.bound] for each in started.admission.audited] == ["n", "max_tokens"]
+    assert bounds(await bench.generate(request(n=129), "trial")) == ["n"]

@@ -7,14 +7,26 @@ from urllib.parse import urlencode
 import pytest
 from ruamel.yaml import YAML
 
-from tests.support.processes import Process, Service, Valkey, eventually, free_port, http_get, run
+from tests.support.processes import (
+    Process,
+    Service,
+    Valkey,
+    eventually,
+    free_port,
+    guard,
+    http_get,
+    run,
+)
 from tests.support.requests import ROOT, request
 
 RULES = YAML(typ="safe").load(ROOT / "deploy/prometheus/rules.yaml")
 ALERTS = RULES["groups"][0]["rules"]
 PANELS = json.loads((ROOT / "deploy/grafana/admission.json").read_text())["panels"]
 QUERIES = [alert["expr"] for alert in ALERTS] + [
-    target["expr"].replace("$namespace", ".*").replace("$__rate_interval", "1m")
+    target["expr"]
+    .replace("$namespace", ".*")
+    .replace("$__rate_interval", "1m")
+    .replace("$__range", "1h")
     for panel in PANELS
     for target in panel.get("targets", ())
 ]
@@ -75,6 +87,8 @@ def test_the_metrics_page_passes_promtool_and_the_docs_list_all_of_it(service):
     documented = re.findall(
         r"^\| `" + names, (ROOT / "docs/deployment.md").read_text(), re.MULTILINE
     )
+    with guard() as other_kind:
+        page += http_get(f"http://{other_kind.metrics_address}/metrics")[1]
     assert set(documented) == set(re.findall("# TYPE " + names, page))
 
 

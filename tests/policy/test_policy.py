@@ -22,7 +22,7 @@ tenants:
 
 
 def build(text):
-    return build_policy(text if isinstance(text, bytes) else text.encode(), Sampler.vet, load=None)
+    return build_policy(text if isinstance(text, bytes) else text.encode(), Sampler, load=None)
 
 
 def test_a_tenant_overrides_the_file_which_overrides_the_profile():
@@ -92,7 +92,7 @@ async def test_reloading_follows_a_configmap_and_survives_a_bad_file(tmp_path, m
 
     publish("first", "limits: {n: 1}")
     (tmp_path / "policy.yaml").symlink_to("..data/policy.yaml")
-    policies, reloads = source.PolicySource(tmp_path / "policy.yaml", External.vet), asyncio.Queue()
+    policies, reloads = source.PolicySource(tmp_path / "policy.yaml", External), asyncio.Queue()
     watching = asyncio.create_task(policies.watch(lambda: reloads.put_nowait(None)))
 
     steps = [

@@ -6,7 +6,6 @@ from pathlib import Path
 import grpc
 import openai
 import pytest
-import redis
 from click.testing import CliRunner
 from google.protobuf import descriptor_pb2, message_factory
 
@@ -44,7 +43,7 @@ def test_its_policy_still_observes_and_names_models():
 def test_its_quota_record_is_read_and_written():
     key, policy = "admission:quota:v1:enforced:other", "limits: {tokens_per_minute: 60}"
     with Valkey() as store, guard("--quota-store", store.url, policy=policy) as service:
-        client = redis.Redis.from_url(store.url)
+        client = store.client
         client.hset(key, mapping={"level": -600, "at": client.time()[0] * 10**6})
         answer = service.check(request([5], max_tokens=59), charge_quota=True)
         assert 600 < answer.refusal.retry_after.ToSeconds() <= 660
@@ -55,7 +54,7 @@ def test_its_quota_record_is_read_and_written():
 def test_its_ext_proc_file_judges_fails_closed_and_cuts_no_stream():
     with (
         Upstream() as engine,
-        guard() as service,
+        guard(policy="engine: {max_sequences: 1}") as service,
         Envoy(RELEASE / "ext-proc.yaml", {50051: service.port, 8000: engine.server_port}) as envoy,
     ):
         url = f"http://127.0.0.1:{envoy.port}/v1"
@@ -65,6 +64,7 @@ def test_its_ext_proc_file_judges_fails_closed_and_cuts_no_stream():
         engine.go_on.clear()
         stream = create(model="m", prompt="Hi", stream=True)
         assert next(stream).choices[0].text == "first"
+        assert service.metric("admission_room_used") == 0
         service.close()
         with pytest.raises(openai.InternalServerError, match="503"):
             create(model="m", prompt="Hi")

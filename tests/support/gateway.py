@@ -8,6 +8,11 @@ from typing import NamedTuple
 from tests.support.processes import Envoy, guard
 from tests.support.upstream import Upstream
 
+# Stands in for authentication: the header x-caller becomes x-tenant.
+NAMES_TENANTS = {
+    "- remove: x-vllm-priority": '- append: {header: {key: x-tenant, value: "%REQ(x-caller)%"}}'
+}
+
 
 class Reply(NamedTuple):
     status: int
@@ -42,12 +47,21 @@ def finish(connection):
 
 
 class Guarded(ExitStack):
-    def __init__(self, policy, *flags):
+    def __init__(self, policy, *flags, engine=None, replicas=1, edits=None):
+        """`edits` replaces texts in Envoy's file."""
         super().__init__()
-        self.engine = self.enter_context(Upstream())
-        self.service = self.enter_context(guard(*flags, policy=json.dumps(policy)))
-        ports = {50051: self.service.port, 8000: self.engine.server_port}
-        self.envoy = self.enter_context(Envoy("ext-proc.yaml", ports, names_tenants=True))
+        self.engine = engine or self.enter_context(Upstream())
+        self.services = [
+            self.enter_context(guard(*flags, policy=json.dumps(policy))) for _ in range(replicas)
+        ]
+        self.service = self.services[0]
+        ports = {50051: [each.port for each in self.services], 8000: self.engine.server_port}
+        self.envoy = self.enter_context(
+            Envoy("ext-proc.yaml", ports, NAMES_TENANTS | (edits or {}))
+        )
+
+    def begin(self, *request, port=None, **details):
+        return begin(port or self.envoy.port, *request, **details)
 
     def post(self, *request, **details):
-        return finish(begin(self.envoy.port, *request, **details))
+        return finish(self.begin(*request, **details))

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from admission.capacity.backlog import Backlog
 from admission.capacity.buckets import LocalBuckets
-from admission.capacity.fair_queue import FairQueue
 from admission.capacity.lease import Lease
 from admission.capacity.quota import Quotas
 from admission.engines import External, Sampler
@@ -29,18 +28,19 @@ class Started(NamedTuple):
 class Bench:
     def __init__(self, model, policy="", sequences=1, cache_tokens=10_000, guard=False):
         self.now = 0.0
-        self.queue = FairQueue(lambda: self.now)
         self.buckets = LocalBuckets(lambda: self.now)
-        engine = (External if guard else Sampler)(model, self.queue)
+        engine = (External if guard else Sampler)(model)
+        self.queue = engine.queue("")
+        self.queue._clock = lambda: self.now
         self._hello = Hello(
             fingerprint=model.fingerprint,
             context_tokens=model.context_tokens,
             sequences=sequences,
             cache_tokens=cache_tokens,
         )
-        policies = PolicySource(None, engine.vet)
-        policies.current = build_policy(policy.encode(), engine.vet, None)
-        quotas, backlog = Quotas(self.buckets), Backlog(self.queue)
+        policies = PolicySource(None, engine)
+        policies.current = build_policy(policy.encode(), engine, None)
+        quotas, backlog = Quotas(self.buckets), Backlog(engine.headcount)
         self.pipeline = Pipeline(policies, engine, quotas, backlog, Metrics())
         if not guard:
             self.sampler = engine.client

@@ -16,6 +16,7 @@ from pathlib import Path
 import grpc
 import psutil
 import pytest
+import redis
 from prometheus_client.parser import text_string_to_metric_families
 
 from admission.v1.admission_pb2 import CheckRequest, GenerateRequest
@@ -180,6 +181,7 @@ class Valkey(Process):
         self.url = f"redis://127.0.0.1:{self.port}"
         super().__init__("valkey-server", "--bind", "127.0.0.1", "--port", self.port, "--save", "")
         self.wait_for_line("Ready to accept")
+        self.client = redis.Redis.from_url(self.url)
 
 
 def failure(call):
@@ -208,21 +210,22 @@ class Sampler(Process):
 class Envoy(Process):
     """A file, by its name in deploy/envoy or its path, with only its port numbers changed."""
 
-    def __init__(self, name, ports, without=None, names_tenants=False):
-        """`without` names filters to switch off, for a benchmark's floor.
-
-        `names_tenants` stands in for authentication: the header x-caller becomes x-tenant.
-        """
+    def __init__(self, name, ports, edits=None):
+        """`ports` gives one port, or a list, for each shipped one. `edits` replaces texts."""
         self.port = free_port()
         config = (ROOT / "deploy/envoy" / name).read_text()
-        for shipped, port in {8080: self.port, **ports}.items():
-            assert config.count(f"port_value: {shipped}}}") == 1
-            config = config.replace(f"port_value: {shipped}}}", f"port_value: {port}}}")
-        if names_tenants:
-            name = '{append: {header: {key: x-tenant, value: "%REQ(x-caller)%"}}}'
-            config = re.sub(r"( *)- remove: x-tenant\n", rf"\g<0>\1- {name}\n", config)
-        if without:
-            config = re.sub(rf"( *)- name: {without}\n", r"\g<0>\1  disabled: true\n", config)
+        for old, new in (edits or {}).items():
+            assert old in config
+            config = config.replace(old, new)
+        for shipped, own in {8080: self.port, **ports}.items():
+            place = rf"port_value: {shipped}}}\n"
+            if isinstance(own, list):
+                place = r" *- endpoint:\n(?:.*\n){1,2}.*" + place
+            (text,) = re.findall(place, config)
+            every = own if isinstance(own, list) else [own]
+            config = config.replace(
+                text, "".join(text.replace(str(shipped), str(p)) for p in every)
+            )
         super().__init__(
             "envoy", "--config-yaml", config, "--disable-hot-restart", "--concurrency", 1
         )

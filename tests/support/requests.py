@@ -61,8 +61,8 @@ class Judged(NamedTuple):
 
 def judge(sent, model, *, policy="", guard=False, room=None, wire=None):
     kind = External if guard else Sampler
-    loaded = build_policy(policy.encode(), kind.vet, lambda section: load_model(section.path))
-    rooms = {model.name: room} if room else {}
+    loaded = build_policy(policy.encode(), kind, lambda section: load_model(section.path))
+    rooms = {"": room}
     terms = Terms(loaded.tenant("").limits, Catalog(model, loaded.models), kind.rules, rooms)
     wire = envelope(CheckRequest, sent).SerializeToString() if wire is None else wire
     findings, screened = screen(native.submission(CheckRequest, wire), terms)

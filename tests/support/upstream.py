@@ -1,9 +1,21 @@
-"""A small OpenAI-compatible engine that records what reaches it."""
+"""A mock engine: it speaks OpenAI's completions, has a queue and a metrics page like vLLM's,
+and records what reaches it.
 
+Request headers script a reply:
+
+    x-tokens   how many tokens it makes. Without it they are "first" and "second"
+    x-joined   how many tokens an event holds
+    x-pause    after how many events it waits while `go_on` is clear. The default is 1
+    x-fault    "status" answers 500. After the pause, "event" sends an error and "death" breaks off
+"""
+
+import asyncio
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import suppress
 from typing import NamedTuple
+
+PROMPT_TOKENS = 7
 
 
 class Received(NamedTuple):
@@ -12,56 +24,161 @@ class Received(NamedTuple):
     body: bytes
 
 
-class Upstream(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+class Gate:
+    """An asyncio.Event that the test's own thread can move."""
+
+    def __init__(self, loop):
+        self.event, self._loop = asyncio.Event(), loop
+        self.event.set()
+
+    def set(self):
+        self._loop.call_soon_threadsafe(self.event.set)
+
+    def clear(self):
+        self._loop.call_soon_threadsafe(self.event.clear)
+
+
+class Upstream:
+    def __init__(self, capacity=10**6, seconds_per_token=0.0, host="127.0.0.1", port=0):
         self.received = []
-        # A stream pauses after its first event while this is clear.
-        self.go_on = threading.Event()
-        self.go_on.set()
-        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+        self.running = self.waiting = self.made = 0
+        # "live", "frozen", "slow" or "gone".
+        self.page = "live"
+        self._shown = ""
+        self._pace = seconds_per_token
+        self._slots = asyncio.Semaphore(capacity)
+        self._loop = asyncio.new_event_loop()
+        self.go_on = Gate(self._loop)
+        serve = asyncio.start_server(self._serve, host, port, backlog=8192)
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._server = asyncio.run_coroutine_threadsafe(serve, self._loop).result()
+        self.server_port = self._server.sockets[0].getsockname()[1]
+        self.metrics_url = f"http://{host}:{self.server_port}/metrics"
+
+    def __enter__(self):
+        return self
 
     def __exit__(self, *_):
-        self.go_on.set()
-        self.shutdown()
-        self.server_close()
+        async def stop():
+            self._server.close()
+            tasks = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+        if not self._thread.is_alive():
+            return
+        asyncio.run_coroutine_threadsafe(stop(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    async def _serve(self, reader, writer):
+        # Like an engine, it gives a request up when its connection closes.
+        with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
+            answering = None
+            try:
+                while True:
+                    request = await _read_request(reader)
+                    answering = asyncio.create_task(self._answer(request, writer))
+            finally:
+                if answering:
+                    answering.cancel()
+                writer.close()
+
+    async def _answer(self, request, writer):
+        if request.path == "/metrics":
+            return await self._show_metrics(writer)
+        self.received.append(request)
+        if request.path == "/health":
+            return _whole(writer, 200, "")
+        if request.headers.get("x-fault") == "status":
+            return _whole(writer, 500, {"error": {"message": "broken"}})
+        self.waiting += 1
+        try:
+            await self._slots.acquire()
+        finally:
+            self.waiting -= 1
+        self.running += 1
+        try:
+            return await self._generate(request, writer)
+        finally:
+            self.running -= 1
+            self._slots.release()
+
+    async def _generate(self, request, writer):
+        script, compact = request.headers, request.body[-999:].replace(b" ", b"")
+        words = (
+            [" river"] * int(script["x-tokens"]) if "x-tokens" in script else ["first", "second"]
+        )
+        usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": len(words)}
+        if b'"stream":true' not in compact:
+            await self.go_on.event.wait()
+            await self._make(len(words))
+            return _whole(writer, 200, {**_choice("".join(words)), "usage": usage})
+
+        writer.write(_head(200, "text/event-stream", "transfer-encoding: chunked"))
+        joined = int(script.get("x-joined", 1))
+        for sent, start in enumerate(range(0, len(words), joined), start=1):
+            await self._make(joined)
+            _event(writer, _choice("".join(words[start : start + joined])))
+            if sent == int(script.get("x-pause", 1)):
+                await self.go_on.event.wait()
+                if script.get("x-fault") == "death":
+                    return writer.transport.abort()
+                if script.get("x-fault") == "event":
+                    _event(writer, {"error": {"message": "broken"}})
+                    break
+        if b'"include_usage":true' in compact:
+            _event(writer, {"choices": [], "usage": usage})
+        _event(writer, "[DONE]")
+        return writer.write(b"0\r\n\r\n")
+
+    async def _make(self, tokens):
+        await asyncio.sleep(self._pace * tokens)
+        self.made += tokens
+
+    async def _show_metrics(self, writer):
+        if self.page != "frozen":
+            self._shown = (
+                f'vllm:num_requests_running{{engine="0"}} {self.running}\n'
+                f'vllm:num_requests_waiting{{engine="0"}} {self.waiting}\n'
+                f'vllm:generation_tokens_total{{engine="0"}} {self.made}\n'
+            )
+        if self.page == "slow":
+            await asyncio.sleep(60)
+        _whole(writer, 404 if self.page == "gone" else 200, self._shown)
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def do_POST(self):
-        body = self._read_body()
-        self.server.received.append(Received(self.path, dict(self.headers), body))
-        streams = b'"stream":true' in body.replace(b" ", b"")
-        parts = [_event("first"), _event("second"), b"data: [DONE]\n\n"] if streams else [_ANSWER]
-        self.send_response(200)
-        self.send_header("content-type", "text/event-stream" if streams else "application/json")
-        self.send_header("content-length", str(sum(map(len, parts))))
-        self.end_headers()
-        for part in parts:
-            self.wfile.write(part)
-            self.server.go_on.wait(120)
-
-    do_GET = do_OPTIONS = do_POST
-
-    def _read_body(self):
-        if "transfer-encoding" not in self.headers:
-            return self.rfile.read(int(self.headers.get("content-length", 0)))
-        chunks = []
-        while size := int(self.rfile.readline(), 16):
-            chunks.append(self.rfile.read(size + 2)[:-2])
-        while self.rfile.readline().strip():
+async def _read_request(reader):
+    start, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+    headers = {key.lower(): value.strip() for key, _, value in (h.partition(":") for h in lines)}
+    chunks = [await reader.readexactly(int(headers.get("content-length", 0)))]
+    if "transfer-encoding" in headers:
+        while size := int(await reader.readline(), 16):
+            chunks.append((await reader.readexactly(size + 2))[:-2])
+        while (await reader.readline()).strip():
             pass
-        return b"".join(chunks)
-
-    def log_message(self, *_):
-        pass
+    return Received(start.split()[1], headers, b"".join(chunks))
 
 
-def _event(text):
-    return f"data: {json.dumps({'choices': [{'index': 0, 'text': text}]})}\n\n".encode()
+def _choice(text):
+    return {"choices": [{"index": 0, "text": text}]}
 
 
-_ANSWER = json.dumps({"choices": [{"index": 0, "text": "from the engine"}]}).encode()
+def _text(value):
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _head(status, kind, framing):
+    return f"HTTP/1.1 {status} -\r\ncontent-type: {kind}\r\n{framing}\r\n\r\n".encode()
+
+
+def _whole(writer, status, value):
+    body = _text(value).encode()
+    writer.write(_head(status, "application/json", f"content-length: {len(body)}") + body)
+
+
+def _event(writer, value):
+    data = f"data: {_text(value)}\n\n".encode()
+    writer.write(b"%x\r\n%s\r\n" % (len(data), data))

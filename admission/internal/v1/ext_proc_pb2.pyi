@@ -10,6 +10,7 @@ package so that they cannot clash with Envoy's in a program that loads both.
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
@@ -45,12 +46,18 @@ class ProcessingRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_HEADERS_FIELD_NUMBER: _builtins.int
+    RESPONSE_HEADERS_FIELD_NUMBER: _builtins.int
     REQUEST_BODY_FIELD_NUMBER: _builtins.int
+    RESPONSE_TRAILERS_FIELD_NUMBER: _builtins.int
     PROTOCOL_CONFIG_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def request_headers(self) -> Global___HttpHeaders: ...
     @_builtins.property
+    def response_headers(self) -> Global___HttpHeaders: ...
+    @_builtins.property
     def request_body(self) -> Global___HttpBody: ...
+    @_builtins.property
+    def response_trailers(self) -> Global___HttpTrailers: ...
     @_builtins.property
     def protocol_config(self) -> Global___ProtocolConfiguration:
         """First message only."""
@@ -59,14 +66,16 @@ class ProcessingRequest(_message.Message):
         self,
         *,
         request_headers: Global___HttpHeaders | None = ...,
+        response_headers: Global___HttpHeaders | None = ...,
         request_body: Global___HttpBody | None = ...,
+        response_trailers: Global___HttpTrailers | None = ...,
         protocol_config: Global___ProtocolConfiguration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["phase", b"phase", "protocol_config", b"protocol_config", "request_body", b"request_body", "request_headers", b"request_headers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["phase", b"phase", "protocol_config", b"protocol_config", "request_body", b"request_body", "request_headers", b"request_headers", "response_headers", b"response_headers", "response_trailers", b"response_trailers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["phase", b"phase", "protocol_config", b"protocol_config", "request_body", b"request_body", "request_headers", b"request_headers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["phase", b"phase", "protocol_config", b"protocol_config", "request_body", b"request_body", "request_headers", b"request_headers", "response_headers", b"response_headers", "response_trailers", b"response_trailers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_phase: _TypeAlias = _typing.Literal["request_headers", "request_body"]  # noqa: Y015
+    _WhichOneofReturnType_phase: _TypeAlias = _typing.Literal["request_headers", "response_headers", "request_body", "response_trailers"]  # noqa: Y015
     _WhichOneofArgType_phase: _TypeAlias = _typing.Literal["phase", b"phase"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_phase) -> _WhichOneofReturnType_phase | None: ...
 
@@ -180,30 +189,57 @@ class HttpBody(_message.Message):
 Global___HttpBody: _TypeAlias = HttpBody  # noqa: Y015
 
 @_typing.final
+class HttpTrailers(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HttpTrailers: _TypeAlias = HttpTrailers  # noqa: Y015
+
+@_typing.final
 class ProcessingResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_HEADERS_FIELD_NUMBER: _builtins.int
+    RESPONSE_HEADERS_FIELD_NUMBER: _builtins.int
     REQUEST_BODY_FIELD_NUMBER: _builtins.int
+    RESPONSE_TRAILERS_FIELD_NUMBER: _builtins.int
     IMMEDIATE_RESPONSE_FIELD_NUMBER: _builtins.int
+    DYNAMIC_METADATA_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def request_headers(self) -> Global___PhaseResponse: ...
     @_builtins.property
+    def response_headers(self) -> Global___PhaseResponse: ...
+    @_builtins.property
     def request_body(self) -> Global___PhaseResponse: ...
     @_builtins.property
+    def response_trailers(self) -> Global___HttpTrailers: ...
+    @_builtins.property
     def immediate_response(self) -> Global___ImmediateResponse: ...
+    @_builtins.property
+    def dynamic_metadata(self) -> _struct_pb2.Struct: ...
     def __init__(
         self,
         *,
         request_headers: Global___PhaseResponse | None = ...,
+        response_headers: Global___PhaseResponse | None = ...,
         request_body: Global___PhaseResponse | None = ...,
+        response_trailers: Global___HttpTrailers | None = ...,
         immediate_response: Global___ImmediateResponse | None = ...,
+        dynamic_metadata: _struct_pb2.Struct | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "immediate_response", b"immediate_response", "request_body", b"request_body", "request_headers", b"request_headers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "dynamic_metadata", b"dynamic_metadata", "immediate_response", b"immediate_response", "request_body", b"request_body", "request_headers", b"request_headers", "response_headers", b"response_headers", "response_trailers", b"response_trailers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "immediate_response", b"immediate_response", "request_body", b"request_body", "request_headers", b"request_headers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "dynamic_metadata", b"dynamic_metadata", "immediate_response", b"immediate_response", "request_body", b"request_body", "request_headers", b"request_headers", "response_headers", b"response_headers", "response_trailers", b"response_trailers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_answer: _TypeAlias = _typing.Literal["request_headers", "request_body", "immediate_response"]  # noqa: Y015
+    _WhichOneofReturnType_answer: _TypeAlias = _typing.Literal["request_headers", "response_headers", "request_body", "response_trailers", "immediate_response"]  # noqa: Y015
     _WhichOneofArgType_answer: _TypeAlias = _typing.Literal["answer", b"answer"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_answer) -> _WhichOneofReturnType_answer | None: ...
 
@@ -260,16 +296,20 @@ class HeaderMutation(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SET_HEADERS_FIELD_NUMBER: _builtins.int
+    REMOVE_HEADERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def set_headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeaderValueOption]: ...
+    @_builtins.property
+    def remove_headers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         set_headers: _abc.Iterable[Global___HeaderValueOption] | None = ...,
+        remove_headers: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["set_headers", b"set_headers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["remove_headers", b"remove_headers", "set_headers", b"set_headers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
