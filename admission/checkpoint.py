@@ -11,6 +11,8 @@ SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
+    "tiktoken.model",
+    "tekken.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -50,11 +52,11 @@ def locate(name: str, revision: str | None, files: list[str] = SMALL_FILES) -> P
 
 
 def fingerprint(folder: Path) -> str:
+    if not (folder / "config.json").is_file():
+        raise SetupError("it has no config.json")
     digest = hashlib.sha256()
-    for required in ("config.json", "tokenizer.json"):
-        if not (folder / required).is_file():
-            raise SetupError(f"it has no {required}")
-        digest.update((folder / required).read_bytes())
+    for file in filter(Path.is_file, (folder / "config.json", folder / "tokenizer.json")):
+        digest.update(file.read_bytes())
     return digest.hexdigest()
 
 

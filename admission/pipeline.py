@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from admission.bounds.cost import Cost
 from admission.bounds.findings import NOTHING, Findings, in_order
+from admission.bounds.request import Purpose
 from admission.bounds.review import Measured, Submission, measure, screen
 from admission.bounds.terms import Terms
 from admission.capacity.backlog import Backlog
@@ -113,7 +114,7 @@ class Pipeline:
                 trail.lease = lease = Lease(trail.tenant, measured)
                 if charged:
                     trail.add(await self.quotas.reserve(lease))
-            if caller.waits:
+            if caller.waits and not measured.free:
                 await self._queue(caller, lease, trail)
 
     async def _judge(
@@ -124,17 +125,22 @@ class Pipeline:
         if not screened:
             return Measured(Cost()), False
         model = screened.model.name if screened.model else ""
-        charged = caller.waits or screened.request.charge_quota
+        charged = (caller.waits or screened.request.charge_quota) and not screened.free
+        if screened.request.purpose is Purpose.UNKNOWN:
+            self.metrics.unchecked.inc()
         # Tokenizing is the costly part, so what is sure to refuse later refuses now.
         if caller.waits:
             trail.enforce(self.engine.turns_away(caller.rpc, NO_ROOM))
+        if caller.waits and charged:
             trail.add(self.backlog.look_ahead(trail.tenant, self.engine.queue(model)))
         if charged:
             trail.add(await self.quotas.look_ahead(trail.tenant, screened))
         measured = trail.result(await lane.run(measure, screened))
         if not measured:
             return Measured(Cost(), model), False
-        return Measured(measured.cost, model) if trail.tenant.observes else measured, charged
+        if trail.tenant.observes:
+            measured = measured._replace(adjustments=(), adjusted=None)
+        return measured, charged
 
     async def _queue(self, caller: Caller, lease: Lease, trail: _Trail) -> None:
         trail.enforce(self.engine.turns_away(caller.rpc, lease.measured.cost.room))
@@ -153,7 +159,7 @@ class Pipeline:
             event = "refused" if findings.violations else "audited"
             self._log.write(event, caller.rpc, tenant.name, caller.request_id, broken)
         if findings.violations or not lease:
-            refusal = pb.Refusal(violations=broken, allowances=allowances)
+            refusal = pb.Refusal(violations=broken, allowances=allowances, streams=findings.streams)
             if findings.retry_after is not None:
                 refusal.retry_after.FromMilliseconds(math.ceil(findings.retry_after * 1000))
             return refusal

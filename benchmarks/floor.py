@@ -1,13 +1,13 @@
 """The least that any grpc.aio server does for a call. Run with its address as the argument.
 
-It has the service's own gRPC options, interpreter settings and tokenizer library.
+It has the service's own gRPC options, interpreter settings JSON parser and tokenizer.
 """
 
 import asyncio
-import json
 import sys
 
 import grpc
+from pydantic_core import from_json
 
 from admission.server.port import OPTIONS
 from admission.server.tuning import tune_interpreter
@@ -24,7 +24,7 @@ async def empty(_wire: bytes, _context: object) -> bytes:
 async def parse(wire: bytes, _context: object) -> bytes:
     sent = CheckRequest.FromString(wire).openai
     if body := sent.completions or sent.chat:
-        json.loads(body)
+        from_json(body, cache_strings="keys")
     return b""
 
 

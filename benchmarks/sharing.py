@@ -14,6 +14,7 @@ import click
 from benchmarks.load import stop
 from benchmarks.measure import duration, report
 from benchmarks.streams import Clients, Outcome, choose, load_of, until_idle
+from tests.cases.guard import CHAT, COMPLETIONS, QUESTION, an_object, chat, shaped
 from tests.support.gateway import Guarded
 from tests.support.models import SMOL
 
@@ -23,6 +24,7 @@ WARM_UP, WINDOW = 10, 25
 # The trace's token counts are divided by this, for an engine on a CPU.
 TRACE_SHRINK = 8
 TRACE_SECONDS, IN_TIME = 60, 5.0
+TIGHTER = {"grammar_seconds": 1, "scored_tokens": 512}
 TENANTS = {
     "light": {},
     "flood": {"limits": {"queue_seconds": 100}},
@@ -178,7 +180,46 @@ def draw(results: dict[str, list[Outcome]], file: Path) -> None:
     figure.savefig(file, dpi=110)
 
 
-PARTS = {part.__name__: part for part in (flood, weights, overload)}
+def harmful(model: str) -> dict[str, tuple[str, dict]]:
+    """Bodies that are within vLLM's own limits, and stall it."""
+    optional = an_object({f"p{n}": {"type": "string"} for n in range(2000)})
+    scored = {"prompt": choose.choices(range(100, 49000), k=6000), "prompt_logprobs": 20}
+    bodies = {
+        "n = 1,000": (CHAT, chat(n=1000)),
+        "2,000 optional properties": (CHAT, shaped(optional)),
+        "an enum of 20,000": (
+            CHAT,
+            shaped({"enum": [f"{choose.random()}" for _ in range(20_000)]}),
+        ),
+        "a batch of 1,000 chats": (f"{CHAT}/batch", chat(*[[QUESTION]] * 1000)),
+        "prompt_logprobs of 6,000 tokens": (COMPLETIONS, scored | {"max_tokens": 1}),
+    }
+    return {name: (path, body | {"model": model}) for name, (path, body) in bodies.items()}
+
+
+async def bystanders(rig: Rig, **_: object) -> None:
+    for name, limits in (("the vllm profile", {}), (f"with {TIGHTER}", TIGHTER)):
+        print(f"A bystander's longest wait for a first token, in seconds: {name}")
+        policy = {
+            "profile": "vllm",
+            "limits": limits,
+            "engine": {"max_sequences": rig.sequences},
+            "models": {rig.model: {"path": SMOL}},
+            "tenants": TENANTS,
+        }
+        with Guarded(policy, engine=SimpleNamespace(server_port=rig.port)) as guarded:
+            for harm, request in harmful(rig.model).items():
+                await until_idle(rig.port)
+                clients = Clients(guarded.envoy.port, rig.model)
+                sent = asyncio.create_task(asyncio.to_thread(guarded.post, *request, "flood"))
+                while len(clients.outcomes) < 3 or not sent.done():
+                    await clients.call("light", 32, 1)
+                    await asyncio.sleep(0.2)
+                longest = max(each.first_token for each in clients.outcomes)
+                report(f"  {harm}", sent.result().verdict, longest, at_most=2)
+
+
+PARTS = {part.__name__: part for part in (flood, weights, overload, bystanders)}
 
 
 @click.command(help=__doc__)

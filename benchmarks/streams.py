@@ -31,12 +31,12 @@ class Clients:
             "model": self._model,
             "prompt": choose.choices(range(100, 49000), k=prompt_tokens),
             "max_tokens": output_tokens,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
         }
-        return await self.post(tenant, "/v1/completions", fields, prompt_tokens + output_tokens)
-
-    async def post(self, tenant: str, path: str, fields: dict, tokens: int = 0) -> Outcome:
-        usual = {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-        body, began, first = json.dumps(usual | fields).encode(), time.monotonic(), None
+        body, began, first = json.dumps(fields).encode(), time.monotonic(), None
+        tokens, path = prompt_tokens + output_tokens, "/v1/completions"
         head = f"POST {path} HTTP/1.1\r\nhost: x\r\nx-caller: {tenant}\r\nconnection: close\r\n"
         head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         reader, writer = await asyncio.open_connection("127.0.0.1", self._port)

@@ -18,7 +18,7 @@ def tokenize_bans(request: Request, model: Model | None, limits: Limits) -> Chec
     banned = dict.fromkeys(map(tuple, params.bad_token_sequences))
     tokens, things = sum(map(len, banned)), "tokens"
     for word in params.bad_words:
-        if not model:
+        if not (model and model.tokenizer):
             break
         if tokens > limits.of(pb.BOUND_BAD_WORD_TOKENS):
             things = "or more tokens"

@@ -14,8 +14,14 @@ def conversation(chat: Chat, takes_parts: bool, knows_developer: bool) -> list[d
     messages = [_message(message, takes_parts) for message in chat.messages]
     if knows_developer or all(message["role"] != "developer" for message in messages):
         return messages
-    # `developer` is a newer name for `system`, which older templates want once, and first.
+    return system_first(messages)
+
+
+def system_first(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With one system message, at the start. `developer` is a newer name for that role."""
     system = [message for message in messages if message["role"] in ("developer", "system")]
+    if not system:
+        return messages
     if len(system) == 1 and system[0] is messages[0]:
         return [messages[0] | {"role": "system"}, *messages[1:]]
     merged = "\n\n".join(filter(None, (_text(message["content"]) for message in system)))
@@ -24,8 +30,9 @@ def conversation(chat: Chat, takes_parts: bool, knows_developer: bool) -> list[d
 
 
 def variables(chat: Chat) -> dict[str, Any]:
-    tools = {"tools": list(map(_tool, chat.tools))} if chat.tools else {}
-    return tools | dict(chat.variables)
+    # A tool that is no function, such as web search, is the server's to run, and is not shown.
+    tools = [_tool(each["function"]) for each in chat.tools if _has_function(each)]
+    return ({"tools": tools} if tools else {}) | dict(chat.variables)
 
 
 def _message(message: Message, takes_parts: bool) -> dict[str, Any]:
@@ -37,6 +44,7 @@ def _message(message: Message, takes_parts: bool) -> dict[str, Any]:
         content = [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
             for part in sent
+            if isinstance(part, str) or part.kind
         ]
     else:
         content = "\n".join(part for part in sent if isinstance(part, str) and part)
@@ -58,8 +66,9 @@ def _extra(role: str, sent: Mapping[str, Any]) -> dict[str, Any]:
 
 def _call(call: Any) -> Any:
     """Templates expect a call's arguments as an object, and clients send them as a string."""
-    if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
+    if not _has_function(call):
         return call
+    function = call["function"]
     arguments = function.get("arguments") or {}
     try:
         parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
@@ -68,9 +77,11 @@ def _call(call: Any) -> Any:
     return call | {"function": function | {"arguments": parsed if isinstance(parsed, dict) else {}}}
 
 
-def _tool(tool: Any) -> Any:
-    if not (isinstance(tool, dict) and isinstance(sent := tool.get("function"), dict)):
-        return tool
+def _has_function(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("function"), dict)
+
+
+def _tool(sent: dict[str, Any]) -> dict[str, Any]:
     function = {key: sent.get(key) for key in ("name", "description", "parameters")}
     function |= {key: sent[key] for key in ("strict", "defer_loading") if sent.get(key) is not None}
     return {"type": "function", "function": function}

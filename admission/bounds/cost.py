@@ -5,7 +5,7 @@ from typing import NamedTuple
 from admission.bounds.findings import Checks, Reading
 from admission.bounds.limits import Limits, Room
 from admission.bounds.prompts import Length
-from admission.bounds.request import Request
+from admission.bounds.request import Chat, Purpose, Request
 from admission.bounds.shape import width
 from admission.bounds.terms import Output
 from admission.model import Model
@@ -53,7 +53,9 @@ class Cost(NamedTuple):
 def wanted_output(request: Request, model: Model | None, limits: Limits) -> Output:
     """Before the prompts are counted."""
     wanted = request.largest("max_tokens")
-    if request.params.max_tokens is None:
+    if request.purpose is not Purpose.GENERATE:
+        wanted = 0
+    elif request.params.max_tokens is None:
         default = request.default_max_tokens or limits.default_max_tokens
         wanted = max(wanted, int(min(default, limits.of(pb.BOUND_MAX_TOKENS))))
     context = model.context_tokens if model else ANY_CONTEXT
@@ -90,4 +92,16 @@ def check_cost(
     ):
         advice = ", but at most {limit} are allowed. Reduce {field} or the number of sequences."
         yield Reading(bound, field, cost.tokens, says + advice)
+    if asking := _scoring_field(request):
+        says = "{field} would score {observed} prompt tokens, but at most {limit} are allowed."
+        yield Reading(pb.BOUND_SCORED_TOKENS, asking, cost.prompt_tokens, says)
     return cost
+
+
+def _scoring_field(request: Request) -> str | None:
+    params = request.params
+    if params.prompt_logprobs is not None:
+        return "prompt_logprobs"
+    # In a chat, vLLM scores an echoed prompt whether or not logprobs are asked for.
+    chats = any(isinstance(prompt, Chat) for prompt in request.prompts)
+    return "echo" if params.echo and (chats or params.logprobs is not None) else None

@@ -1,10 +1,12 @@
 """Tokens that can't be counted: a fair guess at all that an engine might read."""
 
 import json
+import re
 import string
 from collections.abc import Iterator
 from typing import Any
 
+from admission.bounds.images import pixels
 from admission.bounds.request import Chat, Embedded, Media, Prompt, Text
 from admission.model import Model
 from admission.model.model import USUAL_HIDDEN_SIZE
@@ -15,6 +17,14 @@ TOKENS_PER_CHAT = 32
 WORD_BYTES = (string.ascii_letters + " ").encode()
 WORD_BYTES_PER_TOKEN = 5
 OTHER_BYTES_PER_TOKEN = 1.75
+
+# A token for each patch of 28 by 28 pixels, up to where models scale an image down.
+PIXELS_PER_TOKEN = 28 * 28
+IMAGE_TOKENS = (16, 16_384)
+# A recording, or an image whose size we can't see.
+UNSEEN_MEDIA_TOKENS = 1000
+# Files and secrets, which no engine reads as text.
+OPAQUE = re.compile(r'"(?:data|file_data|encrypted_content|signature)": "[^" ]*+"')
 
 
 def estimate(prompt: Prompt, like: Model | None) -> int:
@@ -30,15 +40,20 @@ def estimate(prompt: Prompt, like: Model | None) -> int:
     return len(prompt.ids)
 
 
-def of_media(prompt: Prompt, like: Model | None) -> int:
-    """What the parts that are not text add. One of an unknown type may be read as it stands."""
-    unknown = [part.value for part in media_of(prompt) if not part.kind]
-    return of_text(as_text(unknown), like) if unknown else 0
+def of_media(part: Media, model: Model | None, like: Model | None) -> int:
+    if not part.kind:
+        # An engine that knows the type may read all of it.
+        return of_text(OPAQUE.sub("", as_text(part.value)), like)
+    if part.kind == "image" and model and model.image_tokens:
+        return model.image_tokens
+    if part.kind == "image" and (size := pixels(part)):
+        return max(IMAGE_TOKENS[0], min(size // PIXELS_PER_TOKEN, IMAGE_TOKENS[1]))
+    return UNSEEN_MEDIA_TOKENS
 
 
 def of_text(text: str, like: Model | None) -> int:
     counted = 0
-    if like:
+    if like and like.tokenizer:
         encoded = like.tokenizer.encode_within(text, like.context_tokens)
         if encoded.whole:
             return encoded.length

@@ -45,6 +45,8 @@ class Findings(NamedTuple):
     observed: Mapping[Bound, tuple[float, float | None]] = {}
     retry_after: float | None = None
     allowances: Mapping[Bound, pb.Allowance] = {}
+    # The request asked for a stream, in which some clients look for a refusal.
+    streams: bool = False
 
     def __or__(self, later: "Findings") -> "Findings":
         return Findings(
@@ -53,6 +55,7 @@ class Findings(NamedTuple):
             {**self.observed, **later.observed},
             later.retry_after or self.retry_after,
             {**self.allowances, **later.allowances},
+            self.streams or later.streams,
         )
 
     def waved_through(self) -> "Findings":

@@ -9,6 +9,8 @@ from admission.model import Model
 from admission.v1 import verdict_pb2 as pb
 
 DEFAULT_MAX_TOKENS = 1024
+# OpenAI's clients batch this many.
+EMBEDDING_INPUTS = 2048
 
 
 class Room(NamedTuple):
@@ -24,6 +26,8 @@ class Limits(NamedTuple):
     enforced: Mapping[Bound, float] = DEFAULTS
     audited: Mapping[Bound, float] = {}
     default_max_tokens: int = DEFAULT_MAX_TOKENS
+    # What `prompts` allows a request for embeddings.
+    embedding_inputs: float = EMBEDDING_INPUTS
     refused_fields: tuple[str, ...] = ()
     known_models_only: bool = False
     known_paths_only: bool = False
@@ -35,7 +39,7 @@ class Limits(NamedTuple):
         """These limits, lowered to what the model and the engine can hold."""
         ceilings: dict[Bound, float] = {}
         if model:
-            ceilings[pb.BOUND_PROMPT_TOKENS] = model.context_tokens - 1
+            ceilings[pb.BOUND_PROMPT_TOKENS] = longest_prompt(model, generates=True)
             ceilings[pb.BOUND_LOGPROBS] = model.vocabulary
         if room:
             ceilings[pb.BOUND_SEQUENCES] = room.sequences
@@ -45,3 +49,16 @@ class Limits(NamedTuple):
         for bound, ceiling in ceilings.items():
             enforced[bound] = min(ceiling, enforced.get(bound, ceiling))
         return self._replace(enforced=enforced)
+
+    def without_output(self, model: Model | None) -> "Limits":
+        """For embeddings. A batch that is wider than the room is ordinary, and runs alone."""
+        enforced = {**self.enforced, pb.BOUND_PROMPTS: self.embedding_inputs}
+        del enforced[pb.BOUND_SEQUENCES]
+        if model:
+            own = self.of(pb.BOUND_PROMPT_TOKENS)
+            enforced[pb.BOUND_PROMPT_TOKENS] = min(own, longest_prompt(model, generates=False))
+        return self._replace(enforced=enforced)
+
+
+def longest_prompt(model: Model | None, generates: bool) -> float:
+    return model.context_tokens - (1 if generates else 0) if model else math.inf

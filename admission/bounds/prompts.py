@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from admission.bounds import estimates
 from admission.bounds.findings import Checks, Reading, violation
-from admission.bounds.limits import Limits
-from admission.bounds.request import Embedded, Prompt, Request, Text, Tokens
+from admission.bounds.limits import Limits, longest_prompt
+from admission.bounds.request import Embedded, Prompt, Purpose, Request, Text, Tokens
 from admission.bounds.terms import Terms
 from admission.bounds.vocabulary import check_ids
 from admission.model import Model
@@ -14,6 +14,7 @@ from admission.model.tokenizer import Encoded
 from admission.v1 import verdict_pb2 as pb
 
 BOUND = pb.BOUND_PROMPT_TOKENS
+FRAME = 2 * estimates.TOKENS_PER_MESSAGE
 
 
 class Length(NamedTuple):
@@ -30,8 +31,8 @@ def count_prompts(
     request: Request, model: Model | None, terms: Terms, limits: Limits
 ) -> Checks[list[Length]]:
     lengths: list[Length] = []
-    like = model or terms.models.any()
-    fits = model.context_tokens - 1 if model else math.inf
+    like = model if model and model.tokenizer else terms.models.any()
+    fits = longest_prompt(model, request.purpose is Purpose.GENERATE)
     budget = min(limits.of(pb.BOUND_REQUEST_TOKENS), limits.of(pb.BOUND_CACHE_TOKENS))
     # The most of a prompt that the engine keeps. -1 asks it to keep what fits beside the output.
     cut = request.params.truncate_prompt_tokens
@@ -46,7 +47,11 @@ def count_prompts(
         encoded = yield from _encode(request, prompt, limit, model, terms)
         least = encoded.length if encoded else 0
         most = least if encoded else estimates.estimate(prompt, like)
-        most += unplaced + estimates.of_media(prompt, like)
+        most += unplaced
+        for part in (media := estimates.media_of(prompt)):
+            most += estimates.of_media(part, model, like) if most <= min(limit, fits) else 0
+        # An engine may leave out a part that it doesn't know, with the message around it.
+        least = least if all(part.kind for part in media) else max(0, least - FRAME * len(media))
         if most > kept:
             # What fits depends on the output, which may take all but one token.
             least, most = min(least, int(kept)) if kept < fits else 1, int(kept)
@@ -55,7 +60,7 @@ def count_prompts(
             field = other.field if len(other.ids) > most else field
             least, most = min(least, len(other.ids)), max(most, len(other.ids))
         whole = encoded is not None and (encoded.whole or encoded.length > kept)
-        exact = whole and least == most and not (request.unplaced or estimates.media_of(prompt))
+        exact = whole and least == most and not (request.unplaced or media)
         length = Length(least, int(min(most, fits)), exact, encoded.ids if encoded else [])
 
         if exact and not most:
@@ -78,10 +83,11 @@ def _reading(field: str, length: Length, limit: float, fits: float) -> Reading:
         has, observed = "has at least", length.least
     else:
         has, observed = "has about", length.most
-    # Agents shorten their history when they see the words "maximum context length".
+    # Agents shorten their history on "maximum context length" or "prompt is too long".
     says = (
         f"This {'model' if observed > limit == fits else 'tenant'}'s maximum context length allows "
-        f"a prompt of {{limit}} tokens, but {{field}} {has} {{observed}}. Shorten it."
+        f"a prompt of {{limit}} tokens, but {{field}} {has} {{observed}}. "
+        "The prompt is too long: shorten it."
     )
     return Reading(BOUND, field, observed, says)
 
@@ -96,13 +102,13 @@ def _encode(
         ids = list(prompt.ids)
         yield from check_ids(prompt.field, ids, model)
         return Encoded(ids, len(ids))
-    if not model or isinstance(prompt, Embedded):
+    if not (model and model.tokenizer) or isinstance(prompt, Embedded):
         return None
     encoded: Encoded | None
     if isinstance(prompt, Text):
         encoded = model.tokenizer.encode_within(prompt.text, limit, framed=prompt.framed)
     else:
-        encoded = yield from terms.rules.encode_chat(prompt, model, limit)
+        encoded = yield from terms.rules.encode_chat(prompt, model, limit, terms.tenant)
     if encoded and model.tokenizer.size > model.vocabulary:
         yield from check_ids(prompt.field, encoded.ids, model)
     return encoded

@@ -1,6 +1,7 @@
 """A request as it was sent, in one shape for every way in. Nothing here is trusted yet."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from enum import Enum, auto
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from admission.v1 import verdict_pb2 as pb
@@ -127,6 +128,21 @@ class Params(NamedTuple):
     echo: bool = False
 
 
+class Grammar(NamedTuple):
+    field: str
+    # "schema", "regex", "choice", "rules" for EBNF or Lark, or "tags" for a structural tag.
+    kind: str
+    value: Any
+
+
+class Purpose(Enum):
+    GENERATE = auto()
+    EMBED = auto()
+    # These two take no quota and no room.
+    COUNT = auto()
+    UNKNOWN = auto()
+
+
 class Synonym(NamedTuple):
     """A parameter under a key that only some engines read, such as llama.cpp's `n_predict`."""
 
@@ -153,6 +169,11 @@ class Request(NamedTuple):
     rewrite: Callable[[Mapping[str, Any]], GenerationRequest | bytes]
     # Whether the caller set a field, by its own name for it.
     is_set: Callable[[str], bool]
+    purpose: Purpose = Purpose.GENERATE
+    streams: bool = False
+    tools: int = 0
+    # Read only once the tools have been counted.
+    grammars: Callable[[], Iterable[Grammar]] = tuple
     # Fields that ask for something that our sampler lacks.
     foreign: Sequence[str] = ()
     synonyms: Sequence[Synonym] = ()

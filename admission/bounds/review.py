@@ -8,10 +8,10 @@ unless those refuse the request.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from admission.bounds import bans, cost, estimates, lists, numbers, prompts, shape
-from admission.bounds.findings import Checks, Findings, Reading, judge
+from admission.bounds import bans, cost, estimates, grammar, images, lists, numbers, prompts, shape
+from admission.bounds.findings import NOTHING, Checks, Findings, Reading, judge
 from admission.bounds.limits import Limits
-from admission.bounds.request import Change, Request, new_values
+from admission.bounds.request import Change, Purpose, Request, new_values
 from admission.bounds.terms import Terms
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Model
@@ -34,6 +34,11 @@ class Screened(NamedTuple):
     model: Model | None
     limits: Limits
     terms: Terms
+
+    @property
+    def free(self) -> bool:
+        """It runs no model that we know of, so nothing is left to measure, charge or wait for."""
+        return self.request.purpose in (Purpose.COUNT, Purpose.UNKNOWN)
 
     def least_tokens(self) -> int:
         """The least that `measure` can find the request to cost."""
@@ -60,6 +65,7 @@ class Measured(NamedTuple):
     adjusted: GenerationRequest | bytes | None = None
     # Set when the engine is our sampler.
     job: Job | None = None
+    free: bool = False
 
 
 def screen(submission: Submission, terms: Terms) -> tuple[Findings, Screened | None]:
@@ -67,12 +73,14 @@ def screen(submission: Submission, terms: Terms) -> tuple[Findings, Screened | N
     if not request:
         return decoding, None
     model = terms.models.find(request.model)
-    limits = terms.limits_for(model)
+    limits = terms.limits_for(model, request.purpose)
     screening, screened = judge(_screen(request, model, limits, terms), limits)
-    return decoding | screening, screened
+    return (decoding | screening)._replace(streams=request.streams), screened
 
 
 def measure(screened: Screened) -> tuple[Findings, Measured | None]:
+    if screened.free:
+        return NOTHING, Measured(cost.Cost(sequences=0, estimated=False), free=True)
     tokenizing, tokens = judge(_tokenize(screened), screened.limits)
     if not tokens:
         return tokenizing, None
@@ -97,6 +105,10 @@ def _screen(sent: Request, model: Model | None, limits: Limits, terms: Terms) ->
     changes = list(lists.remove_duplicates(sent, limits))
     request = sent.changed(changes)
     yield from lists.check_lists(sent, request.params, model, limits)
+    media = [part for prompt in sent.prompts for part in estimates.media_of(prompt)]
+    yield from images.check_images(sent.spell("prompts"), media, limits)
+    if sent.tools <= limits.of(pb.BOUND_TOOLS):
+        yield from grammar.check_grammars(sent.grammars(), limits)
     return Screened(request, changes, model, limits, terms)
 
 
@@ -117,7 +129,7 @@ def _price(
     yield from numbers.check_min_tokens(request, rules.ceiling(output))
     changes = [*changes, *rules.fill_in(request, output, limits)]
     job = rules.job(request, model, [length.ids for length in lengths], banned, output.max_tokens)
-    held = job is not None or request.params.max_tokens is not None
+    held = job is not None or request.params.max_tokens is not None or not output.max_tokens
     total = yield from cost.check_cost(request, model, lengths, output, held)
     values = new_values(changes)
     adjusted = request.rewrite(values) if values else None

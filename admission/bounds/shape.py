@@ -2,7 +2,7 @@
 
 from admission.bounds.findings import Checks, Reading, count, invalid, show, violation
 from admission.bounds.limits import Limits
-from admission.bounds.request import Chat, Prompt, Request
+from admission.bounds.request import Chat, Prompt, Purpose, Request
 from admission.v1 import verdict_pb2 as pb
 
 
@@ -45,6 +45,11 @@ def check_fan_out(request: Request) -> Checks[None]:
 
 
 def check_fields(request: Request, limits: Limits) -> Checks[None]:
+    if request.purpose is Purpose.UNKNOWN and limits.known_paths_only:
+        message = "Requests of this kind can't be checked, and are not served here."
+        yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_PATH, "", message)
+    if request.tools:
+        yield count(pb.BOUND_TOOLS, "tools", request.tools, "tools")
     for field in filter(request.is_set, limits.refused_fields):
         message = f"{field} is not allowed for this tenant. Remove it."
         yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_UNSUPPORTED_FIELD, field, message)

@@ -32,11 +32,12 @@ class Rule:
 # fmt: off
 TABLE = (
     Rule(pb.BOUND_REQUEST_BYTES, "Size of the message or HTTP body.",
-         "bytes", 8 * MIB, least=1, most=TRANSPORT_BYTES - MIB),
+         "bytes", 32 * MIB, least=1, most=TRANSPORT_BYTES - MIB),
     Rule(pb.BOUND_REQUEST_FORMAT, "It parses, has the right types, is valid Unicode and has a "
          "prompt."),
     # Python's own recursion gives out near 1,000 levels.
-    Rule(pb.BOUND_JSON_DEPTH, "Nesting of a JSON body.", "levels", 128, least=1, most=256),
+    Rule(pb.BOUND_JSON_DEPTH, "Nesting of a JSON body, or of a schema in a string.",
+         "levels", 128, least=1, most=256),
     Rule(pb.BOUND_UNSUPPORTED_FIELD, "It asks for nothing that the sampler lacks, and sets none "
          "of the policy's refused_fields."),
     Rule(pb.BOUND_MODEL, "It names the model that the sampler runs, or none. A guard refuses "
@@ -47,10 +48,15 @@ TABLE = (
          "set.", "choices", 128, least=1),
     Rule(pb.BOUND_BEAM_WIDTH, "Width of a beam search: at least 1. A limit of 0 forbids the "
          "search.", "beams", 32),
-    Rule(pb.BOUND_PROMPTS, "Prompts in a request.", "prompts", 1024, least=1),
+    Rule(pb.BOUND_PROMPTS, "Prompts in a request. For embeddings the default is 2048.",
+         "prompts", 1024, least=1),
     Rule(pb.BOUND_SEQUENCES, "Prompts times the larger of n and beam_width. Never above the "
          "engine's room.", "sequences", 1024, least=1),
     Rule(pb.BOUND_MESSAGES, "Chat messages in a request.", "messages", 4096),
+    Rule(pb.BOUND_TOOLS, "Tools in a request.", "tools", 512),
+    Rule(pb.BOUND_IMAGES, "Images in a request.", "images", 512),
+    Rule(pb.BOUND_IMAGE_PIXELS, "Each inline image, from its header.",
+         "pixels", 100_000_000, most=2**53),
 
     Rule(pb.BOUND_STOP_STRINGS, "Distinct stop strings, none empty.", "entries", 32),
     Rule(pb.BOUND_STOP_STRING_BYTES, "Size of each stop string.", "bytes", 256, most=65536),
@@ -68,6 +74,9 @@ TABLE = (
     # One token's alternatives must fit in a response.
     Rule(pb.BOUND_LOGPROBS, "Alternatives reported for each token: at least 0.",
          "alternatives", 20, most=1024),
+    Rule(pb.BOUND_GRAMMAR, "A schema, regex or choice list can be compiled and satisfied."),
+    Rule(pb.BOUND_GRAMMAR_SECONDS, "The estimated CPU time to compile what constrains the output. "
+         "A tool counts where it is forced or strict.", "seconds", 30, whole=False),
 
     Rule(pb.BOUND_MAX_TOKENS, "At least 1. Above the limit it is refused; above the room left in "
          "the context it is clamped. If it is unset, the limit holds it.", "tokens", least=1),
@@ -97,6 +106,7 @@ TABLE = (
          "tokens", 1_048_576, least=1, most=2**53),
     Rule(pb.BOUND_CACHE_TOKENS, "Cache that a request holds: each prompt once, and max_tokens "
          "for each sequence. Never above the sampler's.", "tokens", least=1),
+    Rule(pb.BOUND_SCORED_TOKENS, "Prompt tokens whose logprobs are asked for.", "tokens", 131_072),
 
     Rule(pb.BOUND_TOKENS_PER_MINUTE, "A tenant's quota, with a minute's worth as the burst.",
          "tokens", least=1, most=2**53),

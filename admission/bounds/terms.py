@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from admission.bounds.bans import Bans
 from admission.bounds.findings import Checks
 from admission.bounds.limits import Limits, Room
-from admission.bounds.request import Change, Chat, Request
+from admission.bounds.request import Change, Chat, Purpose, Request
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Catalog, Model
 from admission.model.tokenizer import Encoded
@@ -28,7 +28,9 @@ class Rules(Protocol):
     def read(self, request: Request, model: Model | None, terms: "Terms") -> Checks[Request]:
         """The request as the engine understands it. Refuses what it would not run."""
 
-    def encode_chat(self, chat: Chat, model: Model, limit: int) -> Checks[Encoded | None]:
+    def encode_chat(
+        self, chat: Chat, model: Model, limit: int, tenant: str
+    ) -> Checks[Encoded | None]:
         """None where the engine's own count can't be known."""
 
     def ceiling(self, output: Output) -> int:
@@ -44,12 +46,15 @@ class Rules(Protocol):
 
 
 class Terms(NamedTuple):
+    tenant: str
     limits: Limits
     models: Catalog
     rules: Rules
     # By a model's name, and under "" for any other. None where it is not known.
     rooms: Mapping[str, Room | None] = {}
 
-    def limits_for(self, model: Model | None) -> Limits:
+    def limits_for(self, model: Model | None, purpose: Purpose = Purpose.GENERATE) -> Limits:
+        if purpose is not Purpose.GENERATE:
+            return self.limits.without_output(model)
         room = self.rooms.get(model.name if model else "", self.rooms.get(""))
         return self.limits.within(model, room)

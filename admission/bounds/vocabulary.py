@@ -4,10 +4,8 @@ from collections.abc import Collection
 
 from admission.bounds.findings import Checks, show, violation
 from admission.model import Model
+from admission.model.model import ANY_VOCABULARY
 from admission.v1 import verdict_pb2 as pb
-
-# The ids of an unknown model must still fit the integers that engines keep them in.
-ANY_VOCABULARY = 2**31
 
 
 def check_ids(field: str, ids: Collection[int], model: Model | None) -> Checks[None]:

@@ -19,7 +19,7 @@ from admission.cli.options import model_and_policy, sampler_option
 from admission.cli.report import Report
 from admission.cli.request_log import Entry, read_log
 from admission.cli.tables import print_table
-from admission.dialects.table import BARRED, is_barred
+from admission.dialects.table import UNKNOWN, is_barred
 from admission.policy.policy import OTHER
 from admission.v1 import verdict_pb2 as pb
 
@@ -46,7 +46,7 @@ def check(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Judge recorded OpenAI requests. Needs no server.
+    """Judge recorded HTTP requests. Needs no server.
 
     FILE, or standard input, holds one JSON body, or JSON Lines: bare bodies, {"path", "body"}
     lines or OpenAI batch lines. Quotas and queues play no part, and observe is read as enforce.
@@ -82,8 +82,12 @@ def _judge(entry: Entry, terms: Terms) -> tuple[Findings, bool] | None:
     """The findings, and whether they were reached without knowing the model. None if unchecked."""
     if not (entry.submission or is_barred(entry.method, entry.path, terms.limits)):
         return None
-    findings, screened = screen(entry.submission or BARRED, terms)
-    return (findings | measure(screened)[0], not screened.model) if screened else (findings, False)
+    findings, screened = screen(entry.submission or UNKNOWN, terms)
+    return (
+        (findings | measure(screened)[0], not (screened.model or screened.free))
+        if screened
+        else (findings, False)
+    )
 
 
 def _with_progress(file: BinaryIO) -> Iterator[Entry]:

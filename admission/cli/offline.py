@@ -26,7 +26,9 @@ class Offline:
 
     def terms(self, policy: Policy, tenant: str) -> Terms:
         models = Catalog(self._model, policy.models)
-        return Terms(policy.tenant(tenant).limits, models, self._kind.rules, stated_rooms(policy))
+        return Terms(
+            tenant, policy.tenant(tenant).limits, models, self._kind.rules, stated_rooms(policy)
+        )
 
 
 def require_tenant(tenants: Mapping[str, Tenant], name: str) -> None:

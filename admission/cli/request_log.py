@@ -8,7 +8,18 @@ from typing import Any, BinaryIO, NamedTuple
 
 from admission.bounds.review import Submission
 from admission.bounds.table import TRANSPORT_BYTES
-from admission.dialects.table import CHAT, COMPLETIONS, dialect_of
+from admission.dialects.table import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    MESSAGES,
+    RESPONSES,
+    Dialect,
+    dialect_of,
+)
+
+ONLY_IN_MESSAGES = {"system", "stop_sequences", "output_config"}
+ONLY_IN_RESPONSES = {"instructions", "max_output_tokens", "tools", "text", "reasoning", "stream"}
 
 
 class Entry(NamedTuple):
@@ -55,8 +66,7 @@ def _entry(line: int, text: bytes, record: Any) -> Entry:
     if not isinstance(record, dict):
         return Entry(line, COMPLETIONS.submission(text))
     if "body" not in record or "prompt" in record or "messages" in record:
-        chat = record.get("messages") is not None
-        return Entry(line, (CHAT if chat else COMPLETIONS).submission(text))
+        return Entry(line, _dialect_by_shape(record).submission(text))
 
     # {"path", "body"} or a batch file's {"url", "body"}. Access logs hold the body as a string.
     body, path, tenant = (
@@ -78,3 +88,14 @@ def _entry(line: int, text: bytes, record: Any) -> Entry:
         submission = _entry(line, wire, _parse(wire)).submission
     method = str(record.get("method") or ("POST" if body else "GET"))
     return Entry(line, submission, tenant if isinstance(tenant, str) else None, method, str(path))
+
+
+def _dialect_by_shape(body: dict[str, Any]) -> Dialect:
+    """For a body without its path. Where two APIs share a shape, the older one is taken."""
+    if body.get("messages") is not None:
+        return MESSAGES if body.keys() & ONLY_IN_MESSAGES else CHAT
+    if body.get("input") is None:
+        return COMPLETIONS
+    items = body["input"]
+    has_items = isinstance(items, list) and any(isinstance(item, dict) for item in items[:1])
+    return RESPONSES if has_items or body.keys() & ONLY_IN_RESPONSES else EMBEDDINGS

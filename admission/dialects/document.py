@@ -2,19 +2,17 @@
 
 import json
 import re
-from array import array
 from collections.abc import Iterable, Mapping
-from itertools import accumulate
 from typing import Any, NamedTuple
 
-from admission.bounds.findings import Checks, Reading
+from pydantic_core import from_json
+
+from admission.bounds.findings import Checks
+from admission.bounds.json_text import check_structure
 from admission.bounds.limits import Limits
 from admission.bounds.request import Malformed
 from admission.dialects.fields import KNOWN, NUMERIC
-from admission.v1 import verdict_pb2 as pb
 
-NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 SURROGATE_PAIR = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]")
 
@@ -22,6 +20,9 @@ SURROGATE_PAIR = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]")
 class Document(NamedTuple):
     body: bytes
     fields: dict[str, Any]
+
+    def has(self, key: str) -> bool:
+        return self.fields.get(key) is not None
 
     def rewritten(self, spellings: Mapping[str, str], values: Mapping[str, Any]) -> bytes:
         """The body with new values for some parameters, each under the caller's key for it."""
@@ -34,18 +35,24 @@ class Document(NamedTuple):
 
 
 def parse(body: bytes, limits: Limits) -> Checks[Document | None]:
-    """None if it nests too deeply.
-
-    The parser takes NaN and lone surrogates, so that a refusal can say which
-    field holds one. A NaN in a numeric field is left to that field's bound.
-    """
-    # With escaped backslashes and quotes gone, each one that is left means what it seems to.
-    plain = body.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in body else body
-    says = "The body nests {observed} levels deep, but at most {limit} are allowed."
-    yield Reading(pb.BOUND_JSON_DEPTH, "", depth := _depth(plain), says)
-    if depth > limits.of(pb.BOUND_JSON_DEPTH):
+    """None if it nests too deeply."""
+    if not (yield from check_structure("", body, limits)):
         return None
+    try:
+        # It reads bytes. `json` first makes a string of them, which takes up to 4 times as much.
+        fields = from_json(body, allow_inf_nan=False, cache_strings="keys")
+    except ValueError:
+        fields = _parse_to_explain(body)
+    if not isinstance(fields, dict):
+        raise Malformed("", "must be a JSON object")
+    return Document(body, fields)
 
+
+def _parse_to_explain(body: bytes) -> Any:
+    """Takes NaN and lone surrogates, so that a refusal can say which field holds one.
+
+    A NaN in a numeric field is left to that field's bound, and a byte order mark is no fault.
+    """
     constants: list[str] = []
 
     def note_constant(name: str) -> float:
@@ -62,15 +69,15 @@ def parse(body: bytes, limits: Limits) -> Checks[Document | None]:
     except ValueError as error:
         raise Malformed("", "holds a number with too many digits") from error
     if not isinstance(document, dict):
-        raise Malformed("", "must be a JSON object")
+        return document
 
-    if b"\\" in plain and SURROGATE.search(SURROGATE_PAIR.sub(b"", plain)):
+    if SURROGATE.search(SURROGATE_PAIR.sub(b"", body.replace(b"\\\\", b"__"))):
         problem = "holds half of a surrogate pair, as when an emoji is cut in two"
         raise Malformed(_culprit(document, KNOWN, UnicodeEncodeError), problem)
     if constants and not _culprit(document, NUMERIC, ValueError):
         problem = "holds NaN or Infinity, which JSON does not allow"
         raise Malformed(_culprit(document, KNOWN, ValueError), problem)
-    return Document(body, document)
+    return document
 
 
 def _dump(fields: dict[str, Any]) -> bytes:
@@ -79,13 +86,6 @@ def _dump(fields: dict[str, Any]) -> bytes:
     except ValueError as error:
         raise Malformed("", "holds a number that is too large, such as 1e400") from error
     return text.encode()
-
-
-def _depth(plain: bytes) -> int:
-    # Two quotes side by side can go whether they are one string's or two strings'.
-    marks = plain.translate(None, NOT_STRUCTURE).replace(b'""', b"")
-    brackets = b"".join(marks.split(b'"')[::2]).translate(DEPTH_STEPS)
-    return max(accumulate(array("b", brackets)), default=0)
 
 
 def _culprit(document: dict[str, Any], keys: Iterable[str], fault: type[ValueError]) -> str:

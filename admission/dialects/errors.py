@@ -2,15 +2,18 @@
 
 import json
 import math
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from admission.bounds.findings import show
 from admission.bounds.table import NAMES, RULES
 from admission.v1 import verdict_pb2 as pb
 
 MAX_VIOLATIONS = 8
 STATUSES = {pb.REASON_QUOTA_EXHAUSTED: 429, pb.REASON_OVERLOADED: 429, pb.REASON_UNAVAILABLE: 503}
 OPENAI_TYPES = {429: "rate_limit_error", 503: "server_error"}
+ANTHROPIC_TYPES = {413: "request_too_large", 429: "rate_limit_error", 503: "api_error"}
 
 
 class HttpError(NamedTuple):
@@ -20,22 +23,34 @@ class HttpError(NamedTuple):
 
 
 def openai_error(refusal: pb.Refusal) -> HttpError:
-    first = refusal.violations[0]
-    status = 413 if first.bound == pb.BOUND_REQUEST_BYTES else STATUSES.get(first.reason, 400)
-    overflow = first.bound == pb.BOUND_PROMPT_TOKENS and first.reason == pb.REASON_LIMIT_EXCEEDED
-    headers = {"x-should-retry": "false"}
-    if refusal.HasField("retry_after"):
-        wait = refusal.retry_after.ToMilliseconds()
-        headers = {"retry-after-ms": str(wait), "retry-after": str(math.ceil(wait / 1000))}
-    return http_error(
-        status,
-        headers | rate_limit_headers(refusal.allowances),
-        message=" ".join(each.message for each in refusal.violations[:MAX_VIOLATIONS]),
-        type=OPENAI_TYPES.get(status, "invalid_request_error"),
-        param=first.field or None,
-        # The code that agents look for before they shorten their history.
-        code="context_length_exceeded" if overflow else NAMES[first.bound],
-    )
+    return _json(_status(refusal), _headers(refusal), {"error": _openai_fields(refusal)})
+
+
+def responses_error(refusal: pb.Refusal) -> HttpError:
+    """Codex shortens its history only if the overflow comes as an event of the stream."""
+    if not (refusal.streams and _overflows(refusal)):
+        return openai_error(refusal)
+    response = {"id": "resp_refused", "object": "response", "created_at": int(time.time())}
+    response |= {"status": "failed", "output": [], "error": _openai_fields(refusal)}
+    event = {"type": "response.failed", "sequence_number": 0, "response": response}
+    body = f"event: response.failed\ndata: {json.dumps(event)}\n\n"
+    return HttpError(200, {"content-type": "text/event-stream"}, body.encode())
+
+
+def anthropic_error(refusal: pb.Refusal) -> HttpError:
+    first, status, message = refusal.violations[0], _status(refusal), _message(refusal)
+    if _overflows(refusal):
+        # Claude Code and LangChain look for these words, and the first reads the two numbers.
+        sizes = f"{show(first.observed)} tokens > {show(first.limit)} maximum"
+        message = f"prompt is too long: {sizes}. {message}"
+    kind = ANTHROPIC_TYPES.get(status, "invalid_request_error")
+    error = {"type": kind, "message": message, "code": NAMES[first.bound]}
+    return _json(status, _headers(refusal), {"type": "error", "error": error})
+
+
+def misconfigured(message: str) -> HttpError:
+    error = {"message": message, "type": "server_error", "code": "gateway_misconfigured"}
+    return _json(500, {"x-should-retry": "false"}, {"error": error | {"param": None}})
 
 
 def rate_limit_headers(allowances: Iterable[pb.Allowance]) -> dict[str, str]:
@@ -50,6 +65,40 @@ def rate_limit_headers(allowances: Iterable[pb.Allowance]) -> dict[str, str]:
     return headers
 
 
-def http_error(status: int, headers: dict[str, str], **error: str | None) -> HttpError:
-    body = json.dumps({"error": error}).encode()
-    return HttpError(status, {"content-type": "application/json", **headers}, body)
+def _status(refusal: pb.Refusal) -> int:
+    first = refusal.violations[0]
+    return 413 if first.bound == pb.BOUND_REQUEST_BYTES else STATUSES.get(first.reason, 400)
+
+
+def _overflows(refusal: pb.Refusal) -> bool:
+    first = refusal.violations[0]
+    return first.bound == pb.BOUND_PROMPT_TOKENS and first.reason == pb.REASON_LIMIT_EXCEEDED
+
+
+def _message(refusal: pb.Refusal) -> str:
+    return " ".join(each.message for each in refusal.violations[:MAX_VIOLATIONS])
+
+
+def _openai_fields(refusal: pb.Refusal) -> dict[str, str | None]:
+    first = refusal.violations[0]
+    return {
+        "message": _message(refusal),
+        "type": OPENAI_TYPES.get(_status(refusal), "invalid_request_error"),
+        "param": first.field or None,
+        # The code that agents look for before they shorten their history.
+        "code": "context_length_exceeded" if _overflows(refusal) else NAMES[first.bound],
+    }
+
+
+def _headers(refusal: pb.Refusal) -> dict[str, str]:
+    headers = {"x-should-retry": "false"}
+    if refusal.HasField("retry_after"):
+        wait = refusal.retry_after.ToMilliseconds()
+        headers = {"retry-after-ms": str(wait), "retry-after": str(math.ceil(wait / 1000))}
+    return headers | rate_limit_headers(refusal.allowances)
+
+
+def _json(status: int, headers: dict[str, str], body: object) -> HttpError:
+    return HttpError(
+        status, {"content-type": "application/json", **headers}, json.dumps(body).encode()
+    )

@@ -35,7 +35,7 @@ PARAMETERS: dict[str, Reader[Any]] = {
     "echo": values.boolean,
 }
 
-# Keys that openai.py reads in their own way.
+# Keys that are read in their own way.
 SPECIAL = (
     "model",
     "prompt",
@@ -45,18 +45,21 @@ SPECIAL = (
     "use_beam_search",
     "kv_transfer_params",
     "input_ids",
+    "stop_sequences",
+    "stream",
+    *("regex", "ebnf", "grammar", "json_schema"),
 )
 
 # Keys that only some engines read, each with the parameter that it stands for.
 SYNONYMS = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_tokens"),
-    **dict.fromkeys(("n_predict", "max_new_tokens"), "max_tokens"),
+    **dict.fromkeys(("max_output_tokens", "n_predict", "max_new_tokens"), "max_tokens"),
     "n_cmpl": "n",
     "n_probs": "logprobs",
 }
 
 FLAGS = {
-    *("use_beam_search", "echo", "add_special_tokens"),
+    *("use_beam_search", "echo", "stream", "add_special_tokens"),
     *("add_generation_prompt", "continue_final_message"),
 }
 

@@ -1,115 +1,73 @@
-"""OpenAI's completions and chat bodies, with the fields that engines add to them."""
+"""OpenAI's completions, chat and embeddings, and the paths on which vLLM takes the same bodies."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from admission.bounds.request import Chat, Entries, Params, Prompt, Request, Synonym, Tokens
-from admission.dialects import fields, values
+from admission.bounds.request import Chat, Entries, Malformed, Prompt, Purpose, Request
+from admission.dialects import reading, values
 from admission.dialects.document import Document
 from admission.dialects.prompts import read_messages, read_prompt, with_embeddings
 
 COMPLETIONS_MAX_TOKENS = 16
-# Set by a field of the body, or else by `chat_template_kwargs`.
-TEMPLATE_FIELDS = ("documents", "reasoning_effort")
 
 
 def read_completions(document: Document) -> Request:
-    sent = _known(document, frames=True)
+    sent = reading.known(document, frames=True)
     prompts: Entries[Prompt] = ()
     if "prompt" in sent or "prompt_embeds" not in sent:
         prompts = read_prompt("prompt", sent.get("prompt"), sent.get("add_special_tokens", True))
     if "prompt_embeds" in sent:
         prompts = with_embeddings(prompts, "prompt_embeds", sent["prompt_embeds"])
-    request = _request(document, sent, prompts, {"prompts": "prompt"})
+    request = reading.request(document, sent, prompts, prompts="prompt")
     return request._replace(default_max_tokens=COMPLETIONS_MAX_TOKENS)
 
 
 def read_chat(document: Document) -> Request:
-    sent, spellings = _known(document, frames=False), {"prompts": "messages"}
-    if "max_completion_tokens" in sent:
-        spellings["max_tokens"] = "max_completion_tokens"
-    chat = _chat("messages", read_messages("messages", sent.get("messages")), sent)
-    return _request(document, sent, [chat], spellings)
+    sent = reading.known(document)
+    return _chats(document, sent, [_chat(sent, "messages", sent.get("messages"))])
 
 
-def _known(document: Document, frames: bool) -> dict[str, Any]:
-    """The keys that mean something, without those that are null, and with flags as booleans."""
-    sent = {key: value for key in fields.KNOWN if (value := document.fields.get(key)) is not None}
-    for key in sent.keys() & fields.FLAGS:
-        sent[key] = values.boolean(key, sent[key])
-    if sent.get("add_special_tokens") == frames:
-        del sent["add_special_tokens"]
-    return sent
+def read_batch(document: Document) -> Request:
+    sent = reading.known(document)
+    chats = values.present("messages", sent.get("messages"))
+    return _chats(document, sent, values.list_of(partial(_chat, sent))("messages", chats))
 
 
-def _chat(field: str, messages: Entries[Any], sent: Mapping[str, Any]) -> Chat:
-    arguments = values.mapping("chat_template_kwargs", sent.get("chat_template_kwargs", {}))
-    variables = {key: value for key, value in arguments.items() if value not in (None, "auto")}
-    if (effort := sent.get("reasoning_effort")) and "enable_thinking" not in arguments:
-        variables["enable_thinking"] = effort != "none"
-    variables |= {key: sent[key] for key in TEMPLATE_FIELDS if key in sent}
-    variables["add_generation_prompt"] = sent.get("add_generation_prompt", True)
-    variables["continue_final_message"] = sent.get("continue_final_message", False)
-    if own := sent.get("chat_template"):
-        variables["chat_template"] = own
-    tools = values.sequence("tools", sent.get("tools", []))
-    return Chat(field, messages, tools, variables, sent.get("add_special_tokens", False))
+def read_embeddings(document: Document) -> Request:
+    if document.has("messages") and not document.has("input"):
+        return read_chat(document)._replace(purpose=Purpose.EMBED)
+    if not document.has("input"):
+        return _unknown_shape(document)
+    sent = reading.known(document, frames=True)
+    inputs = read_prompt("input", document.fields["input"], sent.get("add_special_tokens", True))
+    return reading.request(document, sent, inputs, prompts="input")._replace(purpose=Purpose.EMBED)
 
 
-def _request(
-    document: Document, sent: dict[str, Any], prompts: Entries[Prompt], spellings: dict[str, str]
-) -> Request:
-    params = _read_params(sent, spellings)
-    foreign = [k for k in sent if k in fields.FOREIGN and sent[k] not in fields.FOREIGN[k]]
-    if (params.best_of or 0) > (params.n or 1):
-        foreign.append("best_of")
-    return Request(
-        model=values.string("model", sent.get("model", "")),
-        prompts=prompts,
-        params=params,
-        spell=lambda name: spellings.get(name, name),
-        rewrite=partial(document.rewritten, spellings),
-        is_set=lambda key: document.fields.get(key) is not None,
-        foreign=foreign,
-        synonyms=[
-            Synonym(name, key, values.integer(key, sent[key]))
-            for key, name in fields.SYNONYMS.items()
-            if key in sent and key != spellings.get(name, name)
-        ],
-        unplaced=[sent[key] for key in fields.UNPLACED if key in foreign],
-        other_prompts=_other_prompts(sent),
-    )
+def read_invocation(document: Document) -> Request:
+    """SageMaker's one path, on which vLLM runs a body as the first API that it is valid for."""
+    readers = {"messages": read_chat, "prompt": read_completions, "input": read_embeddings}
+    keys = list(filter(document.has, readers))
+    if len(keys) > 1:
+        raise Malformed(keys[1], f"can't be sent beside {keys[0]}. Remove one of them")
+    return readers[keys[0]](document) if keys else _unknown_shape(document)
 
 
-def _other_prompts(sent: Mapping[str, Any]) -> list[Tokens]:
-    """Token ids that SGLang and vLLM each run in place of the prompt."""
-    transfer = values.mapping("kv_transfer_params", sent.get("kv_transfer_params", {}))
-    found = {
-        "input_ids": sent.get("input_ids"),
-        "kv_transfer_params.prompt_token_ids": transfer.get("prompt_token_ids"),
-    }
-    return [Tokens(field, values.token_ids(field, ids)) for field, ids in found.items() if ids]
+def read_tokenize(document: Document) -> Request:
+    if document.has("messages"):
+        return read_chat(document)
+    # Engines differ on the key for plain text, and no bound but the size applies to it.
+    return reading.request(document, reading.known(document), ())
 
 
-def _read_params(sent: Mapping[str, Any], spellings: dict[str, str]) -> Params:
-    """Adds to `spellings` each parameter that came under another key."""
-    read = {
-        name: reader(key, sent[key])
-        for name, reader in fields.PARAMETERS.items()
-        if (key := spellings.get(name, name)) in sent
-    }
-    for key in ("stop", "bad_words"):
-        if isinstance(sent.get(key), str):
-            spellings[f"{key}[0]"] = key
-    if sent.get("use_beam_search") and "beam_width" not in read:
-        read["beam_width"], spellings["beam_width"] = read.get("n", 1), "n"
+def _chat(sent: dict[str, Any], field: str, messages: Any) -> Chat:
+    return reading.chat(field, read_messages(field, messages), sent)
 
-    # Chat asks with a flag and a count, completions with the count alone. Both are read in both.
-    asked = values.flag_or_integer("logprobs", sent.get("logprobs", False))
-    if asked is not False:
-        read["logprobs"] = 0 if asked is True else asked
-    alternatives = values.integer("top_logprobs", sent.get("top_logprobs", 0))
-    if alternatives < 0 or 0 <= read.get("logprobs", 0) < alternatives:
-        read["logprobs"], spellings["logprobs"] = alternatives, "top_logprobs"
-    return Params(**read)
+
+def _chats(document: Document, sent: dict[str, Any], chats: Entries[Prompt]) -> Request:
+    key = "max_completion_tokens" if "max_completion_tokens" in sent else "max_tokens"
+    return reading.request(document, sent, chats, prompts="messages", max_tokens=key)
+
+
+def _unknown_shape(document: Document) -> Request:
+    """Another API on a path that we know, such as reranking. It is as an unknown path is."""
+    return reading.request(document, {}, ())._replace(purpose=Purpose.UNKNOWN)

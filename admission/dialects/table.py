@@ -1,4 +1,7 @@
-"""One row for each wire API."""
+"""One row for each wire API.
+
+Where each reports its usage is known to the meter in deploy/envoy/ext-proc.yaml.
+"""
 
 import posixpath
 import re
@@ -7,11 +10,12 @@ from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from admission.bounds.findings import Checks, violation
+from admission.bounds.findings import Checks
 from admission.bounds.limits import Limits
-from admission.bounds.request import Request
+from admission.bounds.request import Params, Purpose, Request
 from admission.bounds.review import Submission
-from admission.dialects import document, errors, openai
+from admission.dialects import anthropic, errors, openai, responses
+from admission.dialects.document import Document, parse
 from admission.v1 import verdict_pb2 as pb
 
 
@@ -19,27 +23,42 @@ class Dialect(NamedTuple):
     # How its paths end. Gateways put their own prefixes before that.
     path: str
     # Its Request also knows how a change is written back.
-    read: Callable[[document.Document], Request]
+    read: Callable[[Document], Request]
     error: Callable[[pb.Refusal], errors.HttpError] = errors.openai_error
+    only_counts: bool = False
 
     def decode(self, body: bytes, limits: Limits) -> Checks[Request | None]:
-        parsed = yield from document.parse(body, limits)
-        return None if parsed is None else self.read(parsed)
+        if (document := (yield from parse(body, limits))) is None:
+            return None
+        request = self.read(document)
+        return request._replace(purpose=Purpose.COUNT) if self.only_counts else request
 
     def submission(self, body: bytes) -> Submission:
         return Submission(len(body), partial(self.decode, body))
 
 
-CHAT = Dialect("/chat/completions", openai.read_chat)
-COMPLETIONS = Dialect("/completions", openai.read_completions)
-DIALECTS = (CHAT, COMPLETIONS)
+DIALECTS = (
+    CHAT := Dialect("/chat/completions", openai.read_chat),
+    COMPLETIONS := Dialect("/completions", openai.read_completions),
+    Dialect("/chat/completions/batch", openai.read_batch),
+    EMBEDDINGS := Dialect("/embeddings", openai.read_embeddings),
+    Dialect("/invocations", openai.read_invocation),
+    RESPONSES := Dialect("/responses", responses.read, errors.responses_error),
+    MESSAGES := Dialect("/v1/messages", anthropic.read, errors.anthropic_error),
+    Dialect("/tokenize", openai.read_tokenize, only_counts=True),
+    Dialect("/responses/input_tokens", responses.read, only_counts=True),
+    Dialect("/messages/count_tokens", anthropic.read, errors.anthropic_error, only_counts=True),
+)
 
-# What runs no model: listing models, health and counting tokens. Only a plain spelling counts,
-# since a server might route an odd one somewhere else.
+# What is let through for free must be spelled plainly, since a server might route an odd
+# spelling somewhere else.
+PLAIN = r"(/[\w-]+)*"
+QUERY = r"/?(\?.*)?"
 HARMLESS = re.compile(
-    r"OPTIONS .*"
-    r"|(GET|HEAD) (/[\w-]+)*/(models(/\w[\w.:-]*)*|health|healthz|ping|version)/?(\?.*)?"
-    r"|POST (/[\w-]+)*/(tokenize|detokenize|count_tokens|input_tokens)(\?.*)?",
+    rf"OPTIONS .*"
+    rf"|(GET|HEAD) {PLAIN}/(models(/\w[\w.:-]*)*|health|healthz|ping|version){QUERY}"
+    rf"|(GET|DELETE) {PLAIN}/responses/[\w-]+{QUERY}"
+    rf"|POST {PLAIN}/(detokenize|responses/[\w-]+/cancel){QUERY}",
     re.ASCII,
 )
 
@@ -49,7 +68,10 @@ def dialect_of(path: str) -> Dialect | None:
     plain = unquote(unquote(re.split("[?#]", path, maxsplit=1)[0]))
     plain = re.sub(r"[?#].*|;[^/]*|[\x00-\x20]", "", plain.replace("\\", "/"), flags=re.DOTALL)
     plain = posixpath.normpath("/" + plain).lower()
-    return next((dialect for dialect in DIALECTS if plain.endswith(dialect.path)), None)
+    found = next((dialect for dialect in DIALECTS if plain.endswith(dialect.path)), None)
+    if found and found.only_counts and not re.fullmatch(PLAIN + QUERY, path, re.ASCII):
+        return None
+    return found
 
 
 def is_barred(method: str, path: str, limits: Limits) -> bool:
@@ -57,9 +79,10 @@ def is_barred(method: str, path: str, limits: Limits) -> bool:
     return limits.known_paths_only and not HARMLESS.fullmatch(f"{method} {path}")
 
 
-def _refuse_path(_limits: Limits) -> Checks[None]:
-    message = "This path is not served here. Requests to it can't be checked."
-    yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_PATH, "", message)
+def _unread(_limits: Limits) -> Checks[Request]:
+    yield from ()
+    return Request("", (), Params(), str, lambda _: b"", lambda _: False, Purpose.UNKNOWN)
 
 
-BARRED = Submission(0, _refuse_path)
+# A request to a path that no dialect knows. The policy says whether it passes.
+UNKNOWN = Submission(0, _unread)

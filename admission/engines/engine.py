@@ -22,7 +22,9 @@ class Engine(ABC):
         self.draining = False
 
     def terms(self, policy: Policy, tenant: Tenant) -> Terms:
-        return Terms(tenant.limits, Catalog(self.model, policy.models), self.rules, self.rooms())
+        return Terms(
+            tenant.name, tenant.limits, Catalog(self.model, policy.models), self.rules, self.rooms()
+        )
 
     @property
     def ready(self) -> bool:

@@ -1,12 +1,13 @@
 """How a request is judged for somebody else's engine, which may be any of several."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from admission.bounds.conversation import conversation, variables
+from admission.bounds.conversation import conversation, system_first, variables
 from admission.bounds.estimates import as_text
 from admission.bounds.findings import Checks, violation
 from admission.bounds.limits import Limits
-from admission.bounds.request import Change, Chat, Request
+from admission.bounds.request import Change, Chat, Purpose, Request
 from admission.bounds.table import TRANSPORT_BYTES
 from admission.bounds.terms import Output, Terms
 from admission.model import Model
@@ -17,14 +18,17 @@ from admission.v1 import verdict_pb2 as pb
 
 class ExternalRules:
     def read(self, request: Request, model: Model | None, terms: Terms) -> Checks[Request]:
-        if not model and terms.limits.known_models_only:
+        runs = request.purpose in (Purpose.GENERATE, Purpose.EMBED)
+        if runs and not model and terms.limits.known_models_only:
             message = "model is not served here. GET /v1/models lists those that are."
             yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message)
         return request
 
-    def encode_chat(self, chat: Chat, model: Model, limit: int) -> Checks[Encoded | None]:
-        template = model.template
-        if not template or chat.own_template:
+    def encode_chat(
+        self, chat: Chat, model: Model, limit: int, tenant: str
+    ) -> Checks[Encoded | None]:
+        template, tokenizer = model.template, model.tokenizer
+        if not (template and tokenizer) or chat.own_template:
             return None
         # A template may repeat an argument, such as `eos_token`, for every message.
         if len(as_text(chat.variables)) * len(chat.messages) > TRANSPORT_BYTES:
@@ -32,11 +36,15 @@ class ExternalRules:
             yield violation(pb.REASON_LIMIT_EXCEEDED, pb.BOUND_CHAT_TEMPLATE, chat.field, problem)
             return None
         messages = conversation(chat, template.takes_parts, template.knows_developer)
-        try:
-            text = template.render(messages, variables(chat))
-        except RenderError:
-            return None
-        return model.tokenizer.encode_within(text, limit, framed=chat.framed)
+        # Some templates take a system message only at the start, and vLLM then moves it there.
+        for arrange in (list, system_first):
+            with suppress(RenderError):
+                text = template.render(arrange(messages), variables(chat))
+                # Only the ids show whether one is past the model's vocabulary.
+                if chat.framed or tokenizer.size > model.vocabulary:
+                    return tokenizer.encode_within(text, limit, framed=chat.framed)
+                return tokenizer.count_chat(text, limit, tenant)
+        return None
 
     def ceiling(self, output: Output) -> int:
         return output.left
@@ -44,7 +52,8 @@ class ExternalRules:
     def fill_in(self, request: Request, output: Output, limits: Limits) -> Iterator[Change]:
         """Without max_tokens an engine runs to the end of its context, past any limit of ours."""
         limit = limits.enforced.get(pb.BOUND_MAX_TOKENS)
-        if limit is None or request.params.max_tokens is not None or not output.max_tokens:
+        generates = request.purpose is Purpose.GENERATE
+        if limit is None or request.params.max_tokens is not None or not generates:
             return
         # It must not raise the API's own default, nor ask for more than fits, which vLLM refuses.
         unset = max(request.default_max_tokens or limit, request.largest("max_tokens"))

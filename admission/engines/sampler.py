@@ -21,6 +21,8 @@ class Sampler(Engine):
     rules = SamplerRules()
 
     def __init__(self, model: Model, silence_seconds: float = 30) -> None:
+        if not model.tokenizer:
+            raise SetupError(f"The sampler can't run {model.name} without its tokenizer.json.")
         super().__init__(model)
         self._queue = FairQueue(self.headcount)
         self.client = SamplerClient(model, self._queue, silence_seconds)

@@ -7,7 +7,7 @@ from admission.bounds.conversation import conversation
 from admission.bounds.estimates import media_of
 from admission.bounds.findings import Checks, show, violation
 from admission.bounds.limits import Limits
-from admission.bounds.request import Change, Chat, Malformed, Request
+from admission.bounds.request import Change, Chat, Malformed, Purpose, Request
 from admission.bounds.terms import Output, Terms
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Model
@@ -25,10 +25,13 @@ SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p", "seed")
 class SamplerRules:
     def read(self, request: Request, model: Model | None, terms: Terms) -> Checks[Request]:
         # The sampler has no adapters, so `base:adapter` is not its model.
-        if not model or request.model not in ("", model.name):
+        if not (model and model.tokenizer) or request.model not in ("", model.name):
             served = terms.models.default.name[-100:] if terms.models.default else "none"
             message = f"model is not served here. Name {served}, or leave it out."
             yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message)
+        if request.purpose is not Purpose.GENERATE:
+            message = "This service's sampler only generates."
+            yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_PATH, "", message)
         # No parameter is dropped in silence, so what the sampler can't do is refused.
         media = [part.field for prompt in request.prompts for part in media_of(prompt)]
         for field in (request.foreign or media)[:1]:
@@ -41,7 +44,7 @@ class SamplerRules:
 
         # Other engines' keys mean nothing here, but max_completion_tokens wins as it does in chat.
         newer = [each for each in request.synonyms if each.field == "max_completion_tokens"]
-        plain = request._replace(synonyms=(), other_prompts=())
+        plain = request._replace(synonyms=(), other_prompts=(), grammars=tuple)
         if not newer:
             return plain
         spell, key = request.spell, newer[0].field
@@ -53,10 +56,12 @@ class SamplerRules:
             ),
         )
 
-    def encode_chat(self, chat: Chat, model: Model, limit: int) -> Checks[Encoded | None]:
+    def encode_chat(
+        self, chat: Chat, model: Model, limit: int, tenant: str
+    ) -> Checks[Encoded | None]:
         reason = pb.REASON_UNSUPPORTED
         problem = "The model has no chat template. Send the prompt as text."
-        if template := model.template:
+        if model.tokenizer and (template := model.template):
             messages = conversation(chat, template.takes_parts, template.knows_developer)
             try:
                 text = template.render(model.tokenizer.controls.disarm(messages))

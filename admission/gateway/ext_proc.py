@@ -20,8 +20,8 @@ from admission.bounds.request import Malformed, Request
 from admission.bounds.review import Submission
 from admission.bounds.table import MIB
 from admission.capacity.lease import Lease
-from admission.dialects.errors import http_error, openai_error, rate_limit_headers
-from admission.dialects.table import BARRED, Dialect, dialect_of, is_barred
+from admission.dialects.errors import misconfigured, openai_error, rate_limit_headers
+from admission.dialects.table import UNKNOWN, Dialect, dialect_of, is_barred
 from admission.gateway import envoy
 from admission.gateway.intake import Intake
 from admission.gateway.reports import Reports
@@ -43,13 +43,8 @@ CHUNKED_SIZE = MIB
 # Envoy's health check notices a drain sooner than this.
 QUIET_SECONDS = 2.0
 
-MISCONFIGURED = http_error(
-    500,
-    {"x-should-retry": "false"},
-    message="The gateway's ext_proc filter must send :path, and have request_body_mode: BUFFERED.",
-    type="server_error",
-    param=None,
-    code="gateway_misconfigured",
+MISCONFIGURED = misconfigured(
+    "The gateway's ext_proc filter must send :path, and have request_body_mode: BUFFERED."
 )
 
 
@@ -90,7 +85,7 @@ class ExternalProcessor:
         method, has_body = headers.get(":method", ""), not first.request_headers.end_of_stream
         dialect = dialect_of(path)
         if not dialect and is_barred(method, path, limits):
-            return await context.write(await self._judge_on_headers(caller, BARRED, None))
+            return await context.write(await self._judge_on_headers(caller, UNKNOWN, None))
         if not dialect or not (has_body or method == "POST"):
             self._pipeline.metrics.unchecked.inc()
             return await context.write(envoy.stamped(envoy.after_headers()))
@@ -137,9 +132,10 @@ class ExternalProcessor:
             if isinstance(verdict, pb.Refusal):
                 return await context.write(envoy.refusal(dialect.error(verdict)))
             try:
-                await context.write(self._admission(verdict, caller.waits))
+                leased = caller.waits and not verdict.measured.free
+                await context.write(self._admission(verdict, leased))
                 verdict.forget_input()
-                if caller.waits:
+                if leased:
                     await closed
             finally:
                 verdict.release()

@@ -25,7 +25,7 @@ from admission.bounds.request import (
 )
 from admission.bounds.review import Submission
 from admission.capacity.lease import Usage
-from admission.dialects.table import CHAT, COMPLETIONS
+from admission.dialects.table import CHAT, COMPLETIONS, UNKNOWN, dialect_of
 from admission.v1 import generation_pb2
 from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest
 from admission.v1.generation_pb2 import GenerationRequest
@@ -34,7 +34,8 @@ Envelope = type[CheckRequest | GenerateRequest | AcquireRequest]
 
 
 def submission(kind: Envelope, wire: bytes) -> Submission:
-    return Submission(len(wire), partial(_decode, kind, wire))
+    # Decoding empties the list, so that a large message is not kept beside its parsed copy.
+    return Submission(len(wire), partial(_decode, kind, [wire]))
 
 
 def reported_usage(wire: bytes) -> Usage | None:
@@ -46,22 +47,26 @@ def reported_usage(wire: bytes) -> Usage | None:
     return usage if sent.HasField("usage") and min(usage) >= 0 else None
 
 
-def _decode(kind: Envelope, wire: bytes, limits: Limits) -> Checks[Request | None]:
+def _decode(kind: Envelope, wire: list[bytes], limits: Limits) -> Checks[Request | None]:
     try:
-        envelope = kind.FromString(wire)
+        envelope = kind.FromString(wire.pop())
     except DecodeError as error:
         raise Malformed("", f"is not a {kind.__name__}, or has text that is not UTF-8") from error
-    request: Request | None
+    charged = isinstance(envelope, CheckRequest) and envelope.charge_quota
     if envelope.HasField("request"):
-        request = _read_request(envelope.request)
-    elif endpoint := envelope.openai.WhichOneof("body"):
+        return _read_request(envelope.request)._replace(charge_quota=charged)
+    if endpoint := envelope.openai.WhichOneof("body"):
         dialect = CHAT if endpoint == "chat" else COMPLETIONS
-        request = yield from dialect.decode(getattr(envelope.openai, endpoint), limits)
+        decode = dialect.submission(getattr(envelope.openai, endpoint)).decode
+    elif not isinstance(envelope, GenerateRequest) and envelope.HasField("http"):
+        found = dialect_of(envelope.http.path)
+        decode = (found.submission(envelope.http.body) if found else UNKNOWN).decode
     else:
-        raise Malformed("", "is empty. Set request or openai")
-    if request and isinstance(envelope, CheckRequest) and envelope.charge_quota:
-        return request._replace(charge_quota=True)
-    return request
+        raise Malformed("", "is empty. Set one of its inputs")
+    # It holds one more copy of the body.
+    del envelope
+    request = yield from decode(limits)
+    return request and request._replace(charge_quota=charged)
 
 
 def _read_request(sent: GenerationRequest) -> Request:

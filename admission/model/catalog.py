@@ -21,4 +21,5 @@ class Catalog:
         return None
 
     def any(self) -> Model | None:
-        return self.default or next(iter(self.named.values()), None)
+        """One that has a tokenizer to lend."""
+        return next((m for m in (self.default, *self.named.values()) if m and m.tokenizer), None)

@@ -19,8 +19,8 @@ NEVER = "(?!)"
 class ControlTokens:
     def __init__(self, ids: Mapping[str, int]) -> None:
         self._ids = {token: id_ for token, id_ in ids.items() if len(token) > 1}
-        self._whole = re.compile(f"({_any_of(self._ids)})")
-        openers = [f"{re.escape(first)}(?={_any_of(rest)})" for first, rest in _branches(self._ids)]
+        self._whole = re.compile(f"({any_of(self._ids)})")
+        openers = [f"{re.escape(first)}(?={any_of(rest)})" for first, rest in _branches(self._ids)]
         self._opener = re.compile("|".join(openers) or NEVER)
 
     def disarm(self, value: Any) -> Any:
@@ -50,10 +50,10 @@ def _branches(words: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
         yield first, [word[1:] for word in group]
 
 
-def _any_of(words: Iterable[str]) -> str:
+def any_of(words: Iterable[str]) -> str:
     """A pattern for the longest of `words`, shaped as a trie because models have thousands."""
     words = list(words)
-    options = [re.escape(first) + _any_of(rest) for first, rest in _branches(words)]
+    options = [re.escape(first) + any_of(rest) for first, rest in _branches(words)]
     if "" in words:
         options.append("")
     return options[0] if len(options) == 1 else f"(?:{'|'.join(options) or NEVER})"

@@ -1,5 +1,6 @@
 """A model's facts, read from its small files without torch or transformers."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,13 @@ from admission.errors import SetupError
 from admission.model.chat import ChatTemplate, load_template
 from admission.model.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
 USUAL_HIDDEN_SIZE = 4096
+# These configs leave out whatever equals the default in transformers' code.
+SPARSE_CONFIGS = {"gemma3_text": {"vocab_size": 262_208, "max_position_embeddings": 131_072}}
+# The ids of a model whose vocabulary we don't know must still fit the integers that engines use.
+ANY_VOCABULARY = 2**31
 
 
 @dataclass(frozen=True)
@@ -18,10 +25,13 @@ class Model:
     vocabulary: int
     context_tokens: int
     hidden_size: int
+    # Set where every image becomes the same number of tokens.
+    image_tokens: int | None
     end_token_ids: tuple[int, ...]
     # Equal to the sampler's when both read the same config and tokenizer.
     fingerprint: str
-    tokenizer: Tokenizer
+    # None if it can't be loaded. A guard then estimates.
+    tokenizer: Tokenizer | None
     template: ChatTemplate | None
 
 
@@ -37,11 +47,17 @@ def _read(name: str, folder: Path, context_tokens: int | None) -> Model:
     config = read_json(folder / "config.json")
     # A multimodal model keeps its language model's numbers one level down.
     config |= config.get("text_config") or {}
+    config = SPARSE_CONFIGS.get(config.get("model_type", ""), {}) | config
     context_tokens = context_of(config, context_tokens)
-    tokenizer = Tokenizer(folder / "tokenizer.json")
+    try:
+        tokenizer = Tokenizer(folder)
+    except SetupError as error:
+        log.warning("Cannot load the tokenizer of %s: %s. Its tokens are estimated.", name, error)
+        tokenizer = None
     return Model(
         name=name,
-        vocabulary=config.get("vocab_size") or tokenizer.size,
+        vocabulary=config.get("vocab_size") or (tokenizer.size if tokenizer else ANY_VOCABULARY),
+        image_tokens=config.get("mm_tokens_per_image"),
         context_tokens=context_tokens,
         hidden_size=config.get("hidden_size") or config.get("n_embd") or USUAL_HIDDEN_SIZE,
         end_token_ids=_end_ids(config | read_json(folder / "generation_config.json")),

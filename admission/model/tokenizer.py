@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from admission.errors import SetupError
 from admission.model.controls import ControlTokens
-from admission.model.encoders import ReferenceEncoder, fastest_encoder
+from admission.model.formats import read_vocabulary
+from admission.model.history import STRETCH, History
 
 # Prose and code run at 3 to 5 bytes a token. A text within this many bytes for each
 # allowed token probably fits, so it is encoded once, without a trial.
@@ -21,21 +21,14 @@ class Encoded(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        try:
-            spec = path.read_text(encoding="utf-8-sig")
-            reference = ReferenceEncoder(spec)
-        except Exception as error:  # The library raises nothing narrower.
-            raise SetupError(f"{path.name} is unreadable ({error})") from error
-        vocabulary = reference.usual.get_vocab()
-        added = reference.usual.get_added_tokens_decoder()
-        special = {token.content: id_ for id_, token in added.items() if token.special}
-
-        self.size: int = max(vocabulary.values()) + 1
-        self.controls = ControlTokens(special)
-        self.encoder = fastest_encoder(spec, reference, list(special))
-        self._longest_token = max(len(token.encode()) for token in vocabulary)
-        self._swallows_space = any(token.lstrip or token.rstrip for token in added.values())
+    def __init__(self, folder: Path) -> None:
+        vocabulary = read_vocabulary(folder)
+        self.size = vocabulary.size
+        self.controls = ControlTokens(vocabulary.controls)
+        self.encoder = vocabulary.encoder
+        self._history = History(vocabulary.boundaries)
+        self._longest_token = vocabulary.longest_token
+        self._swallows_space = vocabulary.swallows_space
         # SentencePiece puts a space before every text, so a bare word shows only behind something.
         self._line_break = self.encode("\n")
         self._adds_space = self.encode("\na") != self._line_break + self.encode("a")
@@ -62,6 +55,23 @@ class Tokenizer:
                 return Encoded([], at_least, whole=False)
         ids = self.encoder.encode(text, framed, literal)
         return Encoded(ids, len(ids))
+
+    def count_chat(self, rendered: str, limit: int, tenant: str) -> Encoded:
+        """The length without the ids, tokenizing only what the tenant has not sent before."""
+        length, unread = 0, len(rendered)
+        for stretch in self._history.stretches(rendered):
+            if length > limit and unread > STRETCH:
+                return Encoded([], length, whole=False)
+            unread -= len(stretch)
+            key = self._history.key(tenant, stretch)
+            if (tokens := self._history.recall(key)) is None:
+                _, tokens, whole = self.encode_within(stretch, max(0, limit - length))
+                if not whole:
+                    return Encoded([], length + tokens, whole=False)
+                if len(stretch) >= STRETCH:
+                    self._history.remember(key, tokens)
+            length += tokens
+        return Encoded([], length)
 
     def encode_chat(self, rendered: str, limit: int) -> Encoded:
         """Encode a chat whose messages went through `controls.disarm`."""

@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from admission.bounds.limits import Limits
+from admission.bounds.limits import EMBEDDING_INPUTS, Limits
 from admission.bounds.table import Bound
 from admission.errors import SetupError
 from admission.model import Model
 from admission.policy.profiles import PROFILES
 from admission.policy.schema import EngineSection, ModelSection, PolicyFile, TenantSection, parse
+from admission.v1.verdict_pb2 import BOUND_PROMPTS
 
 # Callers that the policy doesn't list are one tenant, so no caller can mint a label or a quota.
 OTHER = "other"
@@ -84,6 +85,7 @@ def _tenant(name: str, section: TenantSection, file: PolicyFile) -> Tenant:
         enforced,
         audited,
         file.default_max_tokens,
+        embedding_inputs={**file.limits, **section.limits}.get(BOUND_PROMPTS) or EMBEDDING_INPUTS,
         refused_fields=fields or (),
         known_models_only=file.unknown_models == "refuse",
         known_paths_only=file.unknown_paths == "refuse",

@@ -26,7 +26,7 @@ from admission.v1 import generation_pb2 as admission_dot_v1_dot_generation__pb2
 from admission.v1 import verdict_pb2 as admission_dot_v1_dot_verdict__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61\x64mission/v1/admission.proto\x12\x0c\x61\x64mission.v1\x1a\x1d\x61\x64mission/v1/generation.proto\x1a\x1a\x61\x64mission/v1/verdict.proto\">\n\rOpenAiRequest\x12\x15\n\x0b\x63ompletions\x18\x01 \x01(\x0cH\x00\x12\x0e\n\x04\x63hat\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04\x62ody\"\x90\x01\n\x0c\x43heckRequest\x12\x32\n\x07request\x18\x01 \x01(\x0b\x32\x1f.admission.v1.GenerationRequestH\x00\x12-\n\x06openai\x18\x02 \x01(\x0b\x32\x1b.admission.v1.OpenAiRequestH\x00\x12\x14\n\x0c\x63harge_quota\x18\x03 \x01(\x08\x42\x07\n\x05input\"\xdb\x01\n\rCheckResponse\x12,\n\tadmission\x18\x01 \x01(\x0b\x32\x17.admission.v1.AdmissionH\x00\x12(\n\x07refusal\x18\x02 \x01(\x0b\x32\x15.admission.v1.RefusalH\x00\x12;\n\x10\x61\x64justed_request\x18\x03 \x01(\x0b\x32\x1f.admission.v1.GenerationRequestH\x01\x12\x1e\n\x14\x61\x64justed_openai_body\x18\x04 \x01(\x0cH\x01\x42\t\n\x07verdictB\n\n\x08\x61\x64justed\"}\n\x0fGenerateRequest\x12\x32\n\x07request\x18\x01 \x01(\x0b\x32\x1f.admission.v1.GenerationRequestH\x00\x12-\n\x06openai\x18\x02 \x01(\x0b\x32\x1b.admission.v1.OpenAiRequestH\x00\x42\x07\n\x05input\"\x8e\x01\n\x10GenerateResponse\x12*\n\tadmission\x18\x01 \x01(\x0b\x32\x17.admission.v1.Admission\x12*\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x19.admission.v1.ChoiceDelta\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.admission.v1.Usage\"\xa2\x01\n\x0e\x41\x63quireRequest\x12\x32\n\x07request\x18\x01 \x01(\x0b\x32\x1f.admission.v1.GenerationRequestH\x00\x12-\n\x06openai\x18\x02 \x01(\x0b\x32\x1b.admission.v1.OpenAiRequestH\x00\x12$\n\x05usage\x18\x05 \x01(\x0b\x32\x13.admission.v1.UsageH\x00\x42\x07\n\x05input\"\xdd\x01\n\x0f\x41\x63quireResponse\x12,\n\tadmission\x18\x01 \x01(\x0b\x32\x17.admission.v1.AdmissionH\x00\x12(\n\x07refusal\x18\x02 \x01(\x0b\x32\x15.admission.v1.RefusalH\x00\x12;\n\x10\x61\x64justed_request\x18\x03 \x01(\x0b\x32\x1f.admission.v1.GenerationRequestH\x01\x12\x1e\n\x14\x61\x64justed_openai_body\x18\x04 \x01(\x0cH\x01\x42\t\n\x07verdictB\n\n\x08\x61\x64justed\"\"\n\x11ListBoundsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"L\n\x12ListBoundsResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x06\x62ounds\x18\x02 \x03(\x0b\x32\x17.admission.v1.BoundInfo\"\x9a\x01\n\tBoundInfo\x12\"\n\x05\x62ound\x18\x01 \x01(\x0e\x32\x13.admission.v1.Bound\x12\x12\n\x05limit\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0b\x61udit_limit\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04unit\x18\x04 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x05 \x01(\tB\x08\n\x06_limitB\x0e\n\x0c_audit_limit2\xbe\x02\n\x10\x41\x64missionService\x12@\n\x05\x43heck\x12\x1a.admission.v1.CheckRequest\x1a\x1b.admission.v1.CheckResponse\x12K\n\x08Generate\x12\x1d.admission.v1.GenerateRequest\x1a\x1e.admission.v1.GenerateResponse0\x01\x12J\n\x07\x41\x63quire\x12\x1c.admission.v1.AcquireRequest\x1a\x1d.admission.v1.AcquireResponse(\x01\x30\x01\x12O\n\nListBounds\x12\x1f.admission.v1.ListBoundsRequest\x1a .admission.v1.ListBoundsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61\x64mission/v1/admission.proto\x12\x0c\x61\x64mission.v1\x1a\x1d\x61\x64mission/v1/generation.proto\x1a\x1a\x61\x64mission/v1/verdict.proto\">\n\rOpenAiRequest\x12\x15\n\x0b\x63ompletions\x18\x01 \x01(\x0cH\x00\x12\x0e\n\x04\x63hat\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04\x62ody\")\n\x0bHttpRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\"\xbb\x01\n\x0c\x43heckRequest\x12\x32\n\x07request\x18\x01 \x01(\x0b\x32\x1f.admission.v1.GenerationRequestH\x00\x12-\n\x06openai\x18\x02 \x01(\x0b\x32\x1b.admission.v1.OpenAiRequestH\x00\x12)\n\x04http\x18\x04 \x01(\x0b\x32\x19.admission.v1.HttpRequestH\x00\x12\x14\n\x0c\x63harge_quota\x18\x03 \x01(\x08\x42\x07\n\x05input\"\xdb\x01\n\rCheckResponse\x12,\n\tadmission\x18\x01 \x01(\x0b\x32\x17.admission.v1.AdmissionH\x00\x12(\n\x07refusal\x18\x02 \x01(\x0b\x32\x15.admission.v1.RefusalH\x00\x12;\n\x10\x61\x64justed_request\x18\x03 \x01(\x0b\x32\x1f.admission.v1.GenerationRequestH\x01\x12\x1e\n\x14\x61\x64justed_openai_body\x18\x04 \x01(\x0cH\x01\x42\t\n\x07verdictB\n\n\x08\x61\x64justed\"}\n\x0fGenerateRequest\x12\x32\n\x07request\x18\x01 \x01(\x0b\x32\x1f.admission.v1.GenerationRequestH\x00\x12-\n\x06openai\x18\x02 \x01(\x0b\x32\x1b.admission.v1.OpenAiRequestH\x00\x42\x07\n\x05input\"\x8e\x01\n\x10GenerateResponse\x12*\n\tadmission\x18\x01 \x01(\x0b\x32\x17.admission.v1.Admission\x12*\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x19.admission.v1.ChoiceDelta\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.admission.v1.Usage\"\xcd\x01\n\x0e\x41\x63quireRequest\x12\x32\n\x07request\x18\x01 \x01(\x0b\x32\x1f.admission.v1.GenerationRequestH\x00\x12-\n\x06openai\x18\x02 \x01(\x0b\x32\x1b.admission.v1.OpenAiRequestH\x00\x12)\n\x04http\x18\x04 \x01(\x0b\x32\x19.admission.v1.HttpRequestH\x00\x12$\n\x05usage\x18\x05 \x01(\x0b\x32\x13.admission.v1.UsageH\x00\x42\x07\n\x05input\"\xdd\x01\n\x0f\x41\x63quireResponse\x12,\n\tadmission\x18\x01 \x01(\x0b\x32\x17.admission.v1.AdmissionH\x00\x12(\n\x07refusal\x18\x02 \x01(\x0b\x32\x15.admission.v1.RefusalH\x00\x12;\n\x10\x61\x64justed_request\x18\x03 \x01(\x0b\x32\x1f.admission.v1.GenerationRequestH\x01\x12\x1e\n\x14\x61\x64justed_openai_body\x18\x04 \x01(\x0cH\x01\x42\t\n\x07verdictB\n\n\x08\x61\x64justed\"\"\n\x11ListBoundsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"L\n\x12ListBoundsResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x06\x62ounds\x18\x02 \x03(\x0b\x32\x17.admission.v1.BoundInfo\"\x9a\x01\n\tBoundInfo\x12\"\n\x05\x62ound\x18\x01 \x01(\x0e\x32\x13.admission.v1.Bound\x12\x12\n\x05limit\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0b\x61udit_limit\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04unit\x18\x04 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x05 \x01(\tB\x08\n\x06_limitB\x0e\n\x0c_audit_limit2\xbe\x02\n\x10\x41\x64missionService\x12@\n\x05\x43heck\x12\x1a.admission.v1.CheckRequest\x1a\x1b.admission.v1.CheckResponse\x12K\n\x08Generate\x12\x1d.admission.v1.GenerateRequest\x1a\x1e.admission.v1.GenerateResponse0\x01\x12J\n\x07\x41\x63quire\x12\x1c.admission.v1.AcquireRequest\x1a\x1d.admission.v1.AcquireResponse(\x01\x30\x01\x12O\n\nListBounds\x12\x1f.admission.v1.ListBoundsRequest\x1a .admission.v1.ListBoundsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,24 +35,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_OPENAIREQUEST']._serialized_start=105
   _globals['_OPENAIREQUEST']._serialized_end=167
-  _globals['_CHECKREQUEST']._serialized_start=170
-  _globals['_CHECKREQUEST']._serialized_end=314
-  _globals['_CHECKRESPONSE']._serialized_start=317
-  _globals['_CHECKRESPONSE']._serialized_end=536
-  _globals['_GENERATEREQUEST']._serialized_start=538
-  _globals['_GENERATEREQUEST']._serialized_end=663
-  _globals['_GENERATERESPONSE']._serialized_start=666
-  _globals['_GENERATERESPONSE']._serialized_end=808
-  _globals['_ACQUIREREQUEST']._serialized_start=811
-  _globals['_ACQUIREREQUEST']._serialized_end=973
-  _globals['_ACQUIRERESPONSE']._serialized_start=976
-  _globals['_ACQUIRERESPONSE']._serialized_end=1197
-  _globals['_LISTBOUNDSREQUEST']._serialized_start=1199
-  _globals['_LISTBOUNDSREQUEST']._serialized_end=1233
-  _globals['_LISTBOUNDSRESPONSE']._serialized_start=1235
-  _globals['_LISTBOUNDSRESPONSE']._serialized_end=1311
-  _globals['_BOUNDINFO']._serialized_start=1314
-  _globals['_BOUNDINFO']._serialized_end=1468
-  _globals['_ADMISSIONSERVICE']._serialized_start=1471
-  _globals['_ADMISSIONSERVICE']._serialized_end=1789
+  _globals['_HTTPREQUEST']._serialized_start=169
+  _globals['_HTTPREQUEST']._serialized_end=210
+  _globals['_CHECKREQUEST']._serialized_start=213
+  _globals['_CHECKREQUEST']._serialized_end=400
+  _globals['_CHECKRESPONSE']._serialized_start=403
+  _globals['_CHECKRESPONSE']._serialized_end=622
+  _globals['_GENERATEREQUEST']._serialized_start=624
+  _globals['_GENERATEREQUEST']._serialized_end=749
+  _globals['_GENERATERESPONSE']._serialized_start=752
+  _globals['_GENERATERESPONSE']._serialized_end=894
+  _globals['_ACQUIREREQUEST']._serialized_start=897
+  _globals['_ACQUIREREQUEST']._serialized_end=1102
+  _globals['_ACQUIRERESPONSE']._serialized_start=1105
+  _globals['_ACQUIRERESPONSE']._serialized_end=1326
+  _globals['_LISTBOUNDSREQUEST']._serialized_start=1328
+  _globals['_LISTBOUNDSREQUEST']._serialized_end=1362
+  _globals['_LISTBOUNDSRESPONSE']._serialized_start=1364
+  _globals['_LISTBOUNDSRESPONSE']._serialized_end=1440
+  _globals['_BOUNDINFO']._serialized_start=1443
+  _globals['_BOUNDINFO']._serialized_end=1597
+  _globals['_ADMISSIONSERVICE']._serialized_start=1600
+  _globals['_ADMISSIONSERVICE']._serialized_end=1918
 # @@protoc_insertion_point(module_scope)

@@ -47,11 +47,36 @@ class OpenAiRequest(_message.Message):
 Global___OpenAiRequest: _TypeAlias = OpenAiRequest  # noqa: Y015
 
 @_typing.final
+class HttpRequest(_message.Message):
+    """Any request as the gateway received it. The path chooses the API."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    BODY_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    body: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        body: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HttpRequest: _TypeAlias = HttpRequest  # noqa: Y015
+
+@_typing.final
 class CheckRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_FIELD_NUMBER: _builtins.int
     OPENAI_FIELD_NUMBER: _builtins.int
+    HTTP_FIELD_NUMBER: _builtins.int
     CHARGE_QUOTA_FIELD_NUMBER: _builtins.int
     charge_quota: _builtins.bool
     """Set when the gateway will run the request itself. Otherwise a check is free."""
@@ -59,18 +84,21 @@ class CheckRequest(_message.Message):
     def request(self) -> _generation_pb2.GenerationRequest: ...
     @_builtins.property
     def openai(self) -> Global___OpenAiRequest: ...
+    @_builtins.property
+    def http(self) -> Global___HttpRequest: ...
     def __init__(
         self,
         *,
         request: _generation_pb2.GenerationRequest | None = ...,
         openai: Global___OpenAiRequest | None = ...,
+        http: Global___HttpRequest | None = ...,
         charge_quota: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "openai", b"openai", "request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "input", b"input", "openai", b"openai", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["charge_quota", b"charge_quota", "input", b"input", "openai", b"openai", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["charge_quota", b"charge_quota", "http", b"http", "input", b"input", "openai", b"openai", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["request", "openai"]  # noqa: Y015
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["request", "openai", "http"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
@@ -85,6 +113,7 @@ class CheckResponse(_message.Message):
     ADJUSTED_REQUEST_FIELD_NUMBER: _builtins.int
     ADJUSTED_OPENAI_BODY_FIELD_NUMBER: _builtins.int
     adjusted_openai_body: _builtins.bytes
+    """For `openai` and `http` alike."""
     @_builtins.property
     def admission(self) -> _verdict_pb2.Admission: ...
     @_builtins.property
@@ -178,11 +207,14 @@ class AcquireRequest(_message.Message):
 
     REQUEST_FIELD_NUMBER: _builtins.int
     OPENAI_FIELD_NUMBER: _builtins.int
+    HTTP_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def request(self) -> _generation_pb2.GenerationRequest: ...
     @_builtins.property
     def openai(self) -> Global___OpenAiRequest: ...
+    @_builtins.property
+    def http(self) -> Global___HttpRequest: ...
     @_builtins.property
     def usage(self) -> _generation_pb2.Usage:
         """The second message: what the engine reported, or what was sent before the
@@ -194,13 +226,14 @@ class AcquireRequest(_message.Message):
         *,
         request: _generation_pb2.GenerationRequest | None = ...,
         openai: Global___OpenAiRequest | None = ...,
+        http: Global___HttpRequest | None = ...,
         usage: _generation_pb2.Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "openai", b"openai", "request", b"request", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "input", b"input", "openai", b"openai", "request", b"request", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "openai", b"openai", "request", b"request", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "input", b"input", "openai", b"openai", "request", b"request", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["request", "openai", "usage"]  # noqa: Y015
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["request", "openai", "http", "usage"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
@@ -215,6 +248,7 @@ class AcquireResponse(_message.Message):
     ADJUSTED_REQUEST_FIELD_NUMBER: _builtins.int
     ADJUSTED_OPENAI_BODY_FIELD_NUMBER: _builtins.int
     adjusted_openai_body: _builtins.bytes
+    """For `openai` and `http` alike."""
     @_builtins.property
     def admission(self) -> _verdict_pb2.Admission: ...
     @_builtins.property

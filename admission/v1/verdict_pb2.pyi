@@ -91,6 +91,9 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_PROMPTS: _Bound.ValueType  # 12
     BOUND_SEQUENCES: _Bound.ValueType  # 13
     BOUND_MESSAGES: _Bound.ValueType  # 14
+    BOUND_TOOLS: _Bound.ValueType  # 15
+    BOUND_IMAGES: _Bound.ValueType  # 16
+    BOUND_IMAGE_PIXELS: _Bound.ValueType  # 17
     BOUND_STOP_STRINGS: _Bound.ValueType  # 20
     BOUND_STOP_STRING_BYTES: _Bound.ValueType  # 21
     BOUND_STOP_TOKEN_IDS: _Bound.ValueType  # 22
@@ -100,6 +103,8 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_LOGIT_BIAS: _Bound.ValueType  # 26
     BOUND_ALLOWED_TOKEN_IDS: _Bound.ValueType  # 27
     BOUND_LOGPROBS: _Bound.ValueType  # 28
+    BOUND_GRAMMAR: _Bound.ValueType  # 29
+    BOUND_GRAMMAR_SECONDS: _Bound.ValueType  # 30
     BOUND_MAX_TOKENS: _Bound.ValueType  # 40
     BOUND_MIN_TOKENS: _Bound.ValueType  # 41
     BOUND_TEMPERATURE: _Bound.ValueType  # 42
@@ -116,6 +121,7 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_CHAT_TEMPLATE: _Bound.ValueType  # 62
     BOUND_REQUEST_TOKENS: _Bound.ValueType  # 63
     BOUND_CACHE_TOKENS: _Bound.ValueType  # 64
+    BOUND_SCORED_TOKENS: _Bound.ValueType  # 65
     BOUND_TOKENS_PER_MINUTE: _Bound.ValueType  # 80
     BOUND_QUEUED_REQUESTS: _Bound.ValueType  # 81
     BOUND_QUEUE_SECONDS: _Bound.ValueType  # 82
@@ -141,6 +147,9 @@ BOUND_BEAM_WIDTH: Bound.ValueType  # 11
 BOUND_PROMPTS: Bound.ValueType  # 12
 BOUND_SEQUENCES: Bound.ValueType  # 13
 BOUND_MESSAGES: Bound.ValueType  # 14
+BOUND_TOOLS: Bound.ValueType  # 15
+BOUND_IMAGES: Bound.ValueType  # 16
+BOUND_IMAGE_PIXELS: Bound.ValueType  # 17
 BOUND_STOP_STRINGS: Bound.ValueType  # 20
 BOUND_STOP_STRING_BYTES: Bound.ValueType  # 21
 BOUND_STOP_TOKEN_IDS: Bound.ValueType  # 22
@@ -150,6 +159,8 @@ BOUND_BAD_WORD_TOKENS: Bound.ValueType  # 25
 BOUND_LOGIT_BIAS: Bound.ValueType  # 26
 BOUND_ALLOWED_TOKEN_IDS: Bound.ValueType  # 27
 BOUND_LOGPROBS: Bound.ValueType  # 28
+BOUND_GRAMMAR: Bound.ValueType  # 29
+BOUND_GRAMMAR_SECONDS: Bound.ValueType  # 30
 BOUND_MAX_TOKENS: Bound.ValueType  # 40
 BOUND_MIN_TOKENS: Bound.ValueType  # 41
 BOUND_TEMPERATURE: Bound.ValueType  # 42
@@ -166,6 +177,7 @@ BOUND_VOCABULARY: Bound.ValueType  # 61
 BOUND_CHAT_TEMPLATE: Bound.ValueType  # 62
 BOUND_REQUEST_TOKENS: Bound.ValueType  # 63
 BOUND_CACHE_TOKENS: Bound.ValueType  # 64
+BOUND_SCORED_TOKENS: Bound.ValueType  # 65
 BOUND_TOKENS_PER_MINUTE: Bound.ValueType  # 80
 BOUND_QUEUED_REQUESTS: Bound.ValueType  # 81
 BOUND_QUEUE_SECONDS: Bound.ValueType  # 82
@@ -309,6 +321,9 @@ class Refusal(_message.Message):
     VIOLATIONS_FIELD_NUMBER: _builtins.int
     RETRY_AFTER_FIELD_NUMBER: _builtins.int
     ALLOWANCES_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
+    streams: _builtins.bool
+    """The HTTP body asked for a stream, in which some clients look for the refusal."""
     @_builtins.property
     def violations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Violation]:
         """One for each broken bound, in the order of `Bound`. An error status holds the first 8."""
@@ -327,10 +342,11 @@ class Refusal(_message.Message):
         violations: _abc.Iterable[Global___Violation] | None = ...,
         retry_after: _duration_pb2.Duration | None = ...,
         allowances: _abc.Iterable[Global___Allowance] | None = ...,
+        streams: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["retry_after", b"retry_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowances", b"allowances", "retry_after", b"retry_after", "violations", b"violations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowances", b"allowances", "retry_after", b"retry_after", "streams", b"streams", "violations", b"violations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

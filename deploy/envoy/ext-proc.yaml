@@ -10,7 +10,7 @@ static_resources:
       address:
         socket_address: {address: 127.0.0.1, port_value: 8080}
       # request_bytes and one more MiB, so that the guard words the refusal and counts it.
-      per_connection_buffer_limit_bytes: 9437184
+      per_connection_buffer_limit_bytes: 34603008
       filter_chains:
         - filters:
             - name: envoy.filters.network.http_connection_manager
@@ -33,6 +33,7 @@ static_resources:
                       status_code: 503
                       body_format_override:
                         json_format:
+                          type: error
                           error:
                             message: The request could not be checked. Try again.
                             type: server_error
@@ -47,6 +48,7 @@ static_resources:
                             expression: response.code_details == "request_payload_too_large"
                       body_format_override:
                         json_format:
+                          type: error
                           error:
                             message: The request has more bytes than are allowed.
                             type: invalid_request_error

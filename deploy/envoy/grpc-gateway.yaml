@@ -7,7 +7,7 @@ static_resources:
       address:
         socket_address: {address: 127.0.0.1, port_value: 8080}
       # request_bytes and one more MiB, so that admission words the refusal and counts it.
-      per_connection_buffer_limit_bytes: 9437184
+      per_connection_buffer_limit_bytes: 34603008
       filter_chains:
         - filters:
             - name: envoy.filters.network.http_connection_manager
@@ -50,7 +50,7 @@ static_resources:
                   - name: envoy.filters.http.buffer
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.buffer.v3.Buffer
-                      max_request_bytes: 9437184
+                      max_request_bytes: 34603008
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

@@ -23,6 +23,8 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def load_weights(folder: Path, device: torch.device, dtype: str) -> transformers.PreTrainedModel:
+    if not (folder / "tokenizer.json").is_file():
+        raise SetupError(f"{folder} has no tokenizer.json")
     if not any(folder.glob("*.safetensors")):
         raise SetupError(
             f"{folder} has no safetensors weights; a guard (--sampler none) needs none"

@@ -75,4 +75,4 @@ def check_against(runner: Runner, expected: torch.Tensor, context: int) -> None:
 
 
 def _trial(vocabulary: int, context: int) -> np.ndarray:
-    return (np.arange(min(TRIAL_TOKENS, context)) * 37 + 260) % vocabulary
+    return np.array([(37 * n + 260) % vocabulary for n in range(min(TRIAL_TOKENS, context))])

@@ -9,6 +9,7 @@ from admission.bounds.limits import Room
 from admission.bounds.table import NAMES
 from admission.v1.admission_pb2 import CheckRequest
 from tests.capacity.test_refusals import SCENARIOS
+from tests.cases.guard import asking, chat, image, png_header, shaped, tool
 from tests.support.models import CONTEXT, VOCABULARY
 from tests.support.requests import envelope, judge, request
 
@@ -103,8 +104,8 @@ PROMPTS = [
 
 
 def sized(size):
-    padding = size - envelope(CheckRequest, request("\x04" * 2**22 + "a")).ByteSize()
-    return request("\x04" * (2**22 + padding) + "a")
+    padding = size - envelope(CheckRequest, request("\x04" * 2**24 + "a")).ByteSize()
+    return request("\x04" * (2**24 + padding) + "a")
 
 
 def nested(depth):
@@ -113,7 +114,7 @@ def nested(depth):
 
 # Whole requests, made on demand, and the policy under which they are judged.
 REQUESTS = [
-    ("request_bytes", lambda past: sized(8 * 2**20 + past), ""),
+    ("request_bytes", lambda past: sized(32 * 2**20 + past), ""),
     ("json_depth", lambda past: nested(128 + past), ""),
     ("unsupported_field", lambda past: {"prompt": "a", "echo": bool(past)}, ""),
     ("model", lambda past: request(model="x" * past), ""),
@@ -151,6 +152,29 @@ REQUESTS = [
     ),
 ]
 
+# The same for bounds on what only another engine runs.
+GUARDED = [
+    ("tools", lambda past: chat(tools=[tool("f")] * (512 + past)), ""),
+    ("images", lambda past: asking([image("")] * (512 + past)), ""),
+    ("image_pixels", lambda past: asking([image(png_header(10**8 + past, 1))]), ""),
+    ("grammar", lambda past: shaped({"type": "string", "minLength": 1 + past, "maxLength": 1}), ""),
+    (
+        "grammar_seconds",
+        lambda past: shaped({"type": "string", "maxLength": 1000 * past}),
+        "limits: {grammar_seconds: 0.5}",
+    ),
+    (
+        "scored_tokens",
+        lambda past: {"prompt": [[7] * 4096] * 32 + [[7]] * past, "prompt_logprobs": 0},
+        "",
+    ),
+    (
+        "scored_tokens",
+        lambda past: {"prompt": [7] * (9 + past), "echo": True, "logprobs": 1},
+        "limits: {scored_tokens: 9}",
+    ),
+]
+
 PATHS = pytest.mark.parametrize("path", [{}, {"beam_width": 4}], ids=["sampling", "beam"])
 
 
@@ -178,6 +202,12 @@ def test_a_request_passes_at_its_limit_and_not_past_it(smol, bound, make, policy
     assert judge(make(1), smol, policy=policy, room=ROOM).bounds == [bound]
 
 
+@pytest.mark.parametrize(("bound", "make", "policy"), GUARDED, ids=names(GUARDED))
+def test_a_guarded_request_passes_at_its_limit_and_not_past_it(smol, bound, make, policy):
+    assert judge(make(0), smol, policy=policy, guard=True).bounds == []
+    assert judge(make(1), smol, policy=policy, guard=True).bounds == [bound]
+
+
 def test_a_chat_needs_a_template(smol):
     assert judge(request([("user", "Hi")]), replace(smol, template=None)).bounds == [
         "chat_template"
@@ -197,7 +227,7 @@ def test_every_number_must_be_finite(smol, path, name, value):
 
 def test_no_bound_lacks_a_test():
     tested = {
-        *names(PARAMS + PROMPTS + REQUESTS),
+        *names(PARAMS + PROMPTS + REQUESTS + GUARDED),
         "chat_template",
         "path",
         "running_requests",

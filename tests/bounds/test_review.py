@@ -5,7 +5,6 @@ from unittest.mock import Mock
 
 import pytest
 
-from admission.bounds.cost import Cost
 from admission.bounds.limits import Room
 from admission.bounds.table import NAMES
 from admission.model.chat import ChatTemplate
@@ -107,7 +106,9 @@ def test_tokenizing_prompts_stops_once_the_cache_is_outgrown(smol):
 
 def test_an_ordinary_request_is_not_adjusted(smol):
     judged = judge(request([7, 8, 9], [7], n=3, max_tokens=10), smol)
-    assert judged.passed.cost == Cost(4, sequences=6, output_tokens=60, estimated=False, least=4)
+    assert judged.passed.cost.as_message() == pb.Cost(
+        prompt_tokens=4, sequences=6, output_tokens=60
+    )
     assert judged.passed.adjusted is None
     assert told(judged) == []
 

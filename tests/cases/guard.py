@@ -3,11 +3,14 @@
 The guard knows SmolLM2, and "agent", which is the same model with agent.jinja as its template.
 """
 
+from base64 import b64encode
+from struct import pack
 from typing import NamedTuple
 
 from tests.support.models import SMOL
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages?beta=true"
 # About 2,800 tokens, and four times that is past the context.
 LONG = "Rivers carry water to the sea. " * 400
 QUESTION = {"role": "user", "content": "Name one river."}
@@ -40,6 +43,23 @@ def after(answer, **fields):
 def tool(name, parameters=None, **more):
     parameters = parameters or {"type": "object", "properties": {}}
     return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
+
+
+def shaped(schema):
+    wrapped = {"name": "answer", "schema": schema}
+    return chat(response_format={"type": "json_schema", "json_schema": wrapped})
+
+
+def image(data):
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+
+
+def png_header(width, height):
+    return b64encode(b"\x89PNG\r\n\x1a\n" + pack(">I4sII5x", 13, b"IHDR", width, height)).decode()
+
+
+def an_object(properties, **more):
+    return {"type": "object", "properties": properties, **more}
 
 
 def hidden(body, path=CHAT):
@@ -80,6 +100,46 @@ CASES = {
     ),
     "argument that the template drops": Case(
         "admit", chat(chat_template_kwargs={"notes": LONG}), "short-prompts"
+    ),
+    "overflow in Responses": Case(
+        "prompt_tokens", {"model": SMOL, "input": LONG * 4}, path=RESPONSES
+    ),
+    "output in Responses": Case(
+        "max_tokens", {"input": "Hi", "max_output_tokens": 4000}, "short-answers", RESPONSES
+    ),
+    "instructions": hidden({"model": SMOL, "input": "Hi", "instructions": LONG}, RESPONSES),
+    "system in Messages": hidden(chat(system=[{"type": "text", "text": LONG}]), MESSAGES),
+    "stops in Messages": Case(
+        "stop_strings", chat(stop_sequences=[f"s{n}" for n in range(33)]), path=MESSAGES
+    ),
+    "batch of chats": Case("prompts", chat(*[[QUESTION]] * 2000), path=f"{CHAT}/batch"),
+    "wide invocation": Case("n", chat(n=300), path="/invocations"),
+    "invocation of two kinds": Case("request_format", chat(prompt=LONG), path="/invocations"),
+    "another tokenizer's ids": Case(
+        "vocabulary", {"model": SMOL, "input": [[9906, 100257]]}, path="/v1/embeddings"
+    ),
+    "a thousand tools": Case(
+        "tools", chat(tools=[tool(f"t{n}") for n in range(1000)], tool_choice="required")
+    ),
+    "optional properties": Case(
+        "grammar_seconds", shaped(an_object({f"p{n}": {"type": "string"} for n in range(3000)}))
+    ),
+    "ring of references": Case(
+        "grammar",
+        shaped(
+            {"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/b"}, "b": {"$ref": "#/$defs/a"}}}
+        ),
+    ),
+    "empty enum": Case("grammar", shaped(an_object({"colour": {"enum": []}}, required=["colour"]))),
+    "unclosed regex": Case("grammar", chat(structured_outputs={"regex": "(ab[c-"})),
+    "pixel bomb": Case("image_pixels", asking([image(png_header(30_000, 30_000))])),
+    "10 MiB of screenshots": Case("admit", asking([image("A" * 3_500_000)] * 3)),
+    "long string in a tool": Case(
+        "admit",
+        chat(tools=[tool("write", an_object({"text": {"type": "string", "maxLength": 65536}}))]),
+    ),
+    "recursive tree": Case(
+        "admit", shaped(an_object({"children": {"type": "array", "items": {"$ref": "#"}}}))
     ),
     "scoring by echo": Case(
         "admit",

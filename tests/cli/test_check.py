@@ -15,7 +15,7 @@ LINES = [
     {"path": "/v1/chat/completions", "body": CHAT},
     {"path": "/v1/completions", "body": json.dumps(STOPS), "tenant": "search"},
     {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": CHAT | {"n": 900}},
-    {"path": "/v1/embeddings", "body": {"input": "Hi"}},
+    {"path": "/v1/rerank", "body": {"query": "Hi"}},
 ]
 LOG = "".join(json.dumps(line) + "\n" for line in LINES)
 
@@ -72,6 +72,27 @@ def test_the_length_of_a_prompt_needs_a_model_and_the_report_says_so(tiny):
     long = json.dumps({"prompt": "word " * 9000})
     assert "named no known model" in check(long).stdout
     assert report(long, "--model", tiny)["examples"][0]["bound"] == "prompt_tokens"
+
+
+def test_every_api_is_read_with_its_path_or_by_its_shape():
+    bodies = {
+        "/v1/responses": {"input": "Hi", "max_output_tokens": 0},
+        "/v1/messages": {"messages": CHAT["messages"], "stop_sequences": [""]},
+        "/v1/embeddings": {"input": [-1]},
+    }
+    for lines in (bodies.values(), [{"path": path, "body": body} for path, body in bodies.items()]):
+        examples = report("\n".join(map(json.dumps, lines)))["examples"]
+        assert [each["field"] for each in examples] == [
+            "max_output_tokens",
+            "stop_sequences[0]",
+            "input",
+        ]
+
+
+def test_a_policy_that_refuses_unknown_paths_is_tried_on_them(tmp_path):
+    (tmp_path / "policy.yaml").write_text("unknown_paths: refuse")
+    totals = report(LOG, "--policy", tmp_path / "policy.yaml")
+    assert (totals["unchecked"], totals["examples"][-1]["bound"]) == (0, "path")
 
 
 def test_a_log_is_read_a_line_at_a_time():

@@ -2,7 +2,6 @@
 
 import pytest
 
-from admission.dialects.table import dialect_of
 from tests.support.requests import cases, judge
 
 VERDICTS, CLIENTS, COUNTS = cases("verdicts"), cases("clients"), cases("counts")
@@ -19,10 +18,10 @@ def test_verdict(smol, name):
 
 
 @pytest.mark.parametrize("known_model", [False, True])
-@pytest.mark.parametrize("name", [name for name in CLIENTS if dialect_of(CLIENTS[name]["path"])])
+@pytest.mark.parametrize("name", CLIENTS)
 def test_a_guard_leaves_a_real_clients_body_alone(smol, name, known_model):
     body = CLIENTS[name]["body"] | ({"model": smol.name} if known_model else {})
-    judged = judge(body, smol, guard=True)
+    judged = judge(body, smol, guard=True, path=CLIENTS[name]["path"])
     assert judged.violations == []
     assert judged.passed.adjusted is None
 
@@ -53,7 +52,7 @@ def test_admitted_cases_mean_what_their_senders_meant(smol):
     assert whole.max_tokens + len(whole.prompts[0].ids) == smol.context_tokens
 
 
-@pytest.mark.parametrize("name", [name for name in COUNTS if dialect_of(COUNTS[name]["path"])])
+@pytest.mark.parametrize("name", COUNTS)
 def test_a_prompt_is_counted_as_vllm_counted_it(agent, name):
-    cost = judge(COUNTS[name]["body"], agent, guard=True).passed.cost
+    cost = judge(COUNTS[name]["body"], agent, guard=True, path=COUNTS[name]["path"]).passed.cost
     assert (cost.prompt_tokens, cost.estimated) == (COUNTS[name]["prompt_tokens"], False)

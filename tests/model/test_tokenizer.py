@@ -89,7 +89,7 @@ def test_a_tokenizer_that_the_fast_library_cannot_load_uses_the_reference(tmp_pa
     made.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     made.enable_truncation(2)
     made.save(str(tmp_path / "tokenizer.json"))
-    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    tokenizer = Tokenizer(tmp_path)
     assert isinstance(tokenizer.encoder, ReferenceEncoder)
     assert tokenizer.encode("a b c") == [1, 2, 0]
 

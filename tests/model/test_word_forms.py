@@ -18,5 +18,5 @@ def test_a_tokenizer_that_adds_a_space_still_gives_the_bare_form(tmp_path, style
             [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
         )
     built.save(str(tmp_path / "tokenizer.json"))
-    forms = Tokenizer(tmp_path / "tokenizer.json").bare_and_spaced("hi")
+    forms = Tokenizer(tmp_path).bare_and_spaced("hi")
     assert forms == ([vocabulary["hi"]], [vocabulary["▁hi"]])

@@ -59,11 +59,16 @@ class Judged(NamedTuple):
         return self.passed.job
 
 
-def judge(sent, model, *, policy="", guard=False, room=None, wire=None):
+def judge(sent, model, *, policy="", guard=False, room=None, wire=None, path=None):
     kind = External if guard else Sampler
     loaded = build_policy(policy.encode(), kind, lambda section: load_model(section.path))
     rooms = {"": room}
-    terms = Terms(loaded.tenant("").limits, Catalog(model, loaded.models), kind.rules, rooms)
+    terms = Terms(
+        "other", loaded.tenant("").limits, Catalog(model, loaded.models), kind.rules, rooms
+    )
+    if path:
+        body = sent if isinstance(sent, bytes) else json.dumps(sent).encode()
+        wire = CheckRequest(http={"path": path, "body": body}).SerializeToString()
     wire = envelope(CheckRequest, sent).SerializeToString() if wire is None else wire
     findings, screened = screen(native.submission(CheckRequest, wire), terms)
     if not screened:

@@ -81,7 +81,7 @@ def test_real_clients_bodies_arrive_byte_for_byte(envoy, received):
         (each["path"], json.dumps(each["body"], indent=1).encode())
         for each in cases("clients").values()
     ]
-    recorded.append(("/v1/completions", json.dumps({"prompt": "Hi", "x": "x" * 7 * MIB}).encode()))
+    recorded.append(("/v1/completions", json.dumps({"prompt": "Hi", "x": "x" * 31 * MIB}).encode()))
     assert {send(envoy, body, path)[0] for path, body in recorded} == {200}
     assert [(each.path, each.body) for each in received] == recorded
 
@@ -106,8 +106,8 @@ def test_duplicates_are_removed_on_the_way(envoy, received, chunked):
         ([BAD[:5], BAD[5:]], {}, 400),
         (gzip.compress(BAD), {"content_encoding": "gzip"}, 400),
         (BAD.decode().encode("utf-16"), {}, 400),
-        ([b" " * (8 * MIB), BAD], {}, 413),
-        ([b" " * (9 * MIB), BAD], {}, 413),
+        ([b" " * (32 * MIB), BAD], {}, 413),
+        ([b" " * (33 * MIB), BAD], {}, 413),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -126,22 +126,22 @@ def test_a_body_with_trailers_is_judged(envoy, body, status):
 
 
 def test_the_guard_refuses_an_oversized_length_before_the_upload(envoy):
-    status, answer = send(envoy, None, content_length=str(20 * MIB))
+    status, answer = send(envoy, None, content_length=str(40 * MIB))
     assert status == 413
-    assert f"has {20 * MIB} bytes" in json.loads(answer)["error"]["message"]
+    assert f"has {40 * MIB} bytes" in json.loads(answer)["error"]["message"]
 
 
 def test_an_oversized_body_has_its_code_whether_the_guard_or_envoy_answers_first(envoy):
     with pytest.raises(openai.APIStatusError) as caught:
-        sdk(envoy).completions.create(model="", prompt="x" * 20 * MIB)
+        sdk(envoy).completions.create(model="", prompt="x" * 40 * MIB)
     assert (caught.value.status_code, caught.value.code) == (413, "request_bytes")
 
 
 def test_other_paths_pass_at_any_size_and_are_counted(envoy, service, received):
     before = service.metric("admission_unchecked_requests_total")
     assert send(envoy, None, "/v1/models", "GET")[0] == 200
-    assert send(envoy, b"x" * 20 * MIB, "/v1/audio/transcriptions")[0] == 200
-    assert [len(each.body) for each in received] == [0, 20 * MIB]
+    assert send(envoy, b"x" * 40 * MIB, "/v1/audio/transcriptions")[0] == 200
+    assert [len(each.body) for each in received] == [0, 40 * MIB]
     assert service.metric("admission_unchecked_requests_total") - before == 2
 
 

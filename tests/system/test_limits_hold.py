@@ -72,7 +72,9 @@ def test_a_refused_field_is_named_and_a_tenant_may_have_its_own_list(guarded):
         ("GET", "/v1/models", "admit"),
         ("GET", "/v1/models/team/model-1.5", "admit"),
         ("GET", "/health", "admit"),
+        ("POST", "/generate/../tokenize", "path"),
         ("POST", "/tokenize", "admit"),
+        ("POST", "/v1/responses/resp_1/cancel", "admit"),
         ("OPTIONS", "/v1/chat/completions", "admit"),
     ],
 )

@@ -67,9 +67,9 @@ spec:
             preStop:
               sleep: {seconds: 10}
           resources:
-            requests: {cpu: 500m, memory: 512Mi}
+            requests: {cpu: 500m, memory: 1Gi}
             # No CPU limit: throttling here would delay every request.
-            limits: {memory: 2Gi}
+            limits: {memory: 4Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -1,0 +1,117 @@
+"""What the dialects share: an engine reads the same parameters whichever API carries them."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from admission.bounds.request import (
+    Chat,
+    Entries,
+    Message,
+    Params,
+    Prompt,
+    Request,
+    Synonym,
+    Tokens,
+)
+from admission.dialects import fields, values
+from admission.dialects.document import Document
+from admission.dialects.grammars import read_grammars
+
+# Set by a field of the body, or else by `chat_template_kwargs`.
+TEMPLATE_FIELDS = ("documents", "reasoning_effort", "chat_template")
+
+
+def known(document: Document, frames: bool = False) -> dict[str, Any]:
+    """The keys that mean something, without those that are null, and with flags as booleans.
+
+    `frames` is the API's default for add_special_tokens.
+    """
+    sent = {key: value for key in fields.KNOWN if (value := document.fields.get(key)) is not None}
+    for key in sent.keys() & fields.FLAGS:
+        sent[key] = values.boolean(key, sent[key])
+    if sent.get("add_special_tokens") == frames:
+        del sent["add_special_tokens"]
+    return sent
+
+
+def chat(field: str, messages: Entries[Message], sent: Mapping[str, Any]) -> Chat:
+    arguments = values.mapping("chat_template_kwargs", sent.get("chat_template_kwargs", {}))
+    variables = {key: value for key, value in arguments.items() if value not in (None, "auto")}
+    if (effort := sent.get("reasoning_effort")) and "enable_thinking" not in arguments:
+        variables["enable_thinking"] = effort != "none"
+    variables |= {key: sent[key] for key in TEMPLATE_FIELDS if sent.get(key)}
+    variables["add_generation_prompt"] = sent.get("add_generation_prompt", True)
+    variables["continue_final_message"] = sent.get("continue_final_message", False)
+    return Chat(field, messages, _tools(sent), variables, sent.get("add_special_tokens", False))
+
+
+def request(
+    document: Document, sent: dict[str, Any], prompts: Entries[Prompt], /, **spellings: str
+) -> Request:
+    """`spellings` gives the API's own key for a parameter, and `prompts` that of the prompt."""
+    params = _read_params(sent, spellings)
+    foreign = [k for k in sent if k in fields.FOREIGN and sent[k] not in fields.FOREIGN[k]]
+    if (params.best_of or 0) > (params.n or 1):
+        foreign.append("best_of")
+    return Request(
+        model=values.string("model", sent.get("model", "")),
+        prompts=prompts,
+        params=params,
+        spell=partial(_spell, spellings),
+        rewrite=partial(document.rewritten, spellings),
+        is_set=document.has,
+        streams=sent.get("stream", False),
+        foreign=foreign,
+        synonyms=[
+            Synonym(name, key, values.integer(key, sent[key]))
+            for key, name in fields.SYNONYMS.items()
+            if key in sent and key != spellings.get(name, name)
+        ],
+        unplaced=[sent[key] for key in fields.UNPLACED if key in foreign],
+        other_prompts=_other_prompts(sent),
+        tools=len(_tools(sent)) + len(values.sequence("functions", sent.get("functions", []))),
+        grammars=partial(read_grammars, sent),
+    )
+
+
+def _spell(spellings: Mapping[str, str], name: str) -> str:
+    parameter, bracket, entry = name.partition("[")
+    return spellings.get(name) or spellings.get(parameter, parameter) + bracket + entry
+
+
+def _tools(sent: Mapping[str, Any]) -> Sequence[Any]:
+    return values.sequence("tools", sent.get("tools", []))
+
+
+def _other_prompts(sent: Mapping[str, Any]) -> list[Tokens]:
+    """Token ids that SGLang and vLLM each run in place of the prompt."""
+    transfer = values.mapping("kv_transfer_params", sent.get("kv_transfer_params", {}))
+    found = {
+        "input_ids": sent.get("input_ids"),
+        "kv_transfer_params.prompt_token_ids": transfer.get("prompt_token_ids"),
+    }
+    return [Tokens(field, values.token_ids(field, ids)) for field, ids in found.items() if ids]
+
+
+def _read_params(sent: Mapping[str, Any], spellings: dict[str, str]) -> Params:
+    """Adds to `spellings` each parameter that came under another key."""
+    read = {
+        name: reader(key, sent[key])
+        for name, reader in fields.PARAMETERS.items()
+        if (key := spellings.get(name, name)) in sent
+    }
+    for key in ("stop", "bad_words"):
+        if isinstance(sent.get(key), str):
+            spellings[f"{key}[0]"] = key
+    if sent.get("use_beam_search") and "beam_width" not in read:
+        read["beam_width"], spellings["beam_width"] = read.get("n", 1), "n"
+
+    # Chat asks with a flag and a count, completions with the count alone. Both are read in both.
+    asked = values.flag_or_integer("logprobs", sent.get("logprobs", False))
+    if asked is not False:
+        read["logprobs"] = 0 if asked is True else asked
+    alternatives = values.integer("top_logprobs", sent.get("top_logprobs", 0))
+    if alternatives < 0 or 0 <= read.get("logprobs", 0) < alternatives:
+        read["logprobs"], spellings["logprobs"] = alternatives, "top_logprobs"
+    return Params(**read)
