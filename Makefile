@@ -18,7 +18,7 @@ lint: $(INSTALLED)-dev
 	$(BIN)/buf lint proto
 	$(BIN)/buf breaking proto --against proto/baseline.binpb
 
-# NAME is sampler, decisions, gateway, overload or soak.
+# NAME is a module of benchmarks/. docs/performance.md lists them.
 benchmark: $(INSTALLED)-dev
 	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 

@@ -32,11 +32,11 @@ def test_the_table_of_bounds_is_the_codes():
 
 
 def test_the_table_of_fields_is_the_decoders():
-    rows = re.findall(r"^\| (`.*?) \| (\w+).*? \| .*\|$", page("gateways.md"), re.MULTILINE)
+    table = page("gateways.md").split("## Fields")[1]
+    rows = re.findall(r"^\| (`.*?) \| (\w+).*? \| .*\|$", table, re.MULTILINE)
     listed = {key: fate for keys, fate in rows for key in re.findall(r"`(\w+)`", keys)}
-    assert listed == {
-        key: "refused" if key in fields.FOREIGN else "checked" for key in fields.KNOWN
-    }
+    assert listed.keys() == set(fields.KNOWN)
+    assert {key for key in listed if listed[key] == "refused"} == fields.FOREIGN.keys()
 
 
 def test_every_flag_of_serve_is_listed():
@@ -46,7 +46,11 @@ def test_every_flag_of_serve_is_listed():
 
 
 def test_every_example_policy_loads():
-    examples = re.findall(r"```yaml\n(.*?)```", page("policy.md"), re.DOTALL)
+    examples = re.findall(
+        r"```yaml\n(.*?)```",
+        "".join(map(page, ("policy.md", "gateways.md", "sharing.md"))),
+        re.DOTALL,
+    )
     assert [parse(example.encode()) for example in examples]
 
 

@@ -123,6 +123,6 @@ def _print_report(report: Report) -> None:
         )
     if totals["without_model"]:
         click.echo(
-            f"{totals['without_model']} named no known model, so their length and token ids went "
+            f"{totals['without_model']} named no known model, so the context and token ids went "
             "unchecked. Give --model, or list the name under the policy's models."
         )

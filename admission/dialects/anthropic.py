@@ -13,7 +13,7 @@ SILENT = ("redacted_thinking",)
 
 
 def read(document: Document) -> Request:
-    body, sent = document.fields, reading.known(document)
+    body, sent = document.fields, reading.known(document, without=reading.ONLY_IN_CHAT)
     turns = values.sequence("messages", values.present("messages", sent.get("messages")))
     output = values.mapping("output_config", body.get("output_config") or {})
     thinking = values.mapping("thinking", body.get("thinking") or {})
@@ -39,7 +39,9 @@ def _tool(tool: Any) -> Any:
 
 
 def _messages(system: Any, turns: list[Any]) -> Iterator[Message]:
-    if system:
+    if system and isinstance(system, str):
+        yield Message("system", [system])
+    elif system:
         yield from _system("system", system)
     for position, turn in enumerate(turns):
         field = f"messages[{position}]"

@@ -49,12 +49,15 @@ def _tools(tools: Any, choice: Any) -> Iterator[Grammar]:
     """A tool's parameters are compiled only where the model must call it, or must call it right."""
     if choice == "none":
         return
-    chosen = choice.get("function", choice) if isinstance(choice, dict) else None
-    name = chosen.get("name") if isinstance(chosen, dict) else None
-    every = choice == "required" or (isinstance(choice, dict) and name is None)
+    names, every = [], choice == "required"
+    if isinstance(choice, dict):
+        # Chat has the name inside `function`, and the other APIs beside the type.
+        named = (each for each in (choice, choice.get("function")) if isinstance(each, dict))
+        names = [each["name"] for each in named if "name" in each]
+        every = not names or choice.get("type", "function") not in ("function", "tool", "custom")
     for position, tool in enumerate(tools):
         function = tool.get("function") if isinstance(tool, dict) else None
         if not isinstance(function, dict) or function.get("parameters") is None:
             continue
-        if function.get("name") == name if name else every or function.get("strict"):
+        if every or function.get("strict") or function.get("name") in names:
             yield Grammar(f"tools[{position}]", "schema", function["parameters"])

@@ -1,9 +1,8 @@
 """OpenAI's completions, chat and embeddings, and the paths on which vLLM takes the same bodies."""
 
-from functools import partial
 from typing import Any
 
-from admission.bounds.request import Chat, Entries, Malformed, Prompt, Purpose, Request
+from admission.bounds.request import Entries, Malformed, Prompt, Purpose, Request
 from admission.dialects import reading, values
 from admission.dialects.document import Document
 from admission.dialects.prompts import read_messages, read_prompt, with_embeddings
@@ -24,32 +23,38 @@ def read_completions(document: Document) -> Request:
 
 def read_chat(document: Document) -> Request:
     sent = reading.known(document)
-    return _chats(document, sent, [_chat(sent, "messages", sent.get("messages"))])
+    return _chats(document, sent, "messages", sent.get("messages"), several=False)
 
 
 def read_batch(document: Document) -> Request:
     sent = reading.known(document)
-    chats = values.present("messages", sent.get("messages"))
-    return _chats(document, sent, values.list_of(partial(_chat, sent))("messages", chats))
+    return _chats(document, sent, "messages", sent.get("messages"), several=True)
 
 
 def read_embeddings(document: Document) -> Request:
-    if document.has("messages") and not document.has("input"):
-        return read_chat(document)._replace(purpose=Purpose.EMBED)
-    if not document.has("input"):
+    if not (key := _only_one(document, "input", "messages")):
         return _unknown_shape(document)
-    sent = reading.known(document, frames=True)
-    inputs = read_prompt("input", document.fields["input"], sent.get("add_special_tokens", True))
-    return reading.request(document, sent, inputs, prompts="input")._replace(purpose=Purpose.EMBED)
+    # vLLM takes texts, ids, a chat or several chats under `input`, and chats under `messages`.
+    first = value = document.fields[key]
+    several = isinstance(value, list) and bool(value) and isinstance(value[0], list)
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(first, dict):
+        sent = reading.known(document, without=("documents",))
+        request = _chats(document, {"add_generation_prompt": False} | sent, key, value, several)
+    else:
+        sent = reading.known(document, frames=True)
+        inputs = read_prompt(key, value, sent.get("add_special_tokens", True))
+        request = reading.request(document, sent, inputs, prompts=key)
+    return request._replace(purpose=Purpose.EMBED)
 
 
 def read_invocation(document: Document) -> Request:
     """SageMaker's one path, on which vLLM runs a body as the first API that it is valid for."""
-    readers = {"messages": read_chat, "prompt": read_completions, "input": read_embeddings}
-    keys = list(filter(document.has, readers))
-    if len(keys) > 1:
-        raise Malformed(keys[1], f"can't be sent beside {keys[0]}. Remove one of them")
-    return readers[keys[0]](document) if keys else _unknown_shape(document)
+    prompt = "prompt" if document.has("prompt") else "prompt_embeds"
+    readers = {"messages": read_chat, prompt: read_completions, "input": read_embeddings}
+    key = _only_one(document, *readers)
+    return readers[key](document) if key else _unknown_shape(document)
 
 
 def read_tokenize(document: Document) -> Request:
@@ -59,13 +64,25 @@ def read_tokenize(document: Document) -> Request:
     return reading.request(document, reading.known(document), ())
 
 
-def _chat(sent: dict[str, Any], field: str, messages: Any) -> Chat:
-    return reading.chat(field, read_messages(field, messages), sent)
+def _chats(
+    document: Document, sent: dict[str, Any], key: str, value: Any, several: bool
+) -> Request:
+    shared = reading.chat(key, (), sent)
+
+    def chat(field: str, messages: Any) -> Prompt:
+        return shared._replace(field=field, messages=read_messages(field, messages))
+
+    chats = values.list_of(chat)(key, values.present(key, value)) if several else [chat(key, value)]
+    limit = "max_completion_tokens" if "max_completion_tokens" in sent else "max_tokens"
+    return reading.request(document, sent, chats, prompts=key, max_tokens=limit)
 
 
-def _chats(document: Document, sent: dict[str, Any], chats: Entries[Prompt]) -> Request:
-    key = "max_completion_tokens" if "max_completion_tokens" in sent else "max_tokens"
-    return reading.request(document, sent, chats, prompts="messages", max_tokens=key)
+def _only_one(document: Document, *keys: str) -> str | None:
+    """Which of them the engine would read depends on the rest of the body, so two are refused."""
+    found = list(filter(document.has, keys))
+    if len(found) > 1:
+        raise Malformed(found[1], f"can't be sent beside {found[0]}. Remove one of them")
+    return found[0] if found else None
 
 
 def _unknown_shape(document: Document) -> Request:

@@ -1,6 +1,6 @@
 """What the dialects share: an engine reads the same parameters whichever API carries them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,14 +20,23 @@ from admission.dialects.grammars import read_grammars
 
 # Set by a field of the body, or else by `chat_template_kwargs`.
 TEMPLATE_FIELDS = ("documents", "reasoning_effort", "chat_template")
+# vLLM ignores these in Responses and Messages. To heed them there would hide text from the count.
+ONLY_IN_CHAT = (
+    *TEMPLATE_FIELDS,
+    *("truncate_prompt_tokens", "add_generation_prompt", "continue_final_message"),
+)
 
 
-def known(document: Document, frames: bool = False) -> dict[str, Any]:
+def known(
+    document: Document, frames: bool = False, without: Collection[str] = ()
+) -> dict[str, Any]:
     """The keys that mean something, without those that are null, and with flags as booleans.
 
     `frames` is the API's default for add_special_tokens.
     """
     sent = {key: value for key in fields.KNOWN if (value := document.fields.get(key)) is not None}
+    for key in without:
+        sent.pop(key, None)
     for key in sent.keys() & fields.FLAGS:
         sent[key] = values.boolean(key, sent[key])
     if sent.get("add_special_tokens") == frames:

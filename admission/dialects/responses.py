@@ -23,7 +23,7 @@ CUSTOM_PARAMETERS = {
 
 
 def read(document: Document) -> Request:
-    body, sent = document.fields, reading.known(document)
+    body, sent = document.fields, reading.known(document, without=reading.ONLY_IN_CHAT)
     stored = [body[key] for key in STORED if body.get(key)]
     items = body.get("input")
     if isinstance(items, str):

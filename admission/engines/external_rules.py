@@ -8,12 +8,14 @@ from admission.bounds.estimates import as_text
 from admission.bounds.findings import Checks, violation
 from admission.bounds.limits import Limits
 from admission.bounds.request import Change, Chat, Purpose, Request
-from admission.bounds.table import TRANSPORT_BYTES
+from admission.bounds.table import MIB
 from admission.bounds.terms import Output, Terms
 from admission.model import Model
 from admission.model.chat import RenderError
 from admission.model.tokenizer import Encoded
 from admission.v1 import verdict_pb2 as pb
+
+MOST_REPEATED = 16 * MIB
 
 
 class ExternalRules:
@@ -22,6 +24,11 @@ class ExternalRules:
         if runs and not model and terms.limits.known_models_only:
             message = "model is not served here. GET /v1/models lists those that are."
             yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message)
+        chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
+        if chats and _repeated_characters(chats) > MOST_REPEATED:
+            field = request.spell("prompts")
+            message = f"The chat template's arguments are too large to repeat for all of {field}."
+            yield violation(pb.REASON_LIMIT_EXCEEDED, pb.BOUND_CHAT_TEMPLATE, field, message)
         return request
 
     def encode_chat(
@@ -30,11 +37,7 @@ class ExternalRules:
         template, tokenizer = model.template, model.tokenizer
         if not (template and tokenizer) or chat.own_template:
             return None
-        # A template may repeat an argument, such as `eos_token`, for every message.
-        if len(as_text(chat.variables)) * len(chat.messages) > TRANSPORT_BYTES:
-            problem = "The chat template's arguments are too large for so many messages."
-            yield violation(pb.REASON_LIMIT_EXCEEDED, pb.BOUND_CHAT_TEMPLATE, chat.field, problem)
-            return None
+        yield from ()
         messages = conversation(chat, template.takes_parts, template.knows_developer)
         # Some templates take a system message only at the start, and vLLM then moves it there.
         for arrange in (list, system_first):
@@ -63,3 +66,14 @@ class ExternalRules:
 
     def job(self, *_: object) -> None:
         return None
+
+
+def _repeated_characters(chats: list[Chat]) -> int:
+    """The most that rendering can add to a body's own size. Chats share their arguments."""
+    first = chats[0]
+    # A template may write an argument, such as `eos_token`, once for every message.
+    arguments = {key: value for key, value in first.variables.items() if key != "documents"}
+    repeated = len(as_text(arguments)) * sum(len(chat.messages) for chat in chats)
+    if len(chats) > 1:
+        repeated += len(as_text([first.tools, first.variables])) * (len(chats) - 1)
+    return repeated

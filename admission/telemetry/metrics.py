@@ -48,7 +48,7 @@ class Metrics:
         self.unreported = counter(
             "unreported_leases", "Leases whose usage Envoy didn't report here."
         )
-        self.unchecked = counter("unchecked_requests", "Requests from Envoy to other paths.")
+        self.unchecked = counter("unchecked_requests", "Requests to paths that no API knows.")
         self.slow_readers = counter("slow_readers", "Streams cancelled for not being read.")
         self.decision_seconds = histogram(
             "decision_seconds", "Time to judge a request, without the queue.", DECISION_SECONDS

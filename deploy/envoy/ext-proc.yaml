@@ -116,8 +116,9 @@ static_resources:
                           local TEXT = {content = true, text = true, delta = true, refusal = true,
                             reasoning = true, reasoning_content = true, thinking = true,
                             arguments = true, partial_json = true}
-                          local USAGE = {"prompt_tokens", "completion_tokens", "input_tokens", "output_tokens",
-                            "cache_read_input_tokens", "cache_creation_input_tokens"}
+                          local USAGE = {prompt_tokens = true, completion_tokens = true,
+                            input_tokens = true, output_tokens = true,
+                            cache_read_input_tokens = true, cache_creation_input_tokens = true}
 
                           -- An event is one token, unless the engine has joined several words.
                           local function tokens_in(event)
@@ -126,7 +127,10 @@ static_resources:
                               if TEXT[key] then
                                 local _, words = text:gsub('[%w\128-\255]+', '')
                                 local _, signs = text:gsub('%w%p+%f[%s%z]', '')
-                                tokens = tokens + math.max(1, words + signs)
+                                -- Some scripts have no spaces. Few tokens are over 16 bytes.
+                                local _, bytes = text:gsub('%S', '')
+                                local by_size = bytes > 16 and math.floor(bytes / 4.5) or 1
+                                tokens = tokens + math.max(words + signs, by_size)
                               end
                             end
                             return tokens
@@ -134,17 +138,17 @@ static_resources:
 
                           -- The largest figures win, so text that imitates usage lowers no bill.
                           local function read_usage(text, used)
-                            for usage in text:gmatch('"usage":%s*(%b{})') do
-                              for _, key in ipairs(USAGE) do
-                                local tokens = tonumber(usage:match('"' .. key .. '":%s*(%d+)'))
-                                if tokens then used[key] = math.min(math.max(used[key] or 0, tokens), 1e12) end
+                            if not text:find('"usage"', 1, true) then return end
+                            for key, tokens in text:gmatch('"([%w_]+)":%s*(%d+)') do
+                              if USAGE[key] then
+                                used[key] = math.min(math.max(used[key] or 0, tonumber(tokens)), 1e12)
+                                used.unreported = 0
                               end
-                              used.unreported = 0
                             end
                           end
 
                           local function read_events(lines, used)
-                            for field, value in lines:gmatch("(%a+): ?([^\r\n]*)") do
+                            for field, value in lines:gmatch("(%a*):? ?([^\r\n]*)") do
                               if field == "event" then
                                 -- Responses repeats its text in every event that is no delta.
                                 used.skips = value:find("^response%.") and not value:find("delta$")

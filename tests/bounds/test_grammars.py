@@ -55,7 +55,7 @@ def test_a_schema_is_found_wherever_it_is_sent(slow):
         {"tools": [{"name": "f", "input_schema": slow}], "tool_choice": {"type": "any"}},
         {
             "tools": [{"name": "f", "input_schema": slow}],
-            "tool_choice": {"type": "tool", "name": "f"},
+            "tool_choice": {"type": "tool", "name": "f", "function": {"name": "decoy"}},
         },
     ):
         assert bounds({"messages": [QUESTION], **fields}, "/v1/messages") == ["grammar_seconds"]

@@ -109,6 +109,22 @@ CASES = {
     ),
     "instructions": hidden({"model": SMOL, "input": "Hi", "instructions": LONG}, RESPONSES),
     "system in Messages": hidden(chat(system=[{"type": "text", "text": LONG}]), MESSAGES),
+    "system after a billing line": hidden(
+        chat(system=f"x-anthropic-billing-header\n{LONG}"), MESSAGES
+    ),
+    "truncation that Messages ignores": hidden(asking(LONG, truncate_prompt_tokens=1), MESSAGES),
+    "truncation that Responses ignores": hidden(
+        {"model": SMOL, "input": LONG, "truncate_prompt_tokens": 1}, RESPONSES
+    ),
+    "chat to embed": hidden({"input": [[{"role": "user", "content": LONG}]]}, "/v1/embeddings"),
+    "short chat to embed": Case(
+        "admit", {"model": SMOL, "input": [QUESTION]}, path="/v1/embeddings"
+    ),
+    "two things to embed": Case("request_format", chat(input="a"), path="/v1/embeddings"),
+    "invocation of embeddings": Case("n", {"prompt_embeds": "AAAA", "n": 300}, path="/invocations"),
+    "documents for each of many chats": Case(
+        "chat_template", chat(*[[QUESTION]] * 1000, documents=[LONG * 9]), path=f"{CHAT}/batch"
+    ),
     "stops in Messages": Case(
         "stop_strings", chat(stop_sequences=[f"s{n}" for n in range(33)]), path=MESSAGES
     ),

@@ -4,6 +4,8 @@ and records what reaches it.
 Request headers script a reply:
 
     x-tokens   how many tokens it makes. Without it they are "first" and "second"
+    x-word     what each is, as JSON. The default is " river"
+    x-echo     JSON that the reply repeats before its usage, as Responses repeats tools
     x-joined   how many tokens an event holds
     x-pause    after how many events it waits while `go_on` is clear. The default is 1
     x-fault    "status" answers 500. After the pause, "event" sends an error and "death" breaks off
@@ -109,13 +111,16 @@ class Upstream:
     async def _generate(self, request, writer):
         script, compact = request.headers, request.body[-999:].replace(b" ", b"")
         words = (
-            [" river"] * int(script["x-tokens"]) if "x-tokens" in script else ["first", "second"]
+            [json.loads(script.get("x-word", '" river"'))] * int(script["x-tokens"])
+            if "x-tokens" in script
+            else ["first", "second"]
         )
         usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": len(words)}
+        ending = {"tools": json.loads(script.get("x-echo", "[]")), "usage": usage}
         if b'"stream":true' not in compact:
             await self.go_on.event.wait()
             await self._make(len(words))
-            return _whole(writer, 200, {**_choice("".join(words)), "usage": usage})
+            return _whole(writer, 200, {**_choice("".join(words)), **ending})
 
         writer.write(_head(200, "text/event-stream", "transfer-encoding: chunked"))
         joined = int(script.get("x-joined", 1))
@@ -130,7 +135,7 @@ class Upstream:
                     _event(writer, {"error": {"message": "broken"}})
                     break
         if b'"include_usage":true' in compact:
-            _event(writer, {"choices": [], "usage": usage})
+            _event(writer, {"choices": [], **ending})
         _event(writer, "[DONE]")
         return writer.write(b"0\r\n\r\n")
 
@@ -167,7 +172,7 @@ def _choice(text):
 
 
 def _text(value):
-    return value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _head(status, kind, framing):

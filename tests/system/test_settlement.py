@@ -77,6 +77,19 @@ def test_a_stream_without_usage_is_settled_on_what_was_sent(guarded, settled, jo
     assert settled(10, 20)
 
 
+def test_a_long_event_without_spaces_counts_for_its_size(guarded, settled):
+    script = {"x-tokens": 20, "x-joined": 20, "x-word": json.dumps("河水流")}
+    guarded.post(PATH, STREAMED, "metered", headers=script)
+    assert settled(10, 40)
+
+
+@pytest.mark.parametrize("body", [ASKED, WITH_USAGE], ids=["whole", "streamed"])
+def test_an_echo_of_the_callers_own_json_lowers_no_bill(guarded, settled, body):
+    decoy = {"usage": {"prompt_tokens": 1, "completion_tokens": 1, "text": "{{{{"}}
+    guarded.post(PATH, body, "metered", headers={"x-tokens": 30, "x-echo": json.dumps(decoy)})
+    assert settled(PROMPT_TOKENS, 30)
+
+
 @pytest.mark.parametrize("body", [STREAMED, WITH_USAGE], ids=["without usage", "with usage"])
 def test_a_hang_up_pays_for_its_prompt_and_what_was_sent(guarded, settled, body):
     guarded.engine.go_on.clear()

@@ -21,8 +21,7 @@ def add(root: Any, shape: Shape) -> None:
     features = shape.features
     for node in reachable(root):
         features["subschemas"] += 1
-        shape.add_limits("length limits", node.get("minLength"), node.get("maxLength"))
-        shape.add_limits("array limits", node.get("minItems"), node.get("maxItems"))
+        shape.add_lengths(node.get("minLength"), node.get("maxLength"))
         for pattern in (node.get("pattern"), *mapping(node, "patternProperties")):
             if isinstance(pattern, str):
                 shape.add_pattern(pattern)
@@ -31,7 +30,6 @@ def add(root: Any, shape: Shape) -> None:
         shape.add_values(listed(node, "enum") or ([node["const"]] if "const" in node else ()))
         properties = mapping(node, "properties")
         features["text"] += sum(map(len, properties))
-        # Any optional property may follow any earlier one, and each such pair is tried.
         features["optional properties"] += len(properties.keys() - required(node)) ** 3
 
 

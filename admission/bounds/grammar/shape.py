@@ -9,15 +9,15 @@ from admission.bounds.grammar.regex import UNROLLED, outline
 # CPU seconds for one unit of each feature, with xgrammar 0.2.8 and a vocabulary of 49,152.
 # benchmarks/grammars.py fits them.
 SECONDS = {
-    "subschemas": 1e-3,
-    "length limits": 1e-2,
-    "patterns": 1e-2,
-    "repeats in patterns": 1e-2,
-    "string formats": 1e-2,
-    "listed values": 1e-4,
-    "optional properties": 1e-8,
-    "array limits": 1e-4,
-    "text": 1e-6,
+    "subschemas": 4e-4,
+    "length limits": 0.01,
+    "repeats in patterns": 1.7e-3,
+    "string formats": 0.025,
+    # For the square of their number in one list.
+    "listed values": 4.9e-9,
+    # For the cube of their number in one object.
+    "optional properties": 3.1e-9,
+    "text": 1.9e-5,
 }
 
 
@@ -37,19 +37,19 @@ class Shape:
             self._seen.add((feature, key))
             self.features[feature] += amount
 
-    def add_limits(self, feature: str, least: Any, most: Any) -> None:
-        ends = [end if isinstance(end, int | float) and end > 0 else 0 for end in (least, most)]
+    def add_lengths(self, least: Any, most: Any) -> None:
+        ends = tuple(
+            end if isinstance(end, int | float) and end > 0 else 0 for end in (least, most)
+        )
         if any(ends):
-            self.add_once(feature, tuple(ends), int(min(max(ends), UNROLLED)))
+            self.add_once("length limits", ends, int(min(max(ends), UNROLLED)))
 
     def add_pattern(self, pattern: str) -> None:
-        if ("patterns", pattern) not in self._seen:
-            self.add_once("patterns", pattern, 1)
-            self.features["repeats in patterns"] += outline(pattern).states
-            self.features["text"] += len(pattern)
+        self.add_once("repeats in patterns", pattern, outline(pattern).states)
+        self.add_once("text", pattern, len(pattern))
 
     def add_values(self, values: Sequence[Any]) -> None:
-        self.features["listed values"] += len(values)
+        self.features["listed values"] += len(values) ** 2
         self.features["text"] += sum(len(each) for each in values if isinstance(each, str))
 
     def add_rules(self, text: str) -> None:
