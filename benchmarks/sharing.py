@@ -40,7 +40,7 @@ class Rig(ExitStack):
         self.port, self.model, self.sequences = port, model, sequences
         self.ports = {"direct": port}
         for name, engine in (
-            ("fixed room", {"max_sequences": sequences}),
+            ("fixed room", {"max_sequences": sequences + 1}),
             ("metrics_url", {"metrics_url": f"http://127.0.0.1:{port}/metrics"}),
         ):
             policy = {"engine": engine, "tenants": TENANTS, "models": {model: {"path": SMOL}}}
