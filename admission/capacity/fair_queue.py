@@ -10,12 +10,15 @@ or to that of the last one served. Time spent idle therefore buys no credit.
 
 The request whose turn it is may not fit yet. Making everyone wait for it would idle
 the engine, and letting everyone pass would starve it. So others may pass it until
-their sizes add up to its own. After that, room is saved up until it fits.
+their sizes add up to its own. After that, room is saved up until it fits, and is lent
+meanwhile only to requests that must end before that room could be free anyway.
 """
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from weakref import WeakSet
 
@@ -158,17 +161,28 @@ class FairQueue:
         if self.ledger.full:
             return None
         passed: list[_Place] = []
+        most_steps = math.inf
         for tenant in self._in_turn():
             for lease, place in self._lines[tenant.name].items():
                 room = lease.measured.cost.room
-                if self.ledger.fits(room):
+                if not self.ledger.fits(room):
+                    passed.append(place)
+                    if place.passed_by_tokens >= room.cache_tokens and most_steps == math.inf:
+                        most_steps = self._steps_until_free(room)
+                elif lease.steps_left < most_steps:
                     for blocked in passed:
                         blocked.passed_by_tokens += room.cache_tokens
                     return lease
-                if place.passed_by_tokens >= room.cache_tokens:
-                    return None
-                passed.append(place)
         return None
+
+    def _steps_until_free(self, room: Room) -> float:
+        """If every running request makes all the tokens that it may."""
+        then = copy(self.ledger)
+        for lease in sorted(self._running_since, key=lambda each: each.steps_left):
+            then.give_back(lease.measured.cost.room)
+            if then.fits(room):
+                return lease.steps_left
+        return 0
 
     def _in_turn(self) -> list[Tenant]:
         able = filter(self._headcount.may_start, map(self._tenants.__getitem__, self._lines))

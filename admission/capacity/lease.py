@@ -25,6 +25,12 @@ class Lease:
         self.on_end: list[Callable[[int], object]] = []
         self._used = 0
 
+    @property
+    def steps_left(self) -> float:
+        """The most tokens that each of its sequences has yet to make, as far as we are told."""
+        cost = self.measured.cost
+        return (cost.tokens - max(self._used, cost.prompt_tokens)) / cost.sequences
+
     def use(self, more: Usage) -> None:
         self._used += sum(more)
         for count in self.on_use:

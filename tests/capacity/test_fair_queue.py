@@ -106,3 +106,21 @@ def test_being_held_at_running_requests_saves_up_no_credit():
     line.queue.resize(Room(1, 10**6))
     long_runner.end()
     assert Counter(line.finish_oldest().tenant.name for _ in range(10))["busy"] in (4, 5, 6)
+
+
+def test_room_that_is_saved_for_a_wide_request_is_lent_to_those_who_end_in_time():
+    line = Line(128)
+    slow = [line.join("a", tokens=1001) for _ in range(2)]
+    wide = line.join("b", tokens=129, sequences=128)
+    for _ in range(400):
+        line.join("c", tokens=101)
+    assert line.queue.ledger.used.sequences == 128
+
+    for lease in slow:
+        lease.use(Usage(1, 950))
+    for lease in line.started[2:]:
+        lease.end()
+    assert line.queue.ledger.used.sequences == 2
+    for lease in slow:
+        lease.end()
+    assert line.started[-1] is wide
