@@ -77,11 +77,7 @@ def _valid(text: str) -> str:
 
 
 def load_template(folder: Path) -> ChatTemplate | None:
-    config = (
-        read_json(folder / "special_tokens_map.json")
-        | read_json(folder / "chat_template.json")
-        | read_json(folder / "tokenizer_config.json")
-    )
+    config = _tokenizer_config(folder)
     file = folder / "chat_template.jinja"
     source = file.read_text(encoding="utf-8-sig") if file.is_file() else config.get("chat_template")
     named = (
@@ -90,15 +86,26 @@ def load_template(folder: Path) -> ChatTemplate | None:
     source = named.get("default") if named else source
     if not source:
         return None
-    special_tokens = {
-        key: token["content"] if isinstance(token, dict) else token
-        for key, token in config.items()
-        if key.endswith("_token") and isinstance(token, str | dict)
-    }
     try:
-        return ChatTemplate(source, special_tokens, named.get("tool_use"))
+        return ChatTemplate(source, special_tokens(folder), named.get("tool_use"))
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(f"line {error.lineno} of its chat template: {error.message}") from error
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    return {
+        key: token["content"] if isinstance(token, dict) else token
+        for key, token in _tokenizer_config(folder).items()
+        if key.endswith("_token") and isinstance(token, str | dict)
+    }
+
+
+def _tokenizer_config(folder: Path) -> dict[str, Any]:
+    return (
+        read_json(folder / "special_tokens_map.json")
+        | read_json(folder / "chat_template.json")
+        | read_json(folder / "tokenizer_config.json")
+    )
 
 
 class _GenerationTag(Extension):

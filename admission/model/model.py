@@ -7,7 +7,7 @@ from typing import Any
 
 from admission.checkpoint import context_of, fingerprint, locate, read_json
 from admission.errors import SetupError
-from admission.model.chat import ChatTemplate, load_template
+from admission.model.chat import ChatTemplate, load_template, special_tokens
 from admission.model.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -60,13 +60,20 @@ def _read(name: str, folder: Path, context_tokens: int | None) -> Model:
         image_tokens=config.get("mm_tokens_per_image"),
         context_tokens=context_tokens,
         hidden_size=config.get("hidden_size") or config.get("n_embd") or USUAL_HIDDEN_SIZE,
-        end_token_ids=_end_ids(config | read_json(folder / "generation_config.json")),
+        end_token_ids=_end_ids(folder, config, tokenizer),
         fingerprint=identity,
         tokenizer=tokenizer,
         template=load_template(folder),
     )
 
 
-def _end_ids(config: dict[str, Any]) -> tuple[int, ...]:
-    ids = config.get("eos_token_id")
-    return (ids,) if isinstance(ids, int) else tuple(ids or ())
+def _end_ids(folder: Path, config: dict[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """A chat model often has the end of its turn in only one of these three."""
+    ids: list[int] = []
+    for source in (config, read_json(folder / "generation_config.json")):
+        named = source.get("eos_token_id")
+        ids += [named] if isinstance(named, int) else named or ()
+    token = special_tokens(folder).get("eos_token")
+    if tokenizer and token and len(own := tokenizer.encode(token)) == 1:
+        ids += own
+    return tuple(dict.fromkeys(ids))

@@ -33,6 +33,12 @@ def test_a_multimodal_folder_without_weights(tmp_path):
     assert model.template.render([{"content": "<é>"}]) == '<|im_start|>{"content": "<é>"}'
 
 
+def test_the_end_ids_are_those_of_all_three_files(tmp_path):
+    name = folder_with(tmp_path, max_position_embeddings=9, eos_token_id=5)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 5]}')
+    assert load_model(name).end_token_ids == (5, 7, 2)
+
+
 def test_a_context_that_the_config_lacks_can_be_given(tmp_path):
     with pytest.raises(SetupError, match="set --context-tokens"):
         load_model(folder_with(tmp_path))
