@@ -15,6 +15,7 @@ import click
 from admission.errors import SetupError
 from sampler.options import Options
 from sampler.server import Server, is_healthy
+from sampler.threads import Threads, most_threads
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -69,9 +70,12 @@ def _run(socket: Path, options: Options) -> None:
     # The socket comes first, so that a probe can tell a slow download from a dead process.
     server = Server(socket)
     logging.getLogger(__name__).info("Starting the sampler: torch, then the weights.")
+    import torch
+
     from sampler.start import start_engine
 
-    server.run(*start_engine(options))
+    threads = Threads(most_threads(), torch.set_num_threads)
+    server.run(*start_engine(options), threads)
 
 
 def _attach_to_parent(socket: Path) -> TextIO:

@@ -16,6 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from admission.errors import SetupError
 from admission.internal.v1 import sampler_pb2_grpc
 from admission.internal.v1.sampler_pb2 import Hello, Progress, RunRequest, RunResponse
+from sampler.threads import Threads
 
 if TYPE_CHECKING:
     from sampler.engine import Engine
@@ -85,14 +86,14 @@ class Server(sampler_pb2_grpc.SamplerServiceServicer):
         finally:
             self._only_stream.release()
 
-    def run(self, engine: "Engine", hello: Hello) -> NoReturn:
+    def run(self, engine: "Engine", hello: Hello, threads: Threads) -> NoReturn:
         while True:
             self._last_turn = time.monotonic()
             with suppress(queue.Empty):
-                self._serve(self._sessions.get(timeout=IDLE_SECONDS), engine, hello)
+                self._serve(self._sessions.get(timeout=IDLE_SECONDS), engine, hello, threads)
                 engine.clear()
 
-    def _serve(self, session: _Session, engine: "Engine", hello: Hello) -> None:
+    def _serve(self, session: _Session, engine: "Engine", hello: Hello, threads: Threads) -> None:
         session.outbox.put(self._response(engine, [], hello))
         while True:
             self._last_turn = time.monotonic()
@@ -104,6 +105,7 @@ class Server(sampler_pb2_grpc.SamplerServiceServicer):
                     engine.add(command.job)
                 else:
                     engine.cancel(command.cancel_job_id)
+            threads.fit()
             progress = engine.step()
             if progress or session.outbox.empty():
                 session.outbox.put(self._response(engine, progress))
