@@ -1,22 +1,36 @@
 """One sampling step, from logits to tokens on the host, against transformers' processors."""
 
+import functools
 import random
-from collections import Counter
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Collection
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 
 from benchmarks.measure import cost, in_turn, speed_up, timed
 from sampler.decoding.picking import pick_tokens
 from sampler.decoding.rules import Rules
 from sampler.decoding.sequence import Sequence
+from sampler.decoding.text import Held, TokenBytes
 from tests.support.engines import job
-from tests.support.models import VOCABULARY
+from tests.support.models import SMOL, VOCABULARY, write_byte_tokenizer
 
 ROWS, PROMPT_TOKENS, OUTPUT_TOKENS, ROUNDS = 32, 100, 50, 40
 TEMPERATURE, PENALTY, TOP_P = 0.8, 1.1, 0.9
+
+
+@functools.cache
+def token_bytes() -> TokenBytes:
+    """SmolLM2's where it is at hand, since a GPU's machine may have no network."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_byte_tokenizer(folder)
+        cached = try_to_load_from_cache(SMOL, "tokenizer.json")
+        file = Path(cached) if isinstance(cached, str) else Path(folder, "tokenizer.json")
+        return TokenBytes(file, VOCABULARY)
 
 
 class Step:
@@ -32,9 +46,10 @@ class Step:
         torch.manual_seed(0)
         self.logits = 3 * torch.randn(ROWS, VOCABULARY, device=device)
 
-    def ours(self) -> Callable[[], float]:
+    def ours(self, words: Collection[str] = ()) -> Callable[[], float]:
         asked = job(
             banned=self.banned,
+            bad_words=words,
             temperature=TEMPERATURE,
             repetition_penalty=PENALTY,
             top_k=self.top_k,
@@ -43,9 +58,9 @@ class Step:
         rows = []
         for key, history in enumerate(self.histories):
             prompt, output = np.unique(history[:PROMPT_TOKENS]), history[PROMPT_TOKENS:]
-            rows.append(
-                Sequence(Rules(asked, None), prompt, None, output, Counter(output), key=key)
-            )
+            rows.append(Sequence(Rules(asked, token_bytes()), prompt, None, key=key))
+            for token in output:
+                rows[-1].append(token, Held())
         return self._trial(lambda logits: pick_tokens(logits, rows).to_host())
 
     def theirs(self) -> Callable[[], float]:
@@ -77,7 +92,9 @@ def compare_steps(device: str) -> None:
         step = Step(device, 256, top_k)
         times = in_turn(ROUNDS, step.ours(), step.theirs())
         speed_up(f"One step {name} / logits processors", *times, target)
-    # A word is banned in two forms.
+    # Common words have the most tokens that hold them.
+    words = [token_bytes().text(token).strip() for token in range(300, VOCABULARY)]
+    words = [word for word in dict.fromkeys(words) if len(word) > 3]
     for name, top_k in (("with top_k", 50), ("without top_k", 0)):
-        many, few = (Step(device, 2 * words, top_k).ours() for words in (1024, 16))
+        many, few = (Step(device, 0, top_k).ours(words[:count]) for count in (1024, 16))
         cost(f"One step {name}, 1,024 bad words / 16", *in_turn(5 * ROUNDS, many, few), 1.3)

@@ -39,7 +39,8 @@ def start_engine(options: Options) -> tuple[Engine, Hello]:
 
     tokens = size_cache(runner, options.max_sequences, context, options.cache_tokens)
     cache = Cache(runner.layers, tokens, dtype, device)
-    engine = Engine(runner, cache, TokenBytes(folder / "tokenizer.json"), prefill_budget(device))
+    token_bytes = TokenBytes(folder / "tokenizer.json", config.vocab_size)
+    engine = Engine(runner, cache, token_bytes, prefill_budget(device))
     hello = Hello(
         model=options.model,
         fingerprint=identity,

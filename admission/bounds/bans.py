@@ -1,4 +1,4 @@
-"""Bad words as token sequences. This runs only once their number and length have passed."""
+"""Bad words as the token sequences that vLLM makes of them, once their number and length pass."""
 
 from admission.bounds.findings import Checks, count, violation
 from admission.bounds.limits import Limits
@@ -23,7 +23,7 @@ def tokenize_bans(request: Request, model: Model | None, limits: Limits) -> Chec
         if tokens > limits.of(pb.BOUND_BAD_WORD_TOKENS):
             things = "or more tokens"
             break
-        # The two forms often differ in their number of tokens. Both must go.
+        # The two forms often differ in their number of tokens.
         forms = [tuple(form) for form in model.tokenizer.bare_and_spaced(word.lstrip(" "))]
         if not all(forms):
             message = f"{field} holds a word that the model has no tokens for. Remove it."

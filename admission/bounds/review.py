@@ -81,10 +81,10 @@ def screen(submission: Submission, terms: Terms) -> tuple[Findings, Screened | N
 def measure(screened: Screened) -> tuple[Findings, Measured | None]:
     if screened.free:
         return NOTHING, Measured(cost.Cost(sequences=0, estimated=False), free=True)
-    tokenizing, tokens = judge(_tokenize(screened), screened.limits)
-    if not tokens:
+    tokenizing, lengths = judge(_tokenize(screened), screened.limits)
+    if not lengths:
         return tokenizing, None
-    pricing, measured = judge(_price(screened, *tokens), screened.limits)
+    pricing, measured = judge(_price(screened, lengths), screened.limits)
     return tokenizing | pricing, measured
 
 
@@ -112,23 +112,21 @@ def _screen(sent: Request, model: Model | None, limits: Limits, terms: Terms) ->
     return Screened(request, changes, model, limits, terms)
 
 
-def _tokenize(screened: Screened) -> Checks[tuple[list[prompts.Length], bans.Bans]]:
+def _tokenize(screened: Screened) -> Checks[list[prompts.Length]]:
     request, _, model, limits, terms = screened
     lengths = yield from prompts.count_prompts(request, model, terms, limits)
     banned = yield from bans.tokenize_bans(request, model, limits)
     yield from bans.check_a_token_is_left(request, banned, model)
-    return lengths, banned
+    return lengths
 
 
-def _price(
-    screened: Screened, lengths: list[prompts.Length], banned: bans.Bans
-) -> Checks[Measured]:
+def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured]:
     request, changes, model, limits, terms = screened
     rules = terms.rules
     output = cost.fitted_output(cost.wanted_output(request, model, limits), lengths)
     yield from numbers.check_min_tokens(request, rules.ceiling(output))
     changes = [*changes, *rules.fill_in(request, output, limits)]
-    job = rules.job(request, model, [length.ids for length in lengths], banned, output.max_tokens)
+    job = rules.job(request, model, [length.ids for length in lengths], output.max_tokens)
     held = job is not None or request.params.max_tokens is not None or not output.max_tokens
     total = yield from cost.check_cost(request, model, lengths, output, held)
     values = new_values(changes)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
-from admission.bounds.bans import Bans
 from admission.bounds.findings import Checks
 from admission.bounds.limits import Limits, Room
 from admission.bounds.request import Change, Chat, Purpose, Request
@@ -40,7 +39,7 @@ class Rules(Protocol):
         """What is changed in a request for this engine, and told to its caller."""
 
     def job(
-        self, request: Request, model: Model | None, ids: list[list[int]], bans: Bans, most: int
+        self, request: Request, model: Model | None, ids: list[list[int]], most: int
     ) -> Job | None:
         """What to send to our sampler. Any other engine gets the caller's own bytes."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from admission.bounds.bans import Bans, end_ids
+from admission.bounds.bans import end_ids
 from admission.bounds.conversation import conversation
 from admission.bounds.estimates import media_of
 from admission.bounds.findings import Checks, show, violation
@@ -90,9 +90,7 @@ class SamplerRules:
                 says = f"has no effect {'under' if params.beam_width else 'without'} beam search"
                 yield request.change(pb.ADJUSTMENT_KIND_IGNORED, name, says)
 
-    def job(
-        self, request: Request, model: Model | None, ids: list[list[int]], bans: Bans, most: int
-    ) -> Job:
+    def job(self, request: Request, model: Model | None, ids: list[list[int]], most: int) -> Job:
         assert model
         params = request.params
         temperature = 1.0 if params.temperature is None else params.temperature
@@ -115,7 +113,8 @@ class SamplerRules:
             stop=params.stop,
             end_token_ids=end_ids(params, model),
             include_stop=params.include_stop_str_in_output,
-            banned=[TokenSequence(ids=ban) for ban in bans],
+            banned=[TokenSequence(ids=ban) for ban in params.bad_token_sequences],
+            bad_words=[word.lstrip(" ") for word in params.bad_words],
             allowed_token_ids=params.allowed_token_ids,
             logit_bias=_biases(request),
             logprobs=params.logprobs,

@@ -241,7 +241,7 @@ class SamplingParams(_message.Message):
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Each is banned both bare and after a space."""
+        """Each is banned as a whole word, whichever tokens would spell it."""
 
     @_builtins.property
     def bad_token_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenSequence]: ...

@@ -1,7 +1,11 @@
 """Allowed ids, bias, penalties and bans, applied in place to a whole batch of logits.
 
-Each touches only the logits that it names, through one index into the flattened batch.
+What is the same at every step of a job is one vector, added to its rows, so long lists cost
+its neighbours no more than short ones. The rest touches only the logits that it names, through
+one index into the flattened batch.
 """
+
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -35,11 +39,16 @@ class _Cells:
 
 
 def adjust(logits: torch.Tensor, rows: list[Sequence]) -> None:
-    allowed, bias, repeated, frequent, banned = (_Cells(logits) for _ in range(5))
+    first = 0
+    for rules, same in groupby(sequence.rules for sequence in rows):
+        end = first + len(list(same))
+        if (offsets := rules.offsets(logits)) is not None:
+            logits[first:end] += offsets
+        first = end
+
+    repeated, frequent, banned = (_Cells(logits) for _ in range(3))
     for row, sequence in enumerate(rows):
         rules, job, counts = sequence.rules, sequence.rules.job, sequence.counts
-        allowed.add(row, rules.allowed)
-        bias.add(row, rules.bias_ids, rules.bias_values)
         if job.repetition_penalty != 1:
             seen = np.concatenate([sequence.prompt_tokens, np.fromiter(counts, np.int64)])
             repeated.add(row, seen, np.full(len(seen), job.repetition_penalty))
@@ -48,7 +57,8 @@ def adjust(logits: torch.Tensor, rows: list[Sequence]) -> None:
                 np.fromiter(counts.values(), float) * job.frequency_penalty + job.presence_penalty
             )
             frequent.add(row, np.fromiter(counts, np.int64), -penalties)
-        banned.add(row, rules.bans.always)
+        for tokens in rules.words.masked(sequence.tail) if rules.words else ():
+            banned.add(row, tokens)
         endings = rules.bans.after(sequence.tokens)
         if len(sequence.tokens) < job.min_tokens:
             endings += rules.end_tokens
@@ -56,13 +66,6 @@ def adjust(logits: torch.Tensor, rows: list[Sequence]) -> None:
             banned.add(row, np.array(endings))
 
     flat = logits.view(-1)
-    if allowed.rows:
-        index = allowed.index()
-        kept = flat[index]
-        logits.index_fill_(0, torch.tensor(allowed.rows, device=logits.device), -torch.inf)
-        flat[index] = kept
-    if bias.rows:
-        flat[bias.index()] += bias.values()
     if repeated.rows:
         # A token of both the prompt and the output is written twice, with the same value.
         index, penalty = repeated.index(), repeated.values()

@@ -9,6 +9,7 @@ import numpy as np
 from admission.v1 import generation_pb2 as pb
 from sampler.decoding.rules import Rules
 from sampler.decoding.text import Held
+from sampler.decoding.words import Tail
 from sampler.model.cache import Slots
 
 # JSON has no -Infinity.
@@ -37,6 +38,7 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     counts: Counter[int] = field(default_factory=Counter)
     held: Held = field(default_factory=Held)
+    tail: Tail = field(default_factory=Tail)
     # The random integer that decides its next token.
     key: int = 0
 
@@ -49,7 +51,7 @@ class Sequence:
 
         skipped = job.skip_special_tokens and token in rules.token_bytes.special
         ends = token in rules.end_tokens
-        data = b"" if skipped or (ends and not job.include_stop) else rules.token_bytes[token]
+        data = b"" if ends and not job.include_stop else rules.shown(token)
         may_stop = len(self.tokens) >= job.min_tokens
         text, held, stop = rules.stops.feed(self.held, data, may_stop)
         # Clients name control tokens as stop strings, though they never show in the text.
@@ -69,6 +71,8 @@ class Sequence:
         self.tokens.append(token)
         self.counts[token] += 1
         self.held = held
+        if words := self.rules.words:
+            self.tail = words.after(self.tail, self.rules.shown(token))
 
     def dead_end(self) -> pb.ChoiceDelta:
         return pb.ChoiceDelta(

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from sampler.decoding.words import Pieces
+
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -26,13 +28,14 @@ ALPHABET = _byte_level_alphabet()
 class TokenBytes:
     """Each token's own bytes, so that decoding needs no history and a beam forks for free."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, vocabulary: int) -> None:
         spec = path.read_text(encoding="utf-8-sig")
         self._tokenizer = Tokenizer.from_str(spec)
         self._decoder = json.dumps(json.loads(spec).get("decoder"))
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = {id_ for id_, token in added.items() if token.special}
         self._known = {id_: token.content.encode() for id_, token in added.items()}
+        self.pieces = Pieces(map(self.__getitem__, range(vocabulary)))
 
     def __getitem__(self, token: int) -> bytes:
         if token not in self._known:

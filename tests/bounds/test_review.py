@@ -57,9 +57,7 @@ def test_duplicates_go_in_order_and_the_caller_is_told(smol, path):
     assert judged.passed.adjusted == request(stop_token_ids=[9, 7, 8], bad_words=["b", "a"], **path)
     job = judge(sent, smol).job
     assert job.end_token_ids == [9, 7, 8, END]
-    assert [list(ban.ids) for ban in job.banned] == [
-        smol.tokenizer.encode(w) for w in ("b", " b", "a", " a")
-    ]
+    assert job.bad_words == ["b", "a"]
 
 
 @PATHS

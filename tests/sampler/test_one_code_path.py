@@ -50,6 +50,8 @@ def step_on_meta(tiny):
     engine.step()
     add(engine, job([8] * 10))
     groups = [group for running in engine._jobs.values() for group in running.groups]
+    for group in groups:
+        group.rules._offsets = None
 
     runner = Runner(transformers.AutoModelForCausalLM.from_pretrained(tiny).to("meta"))
     on_meta = Engine(runner, Cache(runner.layers, 4096, runner.dtype, runner.device), None, 256)

@@ -91,5 +91,5 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes(tmp_path):
         ]
     )
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    spelled = TokenBytes(tmp_path / "tokenizer.json")
+    spelled = TokenBytes(tmp_path / "tokenizer.json", 0)
     assert b"".join(spelled[id_] for id_ in range(6)).decode() == " Helloé a"
