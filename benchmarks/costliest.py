@@ -59,5 +59,5 @@ def compare_costliest(rig: Rig, full_context: float) -> None:
     print("The costliest requests / a full context, plus parsing")
     for name, make in COSTLIEST.items():
         verdict, wires = rig.verdict(wire(make())), [wire(make()) for _ in range(ROUNDS)]
-        ours, parsing = in_turn(3, rig.ours(wires, verdict), rig.floor("parse", wires))
+        ours, parsing = in_turn(3, rig.ours(wires, verdict), rig.parsing(wires))
         cost(f"  {name} ({verdict})", ours, full_context + parsing)

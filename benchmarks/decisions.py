@@ -61,7 +61,7 @@ def huge_lists(rig: Rig) -> None:
             ("JSON", {"prompt": "Hi", key: value}),
         ):
             wires = [wire(sent)] * 5 * ROUNDS
-            times = in_turn(ROUNDS, rig.ours(wires, bound), rig.floor("parse", wires))
+            times = in_turn(ROUNDS, rig.ours(wires, bound), rig.parsing(wires))
             cost(f"Refusing {len(value):,} in {key}, {form} / parsing", *times, 1.5)
 
 
@@ -73,9 +73,10 @@ def over_long(rig: Rig) -> float:
             ROUNDS,
             rig.ours(wires, "prompt_tokens"),
             rig.ours(prompts(rig, 8100, 5 * ROUNDS)),
-            rig.floor("parse", wires),
+            rig.parsing(wires),
         )
         cost(f"Refusing {name} / a full context, plus parsing", refusing, admitting + parsing, 3)
+        cost(f"Refusing {name} / parsing", refusing, parsing, 1.5)
     return admitting
 
 

@@ -5,6 +5,7 @@ It has the service's own gRPC options, interpreter settings JSON parser and toke
 
 import asyncio
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 from pydantic_core import from_json
@@ -15,17 +16,27 @@ from admission.v1.admission_pb2 import CheckRequest
 from benchmarks.texts import fastest_tokenizer
 
 TOKENIZER = fastest_tokenizer()
+THREAD = ThreadPoolExecutor(1)
 
 
 async def empty(_wire: bytes, _context: object) -> bytes:
     return b""
 
 
-async def parse(wire: bytes, _context: object) -> bytes:
+def _parse(wire: bytes) -> bytes:
     sent = CheckRequest.FromString(wire).openai
     if body := sent.completions or sent.chat:
         from_json(body, cache_strings="keys")
     return b""
+
+
+async def parse(wire: bytes, _context: object) -> bytes:
+    return _parse(wire)
+
+
+async def parse_on_thread(wire: bytes, _context: object) -> bytes:
+    """As the service parses a large message. A thread's own heap can make that the cheaper way."""
+    return await asyncio.get_running_loop().run_in_executor(THREAD, _parse, wire)
 
 
 async def tokenize(wire: bytes, _context: object) -> bytes:
@@ -37,7 +48,7 @@ async def serve(address: str) -> None:
     server = grpc.aio.server(options=OPTIONS)
     methods = {
         each.__name__: grpc.unary_unary_rpc_method_handler(each)
-        for each in (empty, parse, tokenize)
+        for each in (empty, parse, parse_on_thread, tokenize)
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("floor", methods)])
     server.add_insecure_port(address)

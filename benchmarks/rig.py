@@ -71,3 +71,8 @@ class Rig(ExitStack):
 
     def floor(self, method: str, wires: Iterable[bytes]) -> Trial:
         return cpu_per_call(self._floor, self._channel.unary_unary(f"/floor/{method}"), wires)
+
+    def parsing(self, wires: list[bytes]) -> Trial:
+        """The cheaper of the floor's two ways."""
+        ways = [self.floor(method, wires) for method in ("parse", "parse_on_thread")]
+        return lambda: min(way() for way in ways)

@@ -13,7 +13,7 @@ import click
 
 from benchmarks.load import stop
 from benchmarks.measure import duration, report
-from benchmarks.streams import Clients, Outcome, choose, load_of, until_idle
+from benchmarks.streams import Clients, Outcome, choose, tokens_computed, until_idle
 from tests.cases.guard import CHAT, COMPLETIONS, QUESTION, an_object, chat, shaped
 from tests.support.gateway import Guarded
 from tests.support.models import SMOL
@@ -53,16 +53,16 @@ class Rig(ExitStack):
 
 
 async def flood_once(rig: Rig, way: str) -> tuple[list[float], float]:
-    """The light tenant's times to a first token, and the engine's output tokens a second."""
+    """The light tenant's times to a first token, and the engine's tokens a second."""
     clients = await rig.clients(way)
     shape = (range(32, 96), range(16, 112))
     flood = [asyncio.create_task(clients.keep_calling("flood", *shape)) for _ in range(FLOOD)]
     await asyncio.sleep(WARM_UP)
-    made, began, light = (await load_of(rig.port)).made, time.monotonic(), []
+    made, began, light = await tokens_computed(rig.port), time.monotonic(), []
     while time.monotonic() < began + WINDOW:
         light.append(asyncio.create_task(clients.call("light", 32, 8)))
         await asyncio.sleep(choose.uniform(1, 3))
-    rate = ((await load_of(rig.port)).made - made) / (time.monotonic() - began)
+    rate = (await tokens_computed(rig.port) - made) / (time.monotonic() - began)
     waits = [outcome.first_token for outcome in await asyncio.gather(*light)]
     await stop(flood)
     assert None not in waits

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import time
 from typing import NamedTuple
 
@@ -59,13 +60,19 @@ class Clients:
                 await asyncio.sleep(1)
 
 
-async def load_of(port: int):
-    return parse((await asyncio.to_thread(http_get, f"http://127.0.0.1:{port}/metrics"))[1])
+async def _page(port: int) -> str:
+    return (await asyncio.to_thread(http_get, f"http://127.0.0.1:{port}/metrics"))[1]
+
+
+async def tokens_computed(port: int) -> float:
+    """Prompt and output tokens, by the engine's own count."""
+    series = r"^vllm:(?:prompt|generation)_tokens_total\{.*\} (.*)"
+    return sum(map(float, re.findall(series, await _page(port), re.MULTILINE)))
 
 
 async def until_idle(port: int) -> None:
     for _ in range(600):
         await asyncio.sleep(0.5)
-        if not sum((await load_of(port))[:2]):
+        if not sum(parse(await _page(port))[:2]):
             return
     raise SystemExit("The engine is busy with somebody else's requests.")

@@ -6,6 +6,7 @@ Request headers script a reply:
     x-tokens   how many tokens it makes. Without it they are "first" and "second"
     x-word     what each is, as JSON. The default is " river"
     x-echo     JSON that the reply repeats before its usage, as Responses repeats tools
+    x-seconds  how long a stream waits before its first event
     x-joined   how many tokens an event holds
     x-pause    after how many events it waits while `go_on` is clear. The default is 1
     x-fault    "status" answers 500. After the pause, "event" sends an error and "death" breaks off
@@ -123,6 +124,7 @@ class Upstream:
             return _whole(writer, 200, {**_choice("".join(words)), **ending})
 
         writer.write(_head(200, "text/event-stream", "transfer-encoding: chunked"))
+        await asyncio.sleep(float(script.get("x-seconds", 0)))
         joined = int(script.get("x-joined", 1))
         for sent, start in enumerate(range(0, len(words), joined), start=1):
             await self._make(joined)
