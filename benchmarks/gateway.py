@@ -59,7 +59,7 @@ def through_envoy(rig: Rig) -> None:
         def streaming(tokens: int, measured: Process) -> Callable[[], float]:
             def call(sent: bytes) -> None:
                 # Both last about as long, since an idle process uses some CPU too.
-                script = {"x-tokens": tokens, "x-seconds": 0.05 if tokens < 1000 else 0.02}
+                script = {"x-tokens": tokens, "x-seconds": "0.05" if tokens < 1000 else "0.02"}
                 reply = finish(begin(guarded.port, "/v1/completions", sent, headers=script))
                 assert reply.body.count(b"river") == tokens
 
