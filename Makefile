@@ -26,7 +26,7 @@ benchmark: $(INSTALLED)-dev
 gpu: DEVICE = cuda
 gpu:
 	HF_HUB_OFFLINE=1 ADMISSION_DEVICE=$(DEVICE) $(BIN)/python -m pytest tests/sampler -m 'not hub'
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.sampler --device $(DEVICE) --random-1b $(ARGS)
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.steps --device $(DEVICE) --random-1b $(ARGS)
 
 stubs: $(INSTALLED)-dev
 	$(BIN)/python proto/generate.py .

@@ -1,125 +1,108 @@
-"""The sampler, through the gRPC service, against transformers with the same dtype and threads."""
+"""The sampler, through the whole service, beside a running vLLM with the same dtype and cores."""
 
 import random
-import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import click
-import torch
-import transformers
+import httpx2
 
-from benchmarks.measure import in_turn, speed_up, timed
-from benchmarks.sampling_step import compare_steps
-from tests.support.models import SMOL, make_tiny
+from benchmarks.measure import in_turn, report, speed_up, timed
+from tests.support.models import SMOL
 from tests.support.processes import Service
 from tests.support.requests import request
 
 AT_ONCE = 16
-ABOUT_1B = {
-    "hidden_size": 2048,
-    "intermediate_size": 7168,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "initializer_range": 0.02,
-}
+# Unseeded, since a vLLM that has seen a prompt in an earlier run would still have it cached.
+choose = random.Random()
 
 
 class Work(NamedTuple):
     prompt: list[int]
     new_tokens: int
+    beams: int | None = None
 
 
-def ours(service: Service, mixed: list[Work], **params: Any) -> None:
-    def one(work: Work) -> None:
-        sent = request(work.prompt, max_tokens=work.new_tokens, ignore_eos=True, **params)
-        assert list(service.generate(sent))[-1].usage.completion_tokens == work.new_tokens
+Client = Callable[[Work], list[int]]
+
+
+def tokens(count: int) -> list[int]:
+    return choose.choices(range(100, 49000), k=count)
+
+
+def mixed() -> list[Work]:
+    sizes = random.Random(0)
+    return [Work(tokens(sizes.randint(16, 200)), sizes.randint(8, 96)) for _ in range(32)]
+
+
+def shared_prefix() -> list[Work]:
+    prefix = tokens(1000)
+    return [Work(prefix + tokens(20), 32) for _ in range(32)]
+
+
+LOADS: dict[str, tuple[Callable[[], list[Work]], float]] = {
+    "32 mixed requests": (mixed, 1),
+    "One stream": (lambda: [Work(tokens(32), 128)], 1),
+    "A shared 1,000-token prefix": (shared_prefix, 1),
+    "1,500-token prompts": (lambda: [Work(tokens(1500), 16) for _ in range(4)], 1),
+    "8 beams": (lambda: [Work(tokens(512), 32, beams=8)], 4),
+}
+
+
+def over_grpc(service: Service, work: Work) -> list[int]:
+    how: dict[str, Any] = {"beam_width": work.beams} if work.beams else {"temperature": 0}
+    sent = request(work.prompt, max_tokens=work.new_tokens, ignore_eos=True, **how)
+    responses = service.generate(sent)
+    return [id_ for each in responses for choice in each.choices for id_ in choice.token_ids]
+
+
+def over_http(client: httpx2.Client, work: Work) -> list[int]:
+    """Unstreamed, which is vLLM's quicker way."""
+    body = {"prompt": work.prompt, "max_tokens": work.new_tokens, "temperature": 0}
+    body |= {"ignore_eos": True, "return_token_ids": True}
+    body |= {"use_beam_search": True, "n": work.beams} if work.beams else {}
+    reply = client.post("/v1/completions", json=body).raise_for_status().json()
+    return reply["choices"][0]["token_ids"]
+
+
+def compare(name: str, ours: Client, theirs: Client, rounds: int) -> tuple[int, int]:
+    """Each round has new prompts, the same for both. Returns equal outputs, and all."""
+    make, target = LOADS[name]
+    batches = [make() for _ in range(rounds)]
+    outputs: dict[Client, list[list[int]]] = {ours: [], theirs: []}
+
+    def trial(client: Client) -> Callable[[], float]:
+        left = iter(batches)
+        return timed(lambda: outputs[client].extend(pool.map(client, next(left))))
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        list(pool.map(one, mixed))
-
-
-def static_batches(model: Any, mixed: list[Work], **options: Any) -> None:
-    for start in range(0, len(mixed), AT_ONCE):
-        batch = mixed[start : start + AT_ONCE]
-        width = max(len(work.prompt) for work in batch)
-        padded = [[0] * (width - len(work.prompt)) + work.prompt for work in batch]
-        ids = torch.tensor(padded, device=model.device)
-        steps = max(work.new_tokens for work in batch)
-        made = model.generate(
-            ids, attention_mask=ids != 0, max_new_tokens=steps, pad_token_id=0, **options
-        )
-        assert len(made[0].tolist()) == width + steps
-
-
-def continuous_batching(model: Any, mixed: list[Work]) -> float:
-    """Its start-up is not timed, as ours is not."""
-    # The fastest of the sizes that were tried on a CPU. Its own would take all the memory.
-    sizes = {"num_blocks": 64, "max_batch_tokens": 512} if model.device.type == "cpu" else {}
-    config = transformers.ContinuousBatchingConfig(**sizes)
-    generation = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
-    with model.continuous_batching_context_manager(
-        generation_config=generation, continuous_batching_config=config
-    ) as manager:
-
-        def run(all_work: list[Work]) -> None:
-            waiting, wanted = list(all_work), {}
-            while waiting or wanted:
-                while waiting and len(wanted) < AT_ONCE:
-                    prompt, count = waiting.pop(0)
-                    wanted[manager.add_request(prompt, max_new_tokens=count)] = count
-                result = manager.get_result(timeout=600)
-                assert len(result.generated_tokens) == wanted.pop(result.request_id)
-
-        run([Work([5, 6], 2)])
-        return timed(lambda: run(mixed))()
-
-
-def compare_generation(name: str, device: str, dtype: str, rounds: int) -> None:
-    choose = random.Random(0)
-
-    def work(prompt_tokens: int, new_tokens: int) -> Work:
-        return Work(choose.choices(range(100, 49000), k=prompt_tokens), new_tokens)
-
-    mixed = [work(choose.randint(16, 200), choose.randint(8, 96)) for _ in range(32)]
-    long = [work(512, 32)]
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
-    model.generation_config.eos_token_id = None
-    flags = ("--device", device, "--dtype", dtype, "--cache-tokens", 8192)
-    with Service("--model", name, *flags) as service:
-        ours(service, [work(16, 4)])
-        static_batches(model, [work(16, 4)])
-        served, static, continuous = in_turn(
-            rounds,
-            timed(lambda: ours(service, mixed, temperature=0)),
-            timed(lambda: static_batches(model, mixed)),
-            lambda: continuous_batching(model, mixed),
-        )
-        speed_up("32 mixed requests / generate in static batches", served, static, 1.8)
-        speed_up("32 mixed requests / continuous batching", served, continuous, 1.3)
-        beams = in_turn(
-            rounds,
-            timed(lambda: ours(service, long, beam_width=8)),
-            timed(lambda: static_batches(model, long, num_beams=8)),
-        )
-        speed_up("Beam width 8 / generate(num_beams=8)", *beams, 2.5)
+        speed_up(f"{name} / vLLM", *in_turn(rounds, trial(ours), trial(theirs)), target)
+    every = [work for batch in batches for work in batch]
+    assert [len(made) for made in outputs[ours]] == [work.new_tokens for work in every]
+    pairs = zip(every, outputs[ours], outputs[theirs], strict=True)
+    equal = [one == other for work, one, other in pairs if not work.beams]
+    return sum(equal), len(equal)
 
 
 @click.command(help=__doc__)
-@click.option("--device", default="cpu", show_default=True)
-@click.option("--random-1b", is_flag=True, help="Use random weights, and so no network.")
+@click.option("--vllm", default="http://127.0.0.1:8000", show_default=True)
+@click.option("--dtype", default="float32", show_default=True, help="The one that vLLM was given.")
 @click.option("--rounds", default=3, show_default=True)
-def main(device: str, random_1b: bool, rounds: int) -> None:
-    transformers.logging.set_verbosity_error()
-    dtype = "float32" if device == "cpu" else "bfloat16"
-    hardware = f"{torch.get_num_threads()} threads"
-    print(f"{hardware if device == 'cpu' else torch.cuda.get_device_name(device)}, {dtype}")
-    compare_steps(device)
-    with tempfile.TemporaryDirectory() as folder:
-        name = make_tiny(folder, **ABOUT_1B) if random_1b else SMOL
-        compare_generation(name, device, dtype, rounds)
+@click.option("--only", default="", help="Run the loads whose name has this text.")
+def main(vllm: str, dtype: str, rounds: int, only: str) -> None:
+    flags = ("--dtype", dtype, "--max-sequences", AT_ONCE, "--cache-tokens", 20_000)
+    with (
+        Service("--model", SMOL, *flags) as service,
+        httpx2.Client(base_url=vllm, timeout=600) as client,
+    ):
+        rivals = partial(over_grpc, service), partial(over_http, client)
+        for rival in rivals:
+            rival(Work(tokens(300), 8))
+        counts = [compare(name, *rivals, rounds) for name in LOADS if only in name]
+    equal, every = map(sum, zip(*counts, strict=True))
+    report("Greedy outputs that are vLLM's", f"{equal} of {every}", equal / max(every, 1))
 
 
 if __name__ == "__main__":

@@ -12,11 +12,10 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 
 from benchmarks.measure import cost, in_turn, speed_up, timed
-from sampler.decoding.picking import pick_tokens
 from sampler.decoding.rules import Rules
 from sampler.decoding.sequence import Sequence
 from sampler.decoding.text import Held, TokenBytes
-from tests.support.engines import job
+from tests.support.engines import job, pick_tokens
 from tests.support.models import SMOL, VOCABULARY, write_byte_tokenizer
 
 ROWS, PROMPT_TOKENS, OUTPUT_TOKENS, ROUNDS = 32, 100, 50, 40
@@ -58,7 +57,7 @@ class Step:
         rows = []
         for key, history in enumerate(self.histories):
             prompt, output = np.unique(history[:PROMPT_TOKENS]), history[PROMPT_TOKENS:]
-            rows.append(Sequence(Rules(asked, token_bytes()), prompt, None, key=key))
+            rows.append(Sequence(Rules(asked, token_bytes()), prompt, key=key))
             for token in output:
                 rows[-1].append(token, Held())
         return self._trial(lambda logits: pick_tokens(logits, rows).to_host())

@@ -1,6 +1,6 @@
 """The engine loop's one step: choose the work, run the model, pick tokens, advance each prompt.
 
-Admission sends only what fits, so a job gets all its cache on arrival and is never preempted.
+Admission sends only what fits, so a job always finds its next page and is never preempted.
 """
 
 import logging
@@ -14,13 +14,13 @@ from admission.internal.v1.sampler_pb2 import Job, Progress
 from admission.v1.generation_pb2 import ChoiceDelta
 from sampler.decoding.beams import BeamSearch
 from sampler.decoding.group import Group
-from sampler.decoding.picking import DevicePicks, pick_tokens
+from sampler.decoding.picking import DevicePicks, Picking
 from sampler.decoding.rules import Rules
 from sampler.decoding.sampled import SampledChoices
 from sampler.decoding.sequence import Pick
 from sampler.decoding.text import TokenBytes
 from sampler.model.batch import Batch
-from sampler.model.cache import Cache, Slots
+from sampler.model.pages import pages_needed
 from sampler.model.runner import Runner
 from sampler.schedule import share_prefill
 
@@ -33,7 +33,7 @@ RELEASE_BYTES = 64 * 1024
 @dataclass
 class _Running:
     id: int
-    slots: list[Slots] = field(default_factory=list)
+    most_pages: int = 0
     # One for each prompt that has not finished.
     groups: list[Group] = field(default_factory=list)
     # The last deltas of those that have.
@@ -41,11 +41,8 @@ class _Running:
 
 
 class Engine:
-    def __init__(
-        self, runner: Runner, cache: Cache, token_bytes: TokenBytes, prefill_budget: int
-    ) -> None:
+    def __init__(self, runner: Runner, token_bytes: TokenBytes, prefill_budget: int) -> None:
         self.runner = runner
-        self.cache = cache
         self.prefill_budget = prefill_budget
         self._token_bytes = token_bytes
         self._jobs: dict[int, _Running] = {}
@@ -57,17 +54,21 @@ class Engine:
 
     @property
     def cache_tokens_held(self) -> int:
-        return self.cache.held
+        return self.runner.pages.held * self.runner.pages.page_tokens
 
     def add(self, job: Job) -> None:
         running = self._jobs[job.id] = _Running(job.id)
         try:
-            rules = Rules(job, self._token_bytes)
+            rules, pages = Rules(job, self._token_bytes), self.runner.pages
+            running.most_pages = sum(
+                pages_needed(len(prompt.ids), rules.width, job.max_tokens, pages.page_tokens)
+                for prompt in job.prompts
+            )
+            if sum(each.most_pages for each in self._jobs.values()) > pages.count:
+                raise MemoryError("admission sent more than the cache holds")
             kind = BeamSearch if job.beam_width else SampledChoices
             for position, prompt in enumerate(job.prompts):
-                slots = self.cache.take(len(prompt.ids) + rules.width * job.max_tokens)
-                running.slots.append(slots)
-                running.groups.append(kind(rules, position, prompt.ids, slots))
+                running.groups.append(kind(rules, position, prompt.ids, pages))
         except Exception:
             self._fail(running)
 
@@ -101,13 +102,18 @@ class Engine:
         for group in groups:
             if group.add_to(batch, chunks.get(group, 0)):
                 picking.append(group)
+        rows = [sequence for group in picking for sequence in group.live]
         with torch.inference_mode():
-            logits = self.runner.forward(batch, self.cache)
-            rows = [sequence for group in picking for sequence in group.live]
-            return picking, pick_tokens(logits, rows) if rows else None
+            forward = self.runner.prepare(batch)
+            pick = Picking(rows, self.runner.staging) if rows else None
+            self.runner.staging.send()
+            logits = forward()
+            return picking, pick(logits) if pick else None
 
     def _run(self, jobs: list[_Running]) -> None:
         groups = [group for running in jobs for group in running.groups]
+        for group in groups:
+            group.skip_cached()
         chunks = share_prefill(groups, self.prefill_budget)
         try:
             picking, on_device = self.launch(groups, chunks)
@@ -116,7 +122,7 @@ class Engine:
             self._isolate(jobs)
             return
         for group, count in chunks.items():
-            group.prefilled += count
+            group.computed(count)
         picked = {group: [next(picks) for _ in group.live] for group in picking}
         for running in jobs:
             try:
@@ -133,6 +139,8 @@ class Engine:
                     progress.deltas.extend(deltas)
                 else:
                     running.unsent.append(iter(deltas))
+                    progress.cached_tokens += group.cached
+                    group.release()
                 progress.generated_tokens += len(picked[group])
         running.groups = [group for group in running.groups if group.live]
 
@@ -164,9 +172,11 @@ class Engine:
 
     def _remove(self, running: _Running) -> None:
         del self._jobs[running.id]
-        for slots in running.slots:
-            self.cache.give_back(slots)
+        for group in running.groups:
+            group.release()
         self._progress_of(running).gone = True
 
     def _progress_of(self, running: _Running) -> Progress:
-        return self._progress.setdefault(running.id, Progress(job_id=running.id))
+        if running.id not in self._progress:
+            self._progress[running.id] = Progress(job_id=running.id)
+        return self._progress[running.id]

@@ -14,8 +14,12 @@ def share_prefill(groups: list[Group], budget: int) -> dict[Group, int]:
     if not waiting:
         return {}
     chunks: dict[Group, int] = {}
+    filling: dict[bytes, Group] = {}
 
     def grant(group: Group, allowance: float) -> float:
+        # Of prompts that go on alike, one computes, and the others find its pages in the cache.
+        if (key := group.next_key) and filling.setdefault(key, group) is not group:
+            return 0
         price = 1 + group.prefilled / DOUBLING_DEPTH
         had = chunks.get(group, 0)
         count = min(group.unfilled - had, max(int(allowance / price), 0 if chunks else 1))

@@ -3,17 +3,26 @@
 import logging
 import time
 
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
 from admission.checkpoint import context_of, fingerprint, locate
 from admission.errors import SetupError
 from admission.internal.v1.sampler_pb2 import Hello
 from sampler.decoding.text import TokenBytes
 from sampler.engine import Engine
 from sampler.model.cache import Cache
-from sampler.model.load import FILES, choose_device, load_weights
-from sampler.model.packing import limit_kernel_caches, pack_linear_layers
+from sampler.model.fused import FusedNetwork
+from sampler.model.graphs import Recorder, graph_sizes
+from sampler.model.load import FILES, choose_device, first_line, load_weights
+from sampler.model.network import layers_of, transformers_network
+from sampler.model.packing import limit_kernel_caches
+from sampler.model.pages import Pages, pages_for_room
+from sampler.model.paths import ComputePath, paths_for
 from sampler.model.runner import Runner
 from sampler.model.sizing import prefill_budget, size_cache
-from sampler.model.vetting import check_against, check_layers, reference_logits
+from sampler.model.vetting import Trial, check_layers
 from sampler.options import Options
 
 log = logging.getLogger(__name__)
@@ -30,25 +39,54 @@ def start_engine(options: Options) -> tuple[Engine, Hello]:
     model = load_weights(folder, device, options.dtype)
     config, dtype = model.config.get_text_config(), model.dtype
     context = context_of(config.to_dict(), options.context_tokens)
+    trial, paths = Trial(model, context), paths_for(model)
 
-    expected = reference_logits(model, context)
-    pack_linear_layers(model)
-    runner = Runner(model)
-    check_layers(config, runner.layers, context)
-    check_against(runner, expected, context)
+    for path in paths:
+        try:
+            runner, tokens = _build(model, path, options, context, trial)
+            break
+        except Exception as error:  # Each architecture and kernel fails in its own way.
+            reason = first_line(error)
+            if path is paths[-1] and isinstance(error, SetupError):
+                raise
+            if path is paths[-1]:
+                raise SetupError(
+                    f"it can't run this {config.model_type} model: {reason}"
+                ) from error
+            log.warning("The sampler can't use %s (%s). It tries a slower way.", path, reason)
+        # A path rearranges the weights, so the next one starts from the files.
+        nn.Module.to(model, "meta")
+        model = load_weights(folder, device, options.dtype)
 
-    tokens = size_cache(runner, options.max_sequences, context, options.cache_tokens)
-    cache = Cache(runner.layers, tokens, dtype, device)
     token_bytes = TokenBytes(folder / "tokenizer.json", config.vocab_size)
-    engine = Engine(runner, cache, token_bytes, prefill_budget(device))
+    engine = Engine(runner, token_bytes, prefill_budget(device))
     hello = Hello(
         model=options.model,
         fingerprint=identity,
         context_tokens=context,
         sequences=options.max_sequences,
         cache_tokens=tokens,
-        hardware=f"{device} in {str(dtype).removeprefix('torch.')}",
+        hardware=f"{device} in {str(dtype).removeprefix('torch.')} ({path})",
         load_seconds=time.monotonic() - began,
     )
     log.info("Loaded the weights in %.1f seconds.", hello.load_seconds)
     return engine, hello
+
+
+@torch.no_grad()
+def _build(
+    model: PreTrainedModel, path: ComputePath, options: Options, context: int, trial: Trial
+) -> tuple[Runner, int]:
+    """A runner that has passed the trial, and the cache tokens that admission may hand out."""
+    config, device, sequences = model.config.get_text_config(), model.device, options.max_sequences
+    dtype, page_tokens = path.attention.cache_dtype or model.dtype, path.attention.page_tokens
+    network = FusedNetwork(model, context) if path.fused else transformers_network(model)
+    layers = layers_of(network, device)
+    check_layers(config, layers, context)
+    tokens = size_cache(config, layers, device, dtype, page_tokens, options, context)
+    pages = Pages(max(pages_for_room(tokens, sequences, page_tokens), Trial.PAGES), page_tokens)
+    runner = Runner(network, path.attention, Cache(layers, pages, dtype, device), pages, context)
+    if path.graphs:
+        runner.record_graphs(graph_sizes(sequences), Recorder())
+    trial.check(runner)
+    return runner, tokens

@@ -65,14 +65,14 @@ class AdmissionService:
     async def generate(self, _: object, context: Context) -> None:
         # Nothing here keeps the request's bytes while its output streams.
         verdict = await self._pipeline.admit(
-            _waiting_caller("Generate", context),
+            caller := _waiting_caller("Generate", context),
             native.submission(api.GenerateRequest, await self._read(context)),
         )
         if isinstance(verdict, pb.Refusal):
             await context.abort(*status.as_grpc(verdict))
         engine = self._pipeline.engine
         assert isinstance(engine, Sampler)
-        generation = engine.client.submit(verdict)
+        generation = engine.client.submit(verdict, caller.tenant)
         self._open_streams += 1
         try:
             ending = await self._stream(verdict.admission, generation, context)
@@ -145,6 +145,7 @@ class AdmissionService:
             if ending is Ending.FINISHED:
                 batch[-1].usage.prompt_tokens = admission.cost.prompt_tokens
                 batch[-1].usage.completion_tokens = completion_tokens
+                batch[-1].usage.cached_tokens = generation.cached_tokens
             if deltas or ending is Ending.FINISHED:
                 await self._send(batch, context)
         return ending

@@ -57,10 +57,14 @@ class SamplerClient:
     def seconds_until_back(self) -> float:
         return max(SHORTEST_OUTAGE, self.expected_back - time.monotonic())
 
-    def submit(self, lease: Lease) -> Generation:
-        """Start a lease's job. The lease ends when the sampler has let go of it."""
+    def submit(self, lease: Lease, tenant: str) -> Generation:
+        """Start a lease's job. The lease ends when the sampler has let go of it.
+
+        `tenant` is the caller's own name, so that unlisted tenants share no cached prompts.
+        """
         request, outbox = RunRequest(job=lease.measured.job), self._outbox
         job_id = request.job.id = next(self._ids)
+        request.job.tenant = tenant
         cancel = RunRequest(cancel_job_id=job_id)
         outbox.put_nowait(request)
         lease.forget_input()

@@ -21,6 +21,7 @@ class Generation:
 
     def __init__(self, lease: Lease, cancel: Callable[[], None]) -> None:
         self.ending: Ending | None = None
+        self.cached_tokens = 0
         self._lease = lease
         self._cancel = cancel
         lease.use(Usage(prompt_tokens=lease.measured.cost.prompt_tokens))
@@ -41,6 +42,7 @@ class Generation:
 
     def advance(self, progress: Progress) -> None:
         self._lease.use(Usage(output_tokens=progress.generated_tokens))
+        self.cached_tokens += progress.cached_tokens
         for delta in progress.deltas:
             # A copy, or one slow caller would keep every job's share of the step in memory.
             self._deltas.append(ChoiceDelta())

@@ -17,7 +17,7 @@ from admission.v1 import generation_pb2 as pb
 from sampler.decoding.group import Group
 from sampler.decoding.sequence import Pick, Sequence
 from sampler.decoding.text import Held
-from sampler.model.cache import Slots
+from sampler.model.batch import Ints
 
 
 class _Path(NamedTuple):
@@ -31,11 +31,11 @@ class _Ended(NamedTuple):
 
 
 class BeamSearch(Group):
-    def _begin(self, prompt_tokens: Slots) -> list[Sequence]:
+    def _begin(self, prompt_tokens: Ints) -> list[Sequence]:
         self._paths = [_Path(0.0, [])]
         self._finished: list[_Ended] = []
         self._dead_ends: list[_Ended] = []
-        return [Sequence(self.rules, prompt_tokens, self.output_slots[0].copy())]
+        return [Sequence(self.rules, prompt_tokens)]
 
     def _advance(self, picks: list[Pick]) -> Iterable[pb.ChoiceDelta]:
         width, length = self.rules.width, len(self.live[0].tokens) + 1
@@ -57,7 +57,7 @@ class BeamSearch(Group):
                 break
             delta, held = self.live[beam].preview(picks[beam], rank)
             if not delta.finish_reason:
-                live.append(self._fork(self.live[beam], delta.token_ids[0], held, len(live)))
+                live.append(self._fork(self.live[beam], delta.token_ids[0], held))
                 paths.append(_Path(logprob, [*self._paths[beam].deltas, delta]))
             elif place < width:
                 ended = _Ended(self._score(logprob, length), [*self._paths[beam].deltas, delta])
@@ -69,16 +69,13 @@ class BeamSearch(Group):
         self.live, self._paths = ([], []) if settled else (live, paths)
         return [] if self.live else self._results()
 
-    def _fork(self, parent: Sequence, token: int, held: Held, row: int) -> Sequence:
+    def _fork(self, parent: Sequence, token: int, held: Held) -> Sequence:
         child = replace(
             parent,
-            slots=parent.slots.copy(),
+            pages=parent.pages.copy(),
             tokens=parent.tokens.copy(),
             counts=parent.counts.copy(),
         )
-        # Its parent's slots stay as they are, and each step has a fresh column.
-        step = len(parent.tokens)
-        child.slots[step] = self.output_slots[row, step]
         child.append(token, held)
         return child
 

@@ -4,12 +4,12 @@ A token's weight is its probability over the best token's, so the best weighs ex
 and survives every filter. Both functions return each row's best logit and its token.
 """
 
-from collections.abc import Callable
-
+import numpy as np
 import torch
 
 from sampler.decoding.race import race, race_vocabulary
 from sampler.decoding.sequence import Sequence
+from sampler.model.staging import Staging
 
 # A top_k up to this is served from a shortlist. Its length is fixed, so that the order of
 # ties, and with it a seeded choice, can't depend on other rows.
@@ -22,42 +22,46 @@ DIGIT_BITS, DIGITS = 10, 3
 MASS_SCALE = 2.0**40
 
 
-def draw_from_shortlist(
-    logits: torch.Tensor, rows: list[Sequence]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    column = _columns(rows, logits.device)
+class Settings:
+    """What some rows ask for, each as a column on the device."""
+
+    def __init__(self, rows: list[Sequence], staging: Staging) -> None:
+        table = np.array([row.rules.filters for row in rows], dtype=np.float64)
+        self.temperature, self.min_p, self.top_k, self.top_p = staging.put(table.T[:, :, None])
+        self.keys = staging.put(np.array([[row.key] for row in rows], dtype=np.int64))
+        _, self.any_min_p, self.any_top_k, self.any_top_p = (table != (1, 0, 0, 1)).any(0)
+        self.beam_candidates = max(row.rules.beam_candidates for row in rows)
+
+
+def draw_from_shortlist(logits: torch.Tensor, rows: Settings) -> tuple[torch.Tensor, torch.Tensor]:
     best, tokens = _shortlist(logits)
-    weights = ((best.double() - best[:, :1]) / column(lambda row: row.rules.job.temperature)).exp()
-    ranks = torch.arange(best.shape[1], device=logits.device)
-    weights *= weights >= column(lambda row: row.rules.job.min_p)
-    weights *= ranks < column(lambda row: row.rules.job.top_k)
+    weights = ((best.double() - best[:, :1]) / rows.temperature).exp()
+    weights *= weights >= rows.min_p
+    weights *= torch.arange(best.shape[1], device=logits.device) < rows.top_k
     running = weights.cumsum(1)
-    weights *= running - weights < running[:, -1:] * column(lambda row: row.rules.job.top_p)
-    return best[:, :1], race(weights, tokens, _keys(rows, logits.device))
+    weights *= running - weights < running[:, -1:] * rows.top_p
+    return best[:, :1], race(weights, tokens, rows.keys)
 
 
-def draw_from_vocabulary(
-    logits: torch.Tensor, rows: list[Sequence]
-) -> tuple[torch.Tensor, torch.Tensor]:
+def draw_from_vocabulary(logits: torch.Tensor, rows: Settings) -> tuple[torch.Tensor, torch.Tensor]:
     """Overwrites `logits`. Tokens that tie with the last one that a filter keeps are kept too."""
-    column, jobs = _columns(rows, logits.device), [row.rules.job for row in rows]
     best = logits.amax(1, keepdim=True)
-    weights = logits.sub_(best).div_(column(lambda row: row.rules.job.temperature).float()).exp_()
+    weights = logits.sub_(best).div_(rows.temperature.float()).exp_()
     # A dead end has no best logit. Its token is never used, but must stay a valid index.
     weights.nan_to_num_(0.0)
 
     # A row that doesn't ask for a filter gets a floor of 0, which changes nothing.
-    if any(job.min_p for job in jobs):
-        weights.masked_fill_(weights < column(lambda row: row.rules.job.min_p).float(), 0)
-    if any(job.top_k for job in jobs):
-        top_k = column(lambda row: row.rules.job.top_k).long()
+    if rows.any_min_p:
+        weights.masked_fill_(weights < rows.min_p.float(), 0)
+    if rows.any_top_k:
+        top_k = rows.top_k.long()
         ones = torch.ones(1, 1, dtype=torch.long, device=logits.device).expand_as(weights)
         weights.masked_fill_(weights < _floor(weights, ones, top_k) * (top_k > 0), 0)
-    if any(job.top_p < 1 for job in jobs):
-        top_p, mass = column(lambda row: row.rules.job.top_p), (weights * MASS_SCALE).long()
-        needed = (mass.sum(1, keepdim=True) * top_p).ceil().long()
-        weights.masked_fill_(weights < _floor(weights, mass, needed) * (top_p < 1), 0)
-    return best, race_vocabulary(weights, _keys(rows, logits.device))
+    if rows.any_top_p:
+        mass = (weights * MASS_SCALE).long()
+        needed = (mass.sum(1, keepdim=True) * rows.top_p).ceil().long()
+        weights.masked_fill_(weights < _floor(weights, mass, needed) * (rows.top_p < 1), 0)
+    return best, race_vocabulary(weights, rows.keys)
 
 
 def _shortlist(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -95,15 +99,3 @@ def _floor(weights: torch.Tensor, mass: torch.Tensor, needed: torch.Tensor) -> t
         digit = (at_or_above >= needed.clamp(min=1)).sum(1, keepdim=True, dtype=torch.int32) - 1
         floor += digit.clamp_(min=0) << shift
     return floor.view(torch.float32)
-
-
-def _keys(rows: list[Sequence], device: torch.device) -> torch.Tensor:
-    return torch.tensor([[row.key] for row in rows], device=device)
-
-
-def _columns(
-    rows: list[Sequence], device: torch.device
-) -> Callable[[Callable[[Sequence], float]], torch.Tensor]:
-    return lambda read: torch.tensor(
-        [[read(row)] for row in rows], dtype=torch.float64, device=device
-    )

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sampler.decoding.adjust import adjust
-from sampler.decoding.filters import SHORTLIST, draw_from_shortlist, draw_from_vocabulary
+from sampler.decoding.adjust import Adjustment
+from sampler.decoding.filters import SHORTLIST, Settings, draw_from_shortlist, draw_from_vocabulary
 from sampler.decoding.sequence import Pick, Sequence
+from sampler.model.staging import Staging
 
 # Gives scores and tokens, a row for each sequence.
-Method = Callable[[torch.Tensor, list[Sequence]], tuple[torch.Tensor, torch.Tensor]]
+Method = Callable[[torch.Tensor, Settings], tuple[torch.Tensor, torch.Tensor]]
 
 
 class DevicePicks(NamedTuple):
@@ -25,43 +26,49 @@ class DevicePicks(NamedTuple):
         return list(map(Pick, ids, scores, logprobs, other_ids, their_logprobs))
 
 
-def pick_tokens(logits: torch.Tensor, rows: list[Sequence]) -> DevicePicks:
-    """Overwrites `logits`, which must be float32."""
-    by_method: defaultdict[Method, list[int]] = defaultdict(list)
-    for place, row in enumerate(rows):
-        by_method[_method(row)].append(place)
+class Picking:
+    """Made on the host before the step's upload, and called with its logits."""
 
-    def select(places: list[int]) -> torch.Tensor | slice:
-        return (
-            slice(None) if len(places) == len(rows) else torch.tensor(places, device=logits.device)
-        )
+    def __init__(self, rows: list[Sequence], staging: Staging) -> None:
+        def select(places: list[int]) -> torch.Tensor | slice:
+            return slice(None) if len(places) == len(rows) else staging.put(np.array(places))
 
-    reporting = [place for place, row in enumerate(rows) if row.rules.logprobs is not None]
-    own_logprobs = logits[select(reporting)].log_softmax(1) if reporting else None
-    if _best_continuations in by_method:
-        # As in transformers, a beam's penalties act on its logprobs.
-        beams = select(by_method[_best_continuations])
-        logits[beams] = logits[beams].log_softmax(1)
-    adjust(logits, rows)
+        by_method: defaultdict[Method, list[int]] = defaultdict(list)
+        for place, row in enumerate(rows):
+            by_method[_method(row)].append(place)
+        self._methods = {
+            method: (select(places), Settings([rows[place] for place in places], staging))
+            for method, places in by_method.items()
+        }
+        reporting = [place for place, row in enumerate(rows) if row.rules.logprobs is not None]
+        self._reporting = select(reporting) if reporting else None
+        self._alternatives = max(row.rules.logprobs or 0 for row in rows)
+        self._adjust = Adjustment(rows, staging)
 
-    results = [
-        (places, method(logits[select(places)], [rows[place] for place in places]))
-        for method, places in by_method.items()
-    ]
-    alternatives = max(row.rules.logprobs or 0 for row in rows)
-    ranks = max(alternatives, *(tokens.shape[1] for _, (_, tokens) in results))
-    table = logits.new_zeros(len(Pick._fields), len(rows), ranks, dtype=torch.float64)
-    table[1] = -torch.inf
-    for places, (scores, tokens) in results:
-        table[:2, select(places), : tokens.shape[1]] = torch.stack(
-            [tokens.double(), scores.double()]
-        )
-    if own_logprobs is not None:
-        chosen = select(reporting)
-        table[2, chosen] = own_logprobs.gather(1, table[0, chosen].long()).double()
-        logprobs, tokens = own_logprobs.topk(alternatives)
-        table[3:, chosen, :alternatives] = torch.stack([tokens.double(), logprobs.double()])
-    return DevicePicks(table)
+    def __call__(self, logits: torch.Tensor) -> DevicePicks:
+        """Overwrites `logits`, which must be float32."""
+        reporting, alternatives = self._reporting, self._alternatives
+        own_logprobs = None if reporting is None else logits[reporting].log_softmax(1)
+        if _best_continuations in self._methods:
+            # As in transformers, a beam's penalties act on its logprobs.
+            beams, _ = self._methods[_best_continuations]
+            logits[beams] = logits[beams].log_softmax(1)
+        self._adjust(logits)
+
+        results = [
+            (places, method(logits[places], settings))
+            for method, (places, settings) in self._methods.items()
+        ]
+        ranks = max(alternatives, *(tokens.shape[1] for _, (_, tokens) in results))
+        table = logits.new_zeros(len(Pick._fields), len(logits), ranks, dtype=torch.float64)
+        table[1].fill_(-torch.inf)
+        for places, (scores, tokens) in results:
+            table[:2, places, : tokens.shape[1]] = torch.stack([tokens.double(), scores.double()])
+        if own_logprobs is not None:
+            table[2, reporting] = own_logprobs.gather(1, table[0, reporting].long()).double()
+            logprobs, tokens = own_logprobs.topk(alternatives)
+            table[3:, reporting, :alternatives] = torch.stack([tokens.double(), logprobs.double()])
+        return DevicePicks(table)
 
 
 def _method(row: Sequence) -> Method:
@@ -73,11 +80,9 @@ def _method(row: Sequence) -> Method:
     return draw_from_shortlist if 0 < job.top_k <= SHORTLIST else draw_from_vocabulary
 
 
-def _greedy(logits: torch.Tensor, _rows: list[Sequence]) -> tuple[torch.Tensor, torch.Tensor]:
+def _greedy(logits: torch.Tensor, _rows: Settings) -> tuple[torch.Tensor, torch.Tensor]:
     return logits.max(1, keepdim=True)
 
 
-def _best_continuations(
-    logits: torch.Tensor, rows: list[Sequence]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return logits.topk(min(max(row.rules.beam_candidates for row in rows), logits.shape[1]))
+def _best_continuations(logits: torch.Tensor, rows: Settings) -> tuple[torch.Tensor, torch.Tensor]:
+    return logits.topk(min(rows.beam_candidates, logits.shape[1]))

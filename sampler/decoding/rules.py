@@ -14,9 +14,12 @@ class Rules:
         self.job = job
         self.token_bytes = token_bytes
         self.width = job.beam_width or job.n
+        self.filters = (job.temperature, job.min_p, job.top_k, job.top_p)
         self.logprobs = job.logprobs if job.HasField("logprobs") else None
         self.stops = StopStrings(job.stop, job.include_stop)
         self.end_tokens = frozenset(job.end_token_ids)
+        # Continuations of one beam that leave a full width going, after those that end.
+        self.beam_candidates = self.width * (2 if job.stop else 1) + len(self.end_tokens)
         self.bans = Bans(sequence.ids for sequence in job.banned)
         self.words = BadWords(job.bad_words, token_bytes.pieces) if job.bad_words else None
         self._never = np.concatenate(
@@ -39,8 +42,3 @@ class Rules:
     def shown(self, token: int) -> bytes:
         skipped = self.job.skip_special_tokens and token in self.token_bytes.special
         return b"" if skipped else self.token_bytes[token]
-
-    @property
-    def beam_candidates(self) -> int:
-        """Continuations of one beam that leave a full width going, after those that end."""
-        return self.width * (2 if self.job.stop else 1) + len(self.end_tokens)

@@ -7,21 +7,21 @@ import numpy as np
 from admission.v1.generation_pb2 import ChoiceDelta
 from sampler.decoding.group import Group
 from sampler.decoding.sequence import Pick, Sequence
-from sampler.model.cache import Slots
+from sampler.model.batch import Ints
 
 KEYS = 2**63
 
 
 class SampledChoices(Group):
-    def _begin(self, prompt_tokens: Slots) -> list[Sequence]:
+    def _begin(self, prompt_tokens: Ints) -> list[Sequence]:
         job = self.rules.job
         # Each choice draws from its own stream, on the host, so no batch or device can shift it.
         self._choices: dict[Sequence, tuple[int, np.random.Generator]] = {}
-        for choice, slots in enumerate(self.output_slots):
+        for choice in range(job.n):
             random = np.random.default_rng(
                 (job.seed + choice) % 2**64 if job.HasField("seed") else None
             )
-            sequence = Sequence(self.rules, prompt_tokens, slots, key=int(random.integers(KEYS)))
+            sequence = Sequence(self.rules, prompt_tokens, key=int(random.integers(KEYS)))
             self._choices[sequence] = (self.first_index + choice, random)
         return list(self._choices)
 

@@ -10,7 +10,7 @@ from admission.v1 import generation_pb2 as pb
 from sampler.decoding.rules import Rules
 from sampler.decoding.text import Held
 from sampler.decoding.words import Tail
-from sampler.model.cache import Slots
+from sampler.model.batch import Ints
 
 # JSON has no -Infinity.
 LOWEST_LOGPROB = -9999.0
@@ -19,12 +19,12 @@ LOWEST_LOGPROB = -9999.0
 class Pick(NamedTuple):
     """What the device chose for a sequence: one token, or a beam's candidates, best first."""
 
-    tokens: Slots
+    tokens: Ints
     # After penalties and bans. Minus infinity says that a token is not allowed.
     scores: np.ndarray
     # The model's own, for each of `tokens` and of `alternatives`.
     logprobs: np.ndarray
-    alternatives: Slots
+    alternatives: Ints
     alternative_logprobs: np.ndarray
 
 
@@ -32,15 +32,15 @@ class Pick(NamedTuple):
 class Sequence:
     rules: Rules
     # The prompt's distinct tokens.
-    prompt_tokens: Slots
-    # Where each of its own tokens goes in the cache.
-    slots: Slots
+    prompt_tokens: Ints
     tokens: list[int] = field(default_factory=list)
     counts: Counter[int] = field(default_factory=Counter)
     held: Held = field(default_factory=Held)
     tail: Tail = field(default_factory=Tail)
     # The random integer that decides its next token.
     key: int = 0
+    # Those that follow the prompt's full pages.
+    pages: list[int] = field(default_factory=list)
 
     def preview(self, pick: Pick, rank: int) -> tuple[pb.ChoiceDelta, Held]:
         """What a token of the pick would release, and whether it would finish the sequence."""

@@ -1,68 +1,70 @@
-"""One step's tokens in a single row, and the tiles that say what each attends to.
+"""One step's tokens in a single row, and the pages that each attends to.
 
-A tile is a run of queries with a list of cache slots. A chunk of a prompt is one tile.
-So are several sequences of one prompt: its slots are listed once for all, followed by
-each sequence's own. A prompt is therefore never copied, and a beam that changes parent
-only lists other slots.
+A run is a chunk of a prompt, or a sequence's newest token. Its tokens are the last of the
+`length` that its pages hold once the step has written them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from sampler.model.cache import Slots
+from sampler.model.pages import SPARE_PAGE
 
-SHARED = -1
+Ints = NDArray[np.int64]
 
 
-class Tile(NamedTuple):
-    first_query: int
-    query_positions: Slots
-    key_slots: Slots
-    key_positions: Slots
-    # The one query of the tile that may see a key, or SHARED.
-    key_owners: Slots
+class Layout(NamedTuple):
+    # For each token.
+    tokens: Ints
+    positions: Ints
+    slots: Ints
+    # For each run. The table has a row of pages.
+    counts: Ints
+    lengths: Ints
+    table: Ints
+    # The tokens whose logits are wanted, by their place in the row.
+    outputs: Ints
 
 
 class Batch:
     def __init__(self) -> None:
-        self.size = 0
-        self.tokens: list[Slots] = []
-        self.slots: list[Slots] = []
-        self.tiles: list[Tile] = []
-        # The tokens whose logits are wanted, by their place in the row.
+        self.tokens: list[int] = []
         self.outputs: list[int] = []
+        self._runs: list[tuple[int, int]] = []
+        self._pages: list[list[int]] = []
 
-    def add_chunk(self, tokens: Slots, slots: Slots, outputs: int) -> None:
-        """`tokens` continue a prompt, and go in the last of its `slots` so far."""
-        positions, owners = np.arange(len(slots)), np.full(len(slots), SHARED)
-        count = len(tokens)
-        self._add(
-            tokens, slots[-count:], Tile(self.size, positions[-count:], slots, positions, owners)
-        )
-        self.outputs += [self.size - 1] * outputs
+    def add(self, tokens: Iterable[int], length: int, pages: list[int], outputs: int = 1) -> None:
+        """`outputs` is how many rows of logits its last token yields."""
+        before = len(self.tokens)
+        self.tokens += tokens
+        self._runs.append((len(self.tokens) - before, length))
+        self._pages.append(pages)
+        self.outputs += [len(self.tokens) - 1] * outputs
 
-    def add_decode(self, tokens: Sequence[int], prompt_slots: Slots, own_slots: Slots) -> None:
-        """The newest token of each sequence. `own_slots` has a row for each, ending in its slot."""
-        prompt, own = len(prompt_slots), own_slots.shape[1]
-        # Each query also scores the others' keys, only to mask them. This at most doubles its work.
-        per_tile = max(1, prompt // own)
-        for start in range(0, len(tokens), per_tile):
-            rows = own_slots[start : start + per_tile]
-            count = len(rows)
-            tile = Tile(
-                self.size,
-                np.full(count, prompt + own - 1),
-                np.concatenate([prompt_slots, rows.ravel()]),
-                np.concatenate([np.arange(prompt), prompt + np.arange(count * own) % own]),
-                np.concatenate([np.full(prompt, SHARED), np.arange(count * own) // own]),
-            )
-            self.outputs += range(self.size, self.size + count)
-            self._add(np.array(tokens[start : start + count]), rows[:, -1], tile)
+    @property
+    def only_decodes(self) -> bool:
+        return self.outputs == list(range(len(self.tokens)))
 
-    def _add(self, tokens: Slots, slots: Slots, tile: Tile) -> None:
-        self.tokens.append(tokens)
-        self.slots.append(slots)
-        self.tiles.append(tile)
-        self.size += len(tokens)
+    def pad(self, rows: int) -> None:
+        for _ in range(rows - len(self.tokens)):
+            self.add([0], 1, [SPARE_PAGE])
+
+    def layout(self, page_tokens: int, width: int = 0) -> Layout:
+        """The table is as wide as its longest row, if no `width` is given."""
+        counts, lengths = np.array(self._runs, dtype=np.int64).T
+        table = np.full((len(counts), width or max(map(len, self._pages))), SPARE_PAGE, np.int64)
+        for row, pages in enumerate(self._pages):
+            table[row, : len(pages)] = pages
+        runs = np.repeat(np.arange(len(counts)), counts)
+        positions = np.arange(len(runs)) + (lengths - counts.cumsum())[runs]
+        slots = slots_at(table, runs, positions, page_tokens)
+        # A chunk in the middle of a prompt wants no logits, but not every kernel takes no rows.
+        outputs = np.array(self.outputs or [0])
+        return Layout(np.array(self.tokens), positions, slots, counts, lengths, table, outputs)
+
+
+def slots_at(table: Ints, runs: Ints | int, positions: Ints, page_tokens: int) -> Ints:
+    pages: Ints = table[runs, positions // page_tokens]
+    return pages * page_tokens + positions % page_tokens

@@ -1,20 +1,11 @@
-"""Keys and values for a fixed number of tokens, handed out slot by slot.
-
-Any slot can hold any token. Nothing fragments, so the cache is full exactly when
-admission's ledger says so.
-"""
+"""Keys and values for a fixed number of pages. A slot is one token's place in them."""
 
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-Slots = NDArray[np.int64]
-
-# Padding reads this slot. Nobody owns it, so one job's NaN can never reach another.
-BLANK_SLOT = 0
+from sampler.model.pages import Pages
 
 
 class Layer(NamedTuple):
@@ -32,24 +23,23 @@ class Layer(NamedTuple):
 
 class Cache:
     def __init__(
-        self, layers: list[Layer], tokens: int, dtype: torch.dtype, device: torch.device
+        self, layers: list[Layer], pages: Pages, dtype: torch.dtype, device: torch.device
     ) -> None:
         def allocate(shape: tuple[int, int]) -> torch.Tensor:
-            # Zeros touch every page: memory that is missing shows now, and not under load.
-            return torch.zeros(tokens + 1, *shape, dtype=dtype, device=device)
+            # Zeros touch all of it: memory that is missing shows now, and not under load.
+            size = (pages.count + 1, pages.page_tokens, *shape)
+            return torch.zeros(size, dtype=dtype, device=device)
 
+        # For each layer, [pages, tokens, heads, size].
         self.keys = [allocate(layer.key_shape) for layer in layers]
         self.values = [allocate(layer.value_shape) for layer in layers]
-        # A stack: the slots from `held` on are free.
-        self._slots = np.arange(1, tokens + 1, dtype=np.int64)
-        self.held = 0
 
-    def take(self, count: int) -> Slots:
-        if self.held + count > len(self._slots):
-            raise MemoryError("admission sent more than the cache holds")
-        self.held += count
-        return np.sort(self._slots[self.held - count : self.held])
+    def write(
+        self, layer: int, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    ) -> None:
+        for cached, new in ((self.keys[layer], key), (self.values[layer], value)):
+            cached.flatten(0, 1).index_copy_(0, slots, new.to(cached.dtype))
 
-    def give_back(self, slots: Slots) -> None:
-        self._slots[self.held - len(slots) : self.held] = slots
-        self.held -= len(slots)
+    def copy_pages(self, sources: torch.Tensor, destinations: torch.Tensor) -> None:
+        for cached in self.keys + self.values:
+            cached.index_copy_(0, destinations, cached.index_select(0, sources))

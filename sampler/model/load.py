@@ -17,6 +17,9 @@ def choose_device(name: str | None) -> torch.device:
         if device.type not in ("cpu", "cuda"):
             raise SetupError(f"--device is {name}, but only cpu and cuda are supported")
         torch.zeros(1, device=device)
+        if device.index is not None and device.type == "cuda":
+            # Graphs are recorded on the current device.
+            torch.cuda.set_device(device)
     except (RuntimeError, AssertionError) as error:
         raise SetupError(f"--device {name} is not usable ({first_line(error)})") from error
     return device

@@ -5,6 +5,8 @@ the weights, and does so at every call. oneDNN lets that be done once.
 """
 
 import os
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
@@ -14,6 +16,8 @@ from transformers.pytorch_utils import Conv1D
 USUAL_ROWS = 16
 # Enough for the last dozen batch sizes. Compiling a kernel again takes under a millisecond.
 KERNELS_KEPT = 64
+
+Linear = Callable[[torch.Tensor], torch.Tensor]
 
 
 class PackedLinear(nn.Module):
@@ -41,12 +45,14 @@ def limit_kernel_caches() -> None:
         os.environ.setdefault(variable, str(KERNELS_KEPT))
 
 
+def linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    if _packs(weight):
+        return PackedLinear(weight, bias).forward
+    return partial(nn.functional.linear, weight=weight, bias=bias)
+
+
 def pack_linear_layers(model: nn.Module) -> None:
-    weight = next(model.parameters())
-    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return
-    fast_bfloat16 = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if weight.dtype != torch.float32 and not fast_bfloat16:
+    if not _packs(next(model.parameters())):
         return
     # Parents only, so that each layer is freed as soon as it is replaced.
     for parent in [module for module in model.modules() if any(module.children())]:
@@ -55,3 +61,10 @@ def pack_linear_layers(model: nn.Module) -> None:
                 setattr(parent, name, PackedLinear(child.weight, child.bias))
             elif type(child) is Conv1D:
                 setattr(parent, name, PackedLinear(child.weight.t(), child.bias))
+
+
+def _packs(weight: torch.Tensor) -> bool:
+    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    fast_bfloat16 = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32 or fast_bfloat16

@@ -1,96 +1,81 @@
-"""The model's own forward pass, with our attention in place of its own."""
+"""A step of the model: its inputs are staged on the host, and then it runs on the device."""
 
+import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
-from transformers import AttentionInterface, PreTrainedModel
 
-from admission.errors import SetupError
-from sampler.model.attention import StepAttention
-from sampler.model.batch import Batch
-from sampler.model.cache import Cache, Layer
-from sampler.model.load import first_line
-
-IMPLEMENTATION = "admission_sampler"
-# Arguments by which a layer asks for arithmetic that our attention doesn't do.
-UNSUPPORTED = {"softcap": "soft-capped attention scores", "s_aux": "attention sinks"}
-
-Attend = Callable[
-    [torch.Tensor, torch.Tensor, torch.Tensor, float | None, int | None], torch.Tensor
-]
-
-
-def _attention(
-    _module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    *,
-    attend: Attend,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    **others: Any,
-) -> tuple[torch.Tensor, None]:
-    for name, feature in UNSUPPORTED.items():
-        if others.get(name) is not None:
-            raise NotImplementedError(f"it uses {feature}")
-    if attention_mask is not None:
-        raise NotImplementedError("it builds an attention mask of its own")
-    by_token = [states[0].transpose(0, 1) for states in (query, key, value)]
-    return attend(by_token[0], by_token[1], by_token[2], scaling, sliding_window)[None], None
-
-
-AttentionInterface.register(IMPLEMENTATION, _attention)
+from sampler.model.attention.backend import Attention
+from sampler.model.batch import Batch, Layout
+from sampler.model.cache import Cache
+from sampler.model.graphs import Forward
+from sampler.model.network import Network
+from sampler.model.pages import Pages
+from sampler.model.staging import Staging
 
 
 class Runner:
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.device, self.dtype = model.device, model.dtype
-        self.config = model.config.get_text_config()
-        self.layers: list[Layer] = []
-        self._model = model
-        try:
-            model.set_attn_implementation(IMPLEMENTATION)
-            first = np.zeros(1, dtype=np.int64)
-            with torch.inference_mode():
-                self._call(first, first, first, self._note_layer)
-        except Exception as error:  # Each architecture fails in its own way.
-            raise SetupError(
-                f"it can't run this {self.config.model_type} model: {first_line(error)}"
-            ) from error
+    def __init__(
+        self, network: Network, attention: type[Attention], cache: Cache, pages: Pages, context: int
+    ) -> None:
+        self.network, self.cache, self.pages = network, cache, pages
+        self.device = cache.keys[0].device
+        self.staging = Staging(self.device)
+        self._attention = attention
+        self._context_pages = -(-context // pages.page_tokens)
+        self._graphs: dict[int, Forward] = {}
 
-    def forward(self, batch: Batch, cache: Cache) -> torch.Tensor:
-        """Write the batch into the cache, and return float32 logits for its outputs."""
-        positions = np.concatenate([tile.query_positions for tile in batch.tiles])
-        # A chunk in the middle of a prompt wants no logits, but not every kernel takes no rows.
-        outputs = np.array(batch.outputs or [0])
-        attend = StepAttention(batch, cache, self.device)
-        logits = self._call(np.concatenate(batch.tokens), positions, outputs, attend)
-        return logits[: len(batch.outputs)].float()
+    @torch.inference_mode()
+    def record_graphs(self, sizes: list[int], record: Callable[[Forward], Forward]) -> None:
+        for rows in sorted(sizes, reverse=True):
+            self.staging.begin()
+            forward = self._stage(self._padded(Batch(), rows))
+            self.staging.send()
+            self._graphs[rows] = record(forward)
 
-    def _call(
-        self, tokens: np.ndarray, positions: np.ndarray, outputs: np.ndarray, attend: Attend
-    ) -> torch.Tensor:
-        logits: torch.Tensor = self._model(
-            input_ids=torch.from_numpy(tokens).to(self.device)[None],
-            position_ids=torch.from_numpy(positions).to(self.device)[None],
-            logits_to_keep=torch.from_numpy(outputs).to(self.device),
-            use_cache=False,
-            attend=attend,
-        ).logits[0]
-        return logits
+    def prepare(self, batch: Batch) -> Forward:
+        """Begin a step's staging. Once that is sent, the result gives the outputs' logits."""
+        self.staging.begin()
+        wanted = len(batch.outputs)
+        rows = min((size for size in self._graphs if size >= wanted), default=0)
+        if rows and batch.only_decodes:
+            # Staged first and at the recorded size, the inputs land where the graph reads them.
+            self._stage(self._padded(batch, rows))
+            model = self._graphs[rows]
+        else:
+            model = self._stage(batch.layout(self.pages.page_tokens))
+        copies = self.pages.copies
+        pairs = self.staging.put(np.array([[*copies.values()], [*copies]], dtype=np.int64))
 
-    def _note_layer(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        _scale: float | None,
-        window: int | None,
-    ) -> torch.Tensor:
-        shapes = [(states.shape[1], states.shape[2]) for states in (key, value)]
-        self.layers.append(Layer(shapes[0], shapes[1], query.shape[1], window))
-        return value.new_zeros(1, query.shape[1], value.shape[2])
+        def forward() -> torch.Tensor:
+            if copies:
+                self.cache.copy_pages(*pairs)
+                copies.clear()
+            return model()[:wanted].float()
+
+        return forward
+
+    def _padded(self, batch: Batch, rows: int) -> Layout:
+        batch.pad(rows)
+        return batch.layout(self.pages.page_tokens, self._context_pages)
+
+    def _stage(self, layout: Layout) -> Forward:
+        tokens, positions, slots, outputs = map(
+            self.staging.put, (layout.tokens, layout.positions, layout.slots, layout.outputs)
+        )
+        attention, cache = self._attention(layout, self.staging), self.cache
+        layers = itertools.cycle(range(len(cache.keys)))
+
+        def attend(
+            query: torch.Tensor,
+            key: torch.Tensor,
+            value: torch.Tensor,
+            scale: float,
+            window: int | None,
+        ) -> torch.Tensor:
+            cache.write(layer := next(layers), slots, key, value)
+            result = attention(query, cache.keys[layer], cache.values[layer], scale, window)
+            return result.to(value.dtype)
+
+        return lambda: self.network(tokens, positions, outputs, attend)

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import psutil
 import torch
+from transformers import PretrainedConfig
 
 from admission.errors import SetupError
-from sampler.model.attention import STACK_KEYS
-from sampler.model.runner import Runner
+from sampler.model.cache import Layer
+from sampler.model.pages import pages_for_room
+from sampler.options import Options
 
 # The rest is left for the allocator's own waste.
 USABLE_SHARE = 0.9
@@ -15,6 +17,8 @@ USABLE_SHARE = 0.9
 CPU_CACHE_BYTES = 2 << 30
 # Picking a token keeps copies of a row's logits, some of them in 64 bits.
 BYTES_PER_LOGIT = 48
+# A key that is read in place has two indices and a few scores, for each head.
+BYTES_PER_OWN_KEY = 32
 SMALLEST_CACHE = 64
 CONTAINER_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
@@ -27,38 +31,52 @@ def prefill_budget(device: torch.device) -> int:
     return 256 if device.type == "cpu" else 2048
 
 
-def size_cache(runner: Runner, sequences: int, context: int, asked: int | None) -> int:
-    token_bytes = sum(layer.numbers_per_token for layer in runner.layers) * runner.dtype.itemsize
-    spare = free_bytes(runner.device) * USABLE_SHARE - scratch_bytes(runner, sequences, context)
-    fits = max(0, int(spare // token_bytes))
+def size_cache(
+    config: PretrainedConfig,
+    layers: list[Layer],
+    device: torch.device,
+    dtype: torch.dtype,
+    page_tokens: int,
+    options: Options,
+    context: int,
+) -> int:
+    """The tokens that admission may hand out. The cache also has what part-filled pages waste."""
+    sequences, asked = options.max_sequences, options.cache_tokens
+    token_bytes = sum(layer.numbers_per_token for layer in layers) * dtype.itemsize
+    scratch = scratch_bytes(config, layers, prefill_budget(device), sequences, context)
+    waste = pages_for_room(0, sequences, page_tokens) * page_tokens
+    fits = max(0, int((free_bytes(device) * USABLE_SHARE - scratch) // token_bytes) - waste)
     if (asked or SMALLEST_CACHE) > fits:
         raise SetupError(
             f"memory is left for {fits} cache tokens, and {asked or SMALLEST_CACHE} are needed; "
             "lower --cache-tokens, --max-sequences or --context-tokens"
         )
     useful = sequences * context
-    if runner.device.type == "cpu":
-        useful = min(useful, max(CPU_CACHE_BYTES // token_bytes, min(context, fits // 2)))
+    if device.type == "cpu":
+        useful = min(useful, max(CPU_CACHE_BYTES // token_bytes - waste, min(context, fits // 2)))
     return asked or min(fits, useful)
 
 
-def scratch_bytes(runner: Runner, sequences: int, context: int) -> int:
+def scratch_bytes(
+    config: PretrainedConfig, layers: list[Layer], prefill: int, sequences: int, context: int
+) -> int:
     """An upper estimate of what a step allocates, with every number taken as 4 bytes."""
-    config, step_tokens = runner.config, prefill_budget(runner.device) + sequences
     logits = sequences * config.vocab_size * BYTES_PER_LOGIT
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    activations = step_tokens * (12 * config.hidden_size + 4 * inner) * 4
-    gathered = (
-        max(STACK_KEYS, 2 * context) * max(layer.numbers_per_token for layer in runner.layers) * 4
-    )
-    sharing = max(layer.query_heads // layer.key_shape[0] for layer in runner.layers)
-    # Chunks shrink with depth, so prefill's share of the masks doesn't grow with the context.
-    mask_cells = prefill_budget(runner.device) * min(context, 4096) + sequences * 2 * context
-    return int(logits + activations + gathered + mask_cells * (2 * sharing + 8) * 4)
+    activations = (prefill + sequences) * (12 * config.hidden_size + 4 * inner) * 4
+    # The rest is portable attention's, which needs more than FlashAttention does.
+    gathered = context * max(layer.numbers_per_token for layer in layers) * 4
+    heads = max(layer.query_heads for layer in layers)
+    sharing = max(layer.query_heads // layer.key_shape[0] for layer in layers)
+    # Chunks shrink with depth, so their masks don't grow with the context.
+    masks = prefill * min(context, 4096) * (sharing + 3) * 4
+    scores = sequences * heads * (context * 4 + min(context, 4096) * BYTES_PER_OWN_KEY)
+    return int(logits + activations + gathered + masks + scores)
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type != "cpu":
+        torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available
     for file in CONTAINER_LIMITS:

@@ -1,16 +1,15 @@
 """Refusing, at start-up, a model that the engine would get wrong."""
 
-import numpy as np
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from admission.errors import SetupError
+from sampler.model.attention.flash import FlashAttention
+from sampler.model.attention.portable import PortableAttention
 from sampler.model.batch import Batch
-from sampler.model.cache import Cache, Layer
-from sampler.model.load import first_line
+from sampler.model.cache import Layer
 from sampler.model.runner import Runner
 
-TRIAL_TOKENS = 12
 # Of the logits' spread. Rounding stays well below these, and a wrong mask far above.
 TOLERANCE = {torch.float32: 0.005, torch.float16: 0.1, torch.bfloat16: 0.25}
 
@@ -46,33 +45,39 @@ def check_layers(config: PretrainedConfig, layers: list[Layer], context: int) ->
             )
 
 
-def reference_logits(model: PreTrainedModel, context: int) -> torch.Tensor:
-    """What the model, still untouched, makes of the trial prompt."""
-    tokens = _trial(model.config.get_text_config().vocab_size, context)
-    with torch.inference_mode():
-        logits: torch.Tensor = model(torch.from_numpy(tokens).to(model.device)[None]).logits
-    return logits[0, -1].float()
+class Trial:
+    """What transformers makes of a prompt, to hold against the path that will really run."""
 
+    # Two prompts that each cross the edge of one of FlashAttention's pages, in the smallest pages.
+    PAGES = 2 * (FlashAttention.page_tokens // PortableAttention.page_tokens + 1)
 
-def check_against(runner: Runner, expected: torch.Tensor, context: int) -> None:
-    """Run the trial prompt our way: in two chunks, and behind another prompt."""
-    tokens = _trial(runner.config.vocab_size, context)
-    cache = Cache(runner.layers, 2 * len(tokens), runner.dtype, runner.device)
-    slots, half = cache.take(len(tokens)), len(tokens) // 2
-    first, second = Batch(), Batch()
-    first.add_chunk(tokens[:half], slots[:half], outputs=0)
-    second.add_chunk(tokens[::-1], cache.take(len(tokens)), outputs=0)
-    second.add_chunk(tokens[half:], slots, outputs=1)
-    try:
-        with torch.inference_mode():
-            runner.forward(first, cache)
-            (logits,) = runner.forward(second, cache)
-        if not (logits - expected).std() <= TOLERANCE[runner.dtype] * expected.std():
+    @torch.inference_mode()
+    def __init__(self, model: PreTrainedModel, context: int) -> None:
+        config, self._tolerance = model.config.get_text_config(), TOLERANCE[model.dtype]
+        longest = FlashAttention if model.device.type == "cuda" else PortableAttention
+        length = min(longest.page_tokens + 4, context)
+        self._tokens = [(37 * n + 260) % config.vocab_size for n in range(length)]
+        logits = model(torch.tensor([self._tokens], device=model.device)).logits
+        self._expected: torch.Tensor = logits[0, -2:].float()
+
+    @torch.inference_mode()
+    def check(self, runner: Runner) -> None:
+        """Two chunks and a decoding step, on pages out of order, behind another prompt."""
+        tokens, length, half = self._tokens, len(self._tokens), len(self._tokens) // 2
+        count = -(-length // runner.pages.page_tokens)
+        other, own = [[runner.pages.take() for _ in range(count)][::-1] for _ in range(2)]
+        first, second, third = Batch(), Batch(), Batch()
+        first.add(tokens[:half], half, own, outputs=0)
+        second.add(tokens[:0:-1], length - 1, other, outputs=0)
+        second.add(tokens[half:-1], length - 1, own)
+        third.add(tokens[:1], length, other)
+        third.add(tokens[-1:], length, own)
+        results = []
+        for batch in (first, second, third):
+            forward = runner.prepare(batch)
+            runner.staging.send()
+            results.append(forward()[-1:].clone())
+        runner.pages.release(other + own)
+        error = (torch.cat(results) - self._expected).std(1)
+        if not (error <= self._tolerance * self._expected.std(1)).all():
             raise ValueError("in a batch, its logits differ from transformers' own")
-    except Exception as error:  # Each architecture fails in its own way.
-        kind = runner.config.model_type
-        raise SetupError(f"it can't run this {kind} model: {first_line(error)}") from error
-
-
-def _trial(vocabulary: int, context: int) -> np.ndarray:
-    return np.array([(37 * n + 260) % vocabulary for n in range(min(TRIAL_TOKENS, context))])

@@ -12,3 +12,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small_vocabulary(tmp_path_factory):
     return make_tiny(tmp_path_factory.mktemp("small"), vocab_size=24, initializer_range=0.2)
+
+
+@pytest.fixture(scope="session")
+def windowed(tmp_path_factory):
+    return make_tiny(tmp_path_factory.mktemp("windowed"), "mistral", sliding_window=40)

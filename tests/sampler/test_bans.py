@@ -4,20 +4,18 @@ import pytest
 import torch
 
 from admission.v1.generation_pb2 import FINISH_REASON_NO_ALLOWED_TOKEN
-from sampler.decoding.adjust import adjust
+from sampler.decoding.adjust import Adjustment
 from sampler.decoding.rules import Rules
 from sampler.decoding.sequence import Sequence
-from tests.support.engines import DEVICE, job, run, shared_engine
+from tests.support.engines import DEVICE, job, run, shared_engine, staged
 from tests.support.models import BANANA
 
 
 def masked(*rows):
     """The tokens that are masked in each row of one batch. A row is (banned, output)."""
     logits = torch.zeros(len(rows), 600, device=DEVICE)
-    adjust(
-        logits,
-        [Sequence(Rules(job(banned=banned), None), None, None, output) for banned, output in rows],
-    )
+    sequences = [Sequence(Rules(job(banned=banned), None), None, made) for banned, made in rows]
+    staged(Adjustment, sequences, logits)
     return [set(row.isinf().nonzero().flatten().tolist()) for row in logits]
 
 

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from sampler.decoding.picking import pick_tokens
 from sampler.decoding.rules import Rules
 from sampler.decoding.sequence import Sequence
-from tests.support.engines import DEVICE, job, run, run_all, shared_engine
+from tests.support.engines import DEVICE, job, pick_tokens, run, run_all, shared_engine
 
 VOCABULARY, DRAWS = 300, 10_000
 PROMPT, OUTPUT = [1, 2, 3, 3], [3, 4, 4, 4, 5]
@@ -78,7 +77,7 @@ def reference(asked):
 
 
 def row(rules, key):
-    return Sequence(rules, np.unique(PROMPT), None, OUTPUT, Counter(OUTPUT), key=int(key))
+    return Sequence(rules, np.unique(PROMPT), OUTPUT, Counter(OUTPUT), key=int(key))
 
 
 def picked(rows):

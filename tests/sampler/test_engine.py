@@ -15,13 +15,13 @@ def engine(tiny):
 
 @pytest.fixture
 def step_sizes(engine, monkeypatch):
-    sizes, forward = [], engine.runner.forward
+    sizes, prepare = [], engine.runner.prepare
 
-    def counting(batch, cache):
-        sizes.append(batch.size)
-        return forward(batch, cache)
+    def counting(batch):
+        sizes.append(len(batch.tokens))
+        return prepare(batch)
 
-    monkeypatch.setattr(engine.runner, "forward", counting)
+    monkeypatch.setattr(engine.runner, "prepare", counting)
     return sizes
 
 
@@ -56,17 +56,6 @@ def test_several_prompts_number_their_choices_in_order(engine):
     ]
 
 
-def test_a_full_house_fits_to_the_last_slot(tiny):
-    engine = start(tiny, cache_tokens=4 * (100 + 32 * 8))
-    common = {"max_tokens": 8, "end_token_ids": [], "logprobs": 20}
-    jobs = [
-        job([9] * 100, beam_width=32, **common),
-        job([9] * 100, n=32, temperature=1, top_p=0.9, **common),
-    ] * 2
-    for _ in range(2):
-        assert [len(choices[0].token_ids) for choices in run_all(engine, jobs)] == [8] * 4
-
-
 @pytest.mark.parametrize(
     "fault", ["in the model", "in picking", "in the text", "not finite", "no room"]
 )
@@ -81,7 +70,7 @@ def test_a_fault_ends_only_its_own_job(engine, monkeypatch, fault):
     }.get(fault, job([666], seed=13))
     if fault == "not finite":
         with torch.no_grad():
-            engine.runner._model.get_input_embeddings().weight[666] = torch.nan
+            engine.runner.network._embeddings[666] = torch.nan
     if fault == "in the text":
         advance = SampledChoices._advance
         monkeypatch.setattr(

@@ -9,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from admission.checkpoint import locate
+from sampler.model.fused import FusedNetwork
 from tests.support.engines import DEVICE, job, run, run_all, shared_engine
 from tests.support.models import GPT2, SMOL, make_tiny
 
@@ -73,6 +74,7 @@ def output_of(sequence, prompt, ends):
 
 def test_greedy_output_is_the_same_alone_and_in_a_changing_batch(model):
     engine, prompts = shared_engine(model), prompts_for(model)
+    assert isinstance(engine.runner.network, FusedNetwork) == (model != GPT2)
     ends, lengths = [reference(model).config.eos_token_id], [20, 9, 14, 12, 5]
     expected = [
         output_of(generate(model, prompt, ends, max_new_tokens=length).sequences[0], prompt, ends)

@@ -3,10 +3,13 @@
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from admission.errors import SetupError
-from sampler.model import sizing
+from sampler.model import fused, sizing
+from sampler.model.network import layers_of
 from sampler.options import Options
 from sampler.start import start_engine
 from tests.support.engines import DEVICE, job, run, start
@@ -58,11 +61,25 @@ def test_the_cache_takes_what_the_largest_step_leaves(tiny, monkeypatch):
     free = 400 << 20
     monkeypatch.setattr(sizing, "free_bytes", lambda _device: free)
     engine, hello = start_engine(Options(tiny, device=DEVICE, max_sequences=64))
-    cache = sum(tensor.nbytes for tensor in engine.cache.keys + engine.cache.values)
-    assert 0.8 * free < cache + sizing.scratch_bytes(engine.runner, 64, hello.context_tokens) < free
+    cache = sum(tensor.nbytes for tensor in engine.runner.cache.keys + engine.runner.cache.values)
+    layers = layers_of(engine.runner.network, engine.runner.device)
+    config = transformers.AutoConfig.from_pretrained(tiny)
+    scratch = sizing.scratch_bytes(config, layers, engine.prefill_budget, 64, hello.context_tokens)
+    assert 0.8 * free < cache + scratch < free
+
+
+def test_a_fast_path_that_fails_its_trial_is_named_and_left(tiny, monkeypatch, caplog):
+    expected = run(start(tiny), job())
+    monkeypatch.setattr(fused, "silu", torch.tanh)
+    engine, hello = start_engine(Options(tiny, device=DEVICE, cache_tokens=99))
+    assert "can't use fused layers" in caplog.text
+    assert "differ from transformers' own" in caplog.text
+    assert "transformers' layers" in hello.hardware
+    assert run(engine, job()) == expected
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_runs(tmp_path, dtype):
+def test_half_precision_runs_on_the_fastest_path(tmp_path, dtype, caplog):
     engine = start(make_tiny(tmp_path, initializer_range=0.05), dtype=dtype)
+    assert "can't use" not in caplog.text
     assert len(run(engine, job(beam_width=2, end_token_ids=[]))[0].token_ids) == 16

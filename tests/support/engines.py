@@ -7,6 +7,8 @@ from collections import defaultdict
 
 from admission.gateway.responses import merge
 from admission.internal.v1.sampler_pb2 import Job
+from sampler.decoding.picking import Picking
+from sampler.model.staging import Staging
 from sampler.options import Options
 from sampler.start import start_engine
 from tests.support.models import END
@@ -65,3 +67,19 @@ def run_all(engine, jobs, every=0):
 
 def run(engine, one):
     return run_all(engine, [one])[0]
+
+
+staging_on = functools.cache(Staging)
+
+
+def staged(kind, rows, logits):
+    """Prepare picking or adjusting for the rows, and apply it to the logits."""
+    staging = staging_on(logits.device)
+    staging.begin()
+    apply = kind(rows, staging)
+    staging.send()
+    return apply(logits)
+
+
+def pick_tokens(logits, rows):
+    return staged(Picking, rows, logits)

@@ -64,7 +64,7 @@ class Bench:
         caller = Caller("Generate", tenant, waits=True, deadline=deadline)
         verdict = await self.pipeline.admit(caller, native.submission(GenerateRequest, wire))
         if isinstance(verdict, Lease):
-            return Started(verdict.admission, self.sampler.submit(verdict))
+            return Started(verdict.admission, self.sampler.submit(verdict, ""))
         return verdict
 
     async def enqueue(self, sent, tenant=""):

@@ -94,6 +94,7 @@ class Job(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     BAD_WORDS_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     n: _builtins.int
     beam_width: _builtins.int
@@ -114,6 +115,8 @@ class Job(_message.Message):
     include_stop: _builtins.bool
     logprobs: _builtins.int
     skip_special_tokens: _builtins.bool
+    tenant: _builtins.str
+    """Only jobs of the same tenant share cached prompts."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenSequence]: ...
     @_builtins.property
@@ -159,10 +162,11 @@ class Job(_message.Message):
         logprobs: _builtins.int | None = ...,
         skip_special_tokens: _builtins.bool = ...,
         bad_words: _abc.Iterable[_builtins.str] | None = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_seed", b"_seed", "logprobs", b"logprobs", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_seed", b"_seed", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "banned", b"banned", "beam_width", b"beam_width", "end_token_ids", b"end_token_ids", "frequency_penalty", b"frequency_penalty", "id", b"id", "include_stop", b"include_stop", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompts", b"prompts", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_seed", b"_seed", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "banned", b"banned", "beam_width", b"beam_width", "end_token_ids", b"end_token_ids", "frequency_penalty", b"frequency_penalty", "id", b"id", "include_stop", b"include_stop", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompts", b"prompts", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "temperature", b"temperature", "tenant", b"tenant", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -258,12 +262,15 @@ class Progress(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     GONE_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.int
     generated_tokens: _builtins.int
     """Tokens computed in this step, those of beams that will lose included."""
     gone: _builtins.bool
     """The job holds no room any more: finished, cancelled or failed."""
     failed: _builtins.bool
+    cached_tokens: _builtins.int
+    """Of the prompts that finished in this step, the tokens that were found in the cache."""
     @_builtins.property
     def deltas(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.ChoiceDelta]:
         """Each holds at most one token."""
@@ -276,10 +283,11 @@ class Progress(_message.Message):
         generated_tokens: _builtins.int = ...,
         gone: _builtins.bool = ...,
         failed: _builtins.bool = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deltas", b"deltas", "failed", b"failed", "generated_tokens", b"generated_tokens", "gone", b"gone", "job_id", b"job_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "deltas", b"deltas", "failed", b"failed", "generated_tokens", b"generated_tokens", "gone", b"gone", "job_id", b"job_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

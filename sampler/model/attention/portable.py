@@ -1,0 +1,121 @@
+"""Attention from torch's ordinary operations, in the way that is quickest on a CPU.
+
+Keys that many queries read are gathered, and multiplied as a matrix: those of a prompt's chunk,
+and those that several decoding rows share. Keys that one row reads are read in place, since
+copying them would cost more than using them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from sampler.model.attention.backend import Attention
+from sampler.model.attention.parts import Chunk, OwnKeys, SharedKeys
+from sampler.model.batch import Ints, Layout, slots_at
+from sampler.model.staging import Staging
+
+# Shared keys get a product of their own once that saves so many reads of a key.
+WORTH_SHARING = 1024
+# Rows with up to so many keys go through one softmax, and longer ones by their size's doubling.
+ALIKE_KEYS = 512
+
+
+class PortableAttention(Attention):
+    page_tokens = 16
+    # torch reads in place only at this precision.
+    cache_dtype = torch.float32
+
+    def __init__(self, layout: Layout, staging: Staging) -> None:
+        self._layout = layout
+        self._plans: dict[tuple[object, ...], _Plan] = {}
+
+    def __call__(
+        self,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        scale: float,
+        window: int | None,
+    ) -> torch.Tensor:
+        kind = (window, query.shape[1], keys.shape)
+        if kind not in self._plans:
+            self._plans[kind] = _Plan(self._layout, window, query.shape[1], keys)
+        plan = self._plans[kind]
+        return plan.attend(query.float(), keys.flatten(0, 1), values.flatten(0, 1), scale)
+
+
+class _Plan:
+    """A step's parts, for the layers of one shape and window."""
+
+    def __init__(self, layout: Layout, window: int | None, heads: int, keys: torch.Tensor) -> None:
+        counts, lengths, table = layout.counts, layout.lengths, layout.table
+        places, page_tokens = counts.cumsum() - counts, keys.shape[1]
+        # Each run's first key that no other part covers.
+        starts = np.maximum(lengths - counts + 1 - window, 0) if window else np.zeros_like(lengths)
+
+        def slots(run: int, start: int, end: int) -> Ints:
+            return slots_at(table, run, np.arange(start, end), page_tokens)
+
+        self._chunks = [
+            Chunk(
+                places[run], counts[run], slots(run, starts[run], lengths[run]), window, heads, keys
+            )
+            for run in np.flatnonzero(counts > 1)
+        ]
+        self._shared: list[SharedKeys] = []
+        decoding = np.flatnonzero(counts == 1)
+        whole = decoding[starts[decoding] == 0]
+        for runs, start, end in _shared_spans(table, lengths, whole, page_tokens):
+            self._shared.append(SharedKeys(places[runs], slots(runs[0], start, end), keys))
+            starts[runs] = end
+
+        alike = defaultdict(list)
+        for run, size in zip(decoding, (lengths - starts)[decoding].tolist(), strict=True):
+            alike[(size // ALIKE_KEYS).bit_length()].append(run)
+        self._own = [
+            OwnKeys(places[runs], [slots(n, starts[n], lengths[n]) for n in runs], heads, keys)
+            for runs in alike.values()
+        ]
+
+    def attend(
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        result = query.new_empty(*query.shape[:2], values.shape[2])
+        for chunk in self._chunks:
+            result[chunk.rows] = chunk.attend(query[chunk.rows], keys, values, scale)
+        # The log of each query's softmax denominator, by which the parts are weighed together.
+        mass = query.new_empty(*query.shape[:2], 1)
+        for own in self._own:
+            part, scores = own.attend(query.index_select(0, own.rows), keys, values, scale)
+            result.index_copy_(0, own.rows, part)
+            if self._shared:
+                mass.index_copy_(0, own.rows, scores.logsumexp(2, keepdim=True))
+        for shared in self._shared:
+            rows = shared.rows
+            part, more = shared.attend(query.index_select(0, rows), keys, values, scale)
+            so_far = mass.index_select(0, rows)
+            mixed = result.index_select(0, rows).lerp_(part, (more - so_far).sigmoid_())
+            result.index_copy_(0, rows, mixed)
+            mass.index_copy_(0, rows, so_far.logaddexp(more))
+        return result
+
+
+def _shared_spans(
+    table: Ints, lengths: Ints, runs: Ints, page_tokens: int
+) -> Iterator[tuple[Ints, int, int]]:
+    """Runs, and the span of tokens that they share. It walks the tree of their pages."""
+    # Each entry is some runs, the pages that they agree on, and those already covered.
+    stack = [(runs, 0, 0)]
+    while stack:
+        runs, agreed, covered = stack.pop()
+        # A run's last page is its own.
+        runs = runs[(lengths[runs] - 1) // page_tokens > agreed]
+        pages, holders = np.unique(table[runs, agreed], return_counts=True)
+        for page in pages[holders > 1]:
+            family = runs[table[runs, agreed] == page]
+            end = int((table[family] == table[family[0]]).all(0).argmin())
+            if worth := (len(family) - 1) * (end - covered) * page_tokens >= WORTH_SHARING:
+                yield family, covered * page_tokens, end * page_tokens
+            stack.append((family, end, end if worth else covered))
