@@ -2,6 +2,8 @@
 
 import statistics
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
@@ -29,11 +31,6 @@ ABOUT_1B = {
 }
 DEPTH, STEPS = 128, 20
 PRODUCTS = ("mkldnn::_linear_pointwise", "aten::linear")
-ATTENTION = (
-    "aten::scaled_dot_product_attention",
-    "aten::sparse_sampled_addmm",
-    "aten::embedding_bag",
-)
 
 
 def fill(engine: Engine, rows: int, depth: int) -> None:
@@ -76,13 +73,16 @@ def bandwidth(engine: Engine, weight_bytes: int) -> None:
         report(work, duration(seconds), share, at_least=0.6 if on_gpu else None)
 
 
-def shares(engine: Engine, work: str, steps: int) -> None:
+def shares(engine: Engine, work: str, begin: Callable[[], object], steps: int) -> None:
+    """The profiler slows all else, so the whole step is timed without it."""
+    begin()
+    seconds = timed(lambda: [engine.step() for _ in range(steps)])()
+    begin()
     with profile() as profiled:
-        seconds = timed(lambda: [engine.step() for _ in range(steps)])()
-    spent = {event.key: event.cpu_time_total / 1e6 for event in profiled.key_averages()}
-    for name, operations in (("the weights' products", PRODUCTS), ("attention's", ATTENTION)):
-        share = sum(spent.get(each, 0) for each in operations) / seconds
-        report(f"{work}: {name} / the step", duration(seconds / steps), share)
+        for _ in range(steps):
+            engine.step()
+    spent = sum(each.cpu_time_total for each in profiled.key_averages() if each.key in PRODUCTS)
+    report(f"{work}: the weights' products / all", duration(seconds / steps), spent / 1e6 / seconds)
 
 
 def host_work(folder: str, device: str) -> None:
@@ -111,11 +111,14 @@ def main(device: str, random_1b: bool) -> None:
         bandwidth(engine, parameters(name) * dtype.itemsize)
         if device == "cpu":
             for rows in (1, 16):
-                fill(engine, rows, DEPTH)
-                shares(engine, f"Decoding {rows} rows", STEPS)
+                shares(engine, f"Decoding {rows} rows", partial(fill, engine, rows, DEPTH), STEPS)
             engine.clear()
-            add(engine, job(tokens(1500), max_tokens=1))
-            shares(engine, "A 1,500-token prompt", 7)
+            shares(
+                engine,
+                "A 1,500-token prompt",
+                lambda: add(engine, job(tokens(1500), max_tokens=1)),
+                4,
+            )
         host_work(str(Path(folder, "tiny")), device)
     compare_steps(device)
 

@@ -13,10 +13,9 @@ from admission.internal.v1.sampler_pb2 import Hello
 from sampler.decoding.text import TokenBytes
 from sampler.engine import Engine
 from sampler.model.cache import Cache
-from sampler.model.fused import FusedNetwork
 from sampler.model.graphs import Recorder, graph_sizes
 from sampler.model.load import FILES, choose_device, first_line, load_weights
-from sampler.model.network import layers_of, transformers_network
+from sampler.model.network import layers_of
 from sampler.model.packing import limit_kernel_caches
 from sampler.model.pages import Pages, pages_for_room
 from sampler.model.paths import ComputePath, paths_for
@@ -80,7 +79,7 @@ def _build(
     """A runner that has passed the trial, and the cache tokens that admission may hand out."""
     config, device, sequences = model.config.get_text_config(), model.device, options.max_sequences
     dtype, page_tokens = path.attention.cache_dtype or model.dtype, path.attention.page_tokens
-    network = FusedNetwork(model, context) if path.fused else transformers_network(model)
+    network = path.network(model, context)
     layers = layers_of(network, device)
     check_layers(config, layers, context)
     tokens = size_cache(config, layers, device, dtype, page_tokens, options, context)

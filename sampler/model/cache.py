@@ -30,15 +30,9 @@ class Cache:
             size = (pages.count + 1, pages.page_tokens, *shape)
             return torch.zeros(size, dtype=dtype, device=device)
 
-        # For each layer, [pages, tokens, heads, size].
+        # For each layer, [pages, tokens, heads, size]. A backend may order a page in its own way.
         self.keys = [allocate(layer.key_shape) for layer in layers]
         self.values = [allocate(layer.value_shape) for layer in layers]
-
-    def write(
-        self, layer: int, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-    ) -> None:
-        for cached, new in ((self.keys[layer], key), (self.values[layer], value)):
-            cached.flatten(0, 1).index_copy_(0, slots, new.to(cached.dtype))
 
     def copy_pages(self, sources: torch.Tensor, destinations: torch.Tensor) -> None:
         for cached in self.keys + self.values:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
+from sampler.model.attention.backend import States
 from sampler.model.cache import Layer
 from sampler.model.packing import pack_linear_layers
 
@@ -13,8 +14,8 @@ IMPLEMENTATION = "admission_sampler"
 # Arguments by which a layer asks for arithmetic that our attention doesn't do.
 UNSUPPORTED = {"softcap": "soft-capped attention scores", "s_aux": "attention sinks"}
 
-# Called by each layer in turn: query, key and value of [tokens, heads, size], a scale, a window.
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float, int | None], torch.Tensor]
+# Called by each layer in turn, with its scale and its window.
+Attend = Callable[[States, float, int | None], torch.Tensor]
 # From tokens, their positions, and the places of those whose logits are wanted, to the logits.
 Network = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Attend], torch.Tensor]
 
@@ -43,9 +44,8 @@ def transformers_network(model: PreTrainedModel) -> Network:
 def layers_of(network: Network, device: torch.device) -> list[Layer]:
     layers = []
 
-    def note(
-        query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _: float, window: int | None
-    ) -> torch.Tensor:
+    def note(new: States, _scale: float, window: int | None) -> torch.Tensor:
+        query, key, value = new
         shapes = [(states.shape[1], states.shape[2]) for states in (key, value)]
         layers.append(Layer(shapes[0], shapes[1], query.shape[1], window))
         return value.new_zeros(1, query.shape[1], value.shape[2])
@@ -72,9 +72,9 @@ def _attention(
             raise NotImplementedError(f"it uses {feature}")
     if attention_mask is not None:
         raise NotImplementedError("it builds an attention mask of its own")
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    scale = query.shape[2] ** -0.5 if scaling is None else scaling
-    return attend(query, key, value, scale, sliding_window)[None], None
+    new = States(*(states[0].transpose(0, 1) for states in (query, key, value)))
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    return attend(new, scale, sliding_window)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -7,8 +7,11 @@ from transformers import PreTrainedModel
 
 from sampler.model.attention.backend import Attention
 from sampler.model.attention.flash import FlashAttention
+from sampler.model.attention.native import NativeAttention
 from sampler.model.attention.portable import PortableAttention
-from sampler.model.fused import can_fuse
+from sampler.model.fused import FusedNetwork, can_fuse
+from sampler.model.network import Network, transformers_network
+from sampler.model.operations import NativeOperations, Operations
 
 
 class ComputePath(NamedTuple):
@@ -18,8 +21,15 @@ class ComputePath(NamedTuple):
 
     def __str__(self) -> str:
         layers = "fused layers" if self.fused else "transformers' layers"
-        attention = "FlashAttention" if self.attention is FlashAttention else "portable attention"
-        return f"{layers}, {attention}{', CUDA graphs' if self.graphs else ''}"
+        return f"{layers}, {self.attention.name}{', CUDA graphs' if self.graphs else ''}"
+
+    def network(self, model: PreTrainedModel, context: int) -> Network:
+        if not self.fused:
+            return transformers_network(model)
+        native = self.attention is NativeAttention
+        return FusedNetwork(
+            model, context, NativeOperations(model.dtype) if native else Operations()
+        )
 
 
 def paths_for(model: PreTrainedModel) -> list[ComputePath]:
@@ -27,6 +37,8 @@ def paths_for(model: PreTrainedModel) -> list[ComputePath]:
     paths = [ComputePath()]
     if can_fuse(model.config):
         paths.append(paths[-1]._replace(fused=True))
+        if model.device.type == "cpu" and model.dtype != torch.float16:
+            paths.append(paths[-1]._replace(attention=NativeAttention))
     if model.device.type == "cuda" and model.dtype != torch.float32:
         paths.append(paths[-1]._replace(attention=FlashAttention))
         paths.append(paths[-1]._replace(graphs=True))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from sampler.model.attention.backend import Attention
+from sampler.model.attention.backend import Attention, States
 from sampler.model.batch import Batch, Layout
 from sampler.model.cache import Cache
 from sampler.model.graphs import Forward
@@ -61,21 +61,13 @@ class Runner:
         return batch.layout(self.pages.page_tokens, self._context_pages)
 
     def _stage(self, layout: Layout) -> Forward:
-        tokens, positions, slots, outputs = map(
-            self.staging.put, (layout.tokens, layout.positions, layout.slots, layout.outputs)
+        tokens, positions, outputs = map(
+            self.staging.put, (layout.tokens, layout.positions, layout.outputs)
         )
-        attention, cache = self._attention(layout, self.staging), self.cache
-        layers = itertools.cycle(range(len(cache.keys)))
+        attention = self._attention(layout, self.staging)
+        layers = itertools.cycle(zip(self.cache.keys, self.cache.values, strict=True))
 
-        def attend(
-            query: torch.Tensor,
-            key: torch.Tensor,
-            value: torch.Tensor,
-            scale: float,
-            window: int | None,
-        ) -> torch.Tensor:
-            cache.write(layer := next(layers), slots, key, value)
-            result = attention(query, cache.keys[layer], cache.values[layer], scale, window)
-            return result.to(value.dtype)
+        def attend(new: States, scale: float, window: int | None) -> torch.Tensor:
+            return attention(new, *next(layers), scale, window).to(new.value.dtype)
 
         return lambda: self.network(tokens, positions, outputs, attend)

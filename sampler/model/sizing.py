@@ -28,7 +28,7 @@ CONTAINER_LIMITS = (
 
 def prefill_budget(device: torch.device) -> int:
     """Prompt tokens in a step: enough to keep the device busy, few enough that streams flow."""
-    return 256 if device.type == "cpu" else 2048
+    return 512 if device.type == "cpu" else 2048
 
 
 def size_cache(

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 from sampler import start as starting
 from sampler.model.attention.flash import FlashAttention
 from sampler.model.cache import Cache
-from sampler.model.fused import FusedNetwork
 from sampler.model.network import layers_of
 from sampler.model.paths import ComputePath
 from sampler.model.runner import Runner
@@ -126,7 +125,8 @@ def test_a_step_has_one_upload_and_leaves_one_tensor_to_download(tiny, like_cuda
         group.rules._offsets = group.rules._offsets.to("meta")
 
     meta, pages = torch.device("meta"), engine.runner.pages
-    network = FusedNetwork(transformers.AutoModelForCausalLM.from_pretrained(tiny).to(meta), 999)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny).to(meta)
+    network = ComputePath(fused=True).network(model, 999)
     cache = Cache(layers_of(network, meta), pages, torch.float32, meta)
     engine.runner = Runner(network, FlashAttention, cache, pages, 999)
     with Transfers() as seen:

@@ -72,9 +72,10 @@ def output_of(sequence, prompt, ends):
     return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in ends), None)]
 
 
-def test_greedy_output_is_the_same_alone_and_in_a_changing_batch(model):
+def test_greedy_output_is_the_same_alone_and_in_a_changing_batch(model, caplog):
     engine, prompts = shared_engine(model), prompts_for(model)
     assert isinstance(engine.runner.network, FusedNetwork) == (model != GPT2)
+    assert "can't use" not in caplog.text
     ends, lengths = [reference(model).config.eos_token_id], [20, 9, 14, 12, 5]
     expected = [
         output_of(generate(model, prompt, ends, max_new_tokens=length).sequences[0], prompt, ends)

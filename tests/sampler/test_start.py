@@ -3,13 +3,14 @@
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from admission.errors import SetupError
 from sampler.model import fused, sizing
+from sampler.model.native import compiled
 from sampler.model.network import layers_of
+from sampler.model.operations import Norm
 from sampler.options import Options
 from sampler.start import start_engine
 from tests.support.engines import DEVICE, job, run, start
@@ -70,11 +71,21 @@ def test_the_cache_takes_what_the_largest_step_leaves(tiny, monkeypatch):
 
 def test_a_fast_path_that_fails_its_trial_is_named_and_left(tiny, monkeypatch, caplog):
     expected = run(start(tiny), job())
-    monkeypatch.setattr(fused, "silu", torch.tanh)
+    monkeypatch.setattr(fused, "_norm", lambda module: Norm(module.weight, epsilon=1.0))
     engine, hello = start_engine(Options(tiny, device=DEVICE, cache_tokens=99))
     assert "can't use fused layers" in caplog.text
     assert "differ from transformers' own" in caplog.text
     assert "transformers' layers" in hello.hardware
+    assert run(engine, job()) == expected
+
+
+def test_without_a_compiler_it_says_so_and_runs(tiny, monkeypatch, caplog):
+    expected = run(start(tiny, device="cpu"), job())
+    monkeypatch.setenv("CC", "no-such-compiler")
+    compiled.cache_clear()
+    engine, hello = start_engine(Options(tiny, device="cpu", cache_tokens=99))
+    assert "no-such-compiler" in caplog.text
+    assert "fused layers, portable attention" in hello.hardware
     assert run(engine, job()) == expected
 
 

@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from sampler.model.attention.backend import Attention
+from sampler.model.attention.backend import Attention, States, write
 from sampler.model.batch import Layout
 from sampler.model.staging import Staging
 
 
 class FlashAttention(Attention):
+    name = "FlashAttention"
     # FlashAttention 2 takes only multiples of this.
     page_tokens = 256
 
@@ -18,6 +19,7 @@ class FlashAttention(Attention):
             return staging.put(np.concatenate([[0], sizes.cumsum()]).astype(np.int32))
 
         self._query_starts, self._key_starts = starts(layout.counts), starts(layout.lengths)
+        self._slots = staging.put(layout.slots)
         self._lengths = staging.put(layout.lengths.astype(np.int32))
         self._table = staging.put(layout.table.astype(np.int32))
         self._most_queries = int(layout.counts.max())
@@ -26,14 +28,15 @@ class FlashAttention(Attention):
 
     def __call__(
         self,
-        query: torch.Tensor,
+        new: States,
         keys: torch.Tensor,
         values: torch.Tensor,
         scale: float,
         window: int | None,
     ) -> torch.Tensor:
+        write(new, keys, values, self._slots)
         result = varlen_attn(
-            query.contiguous(),
+            new.query.contiguous(),
             keys,
             values,
             self._query_starts,

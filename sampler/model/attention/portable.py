@@ -1,4 +1,4 @@
-"""Attention from torch's ordinary operations, in the way that is quickest on a CPU.
+"""Attention from torch's ordinary operations, for any device and architecture.
 
 Keys that many queries read are gathered, and multiplied as a matrix: those of a prompt's chunk,
 and those that several decoding rows share. Keys that one row reads are read in place, since
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from sampler.model.attention.backend import Attention
+from sampler.model.attention.backend import Attention, States, write
 from sampler.model.attention.parts import Chunk, OwnKeys, SharedKeys
 from sampler.model.batch import Ints, Layout, slots_at
 from sampler.model.staging import Staging
@@ -23,22 +23,25 @@ ALIKE_KEYS = 512
 
 
 class PortableAttention(Attention):
+    name = "portable attention"
     page_tokens = 16
     # torch reads in place only at this precision.
     cache_dtype = torch.float32
 
     def __init__(self, layout: Layout, staging: Staging) -> None:
-        self._layout = layout
+        self._layout, self._slots = layout, staging.put(layout.slots)
         self._plans: dict[tuple[object, ...], _Plan] = {}
 
     def __call__(
         self,
-        query: torch.Tensor,
+        new: States,
         keys: torch.Tensor,
         values: torch.Tensor,
         scale: float,
         window: int | None,
     ) -> torch.Tensor:
+        write(new, keys, values, self._slots)
+        query = new.query
         kind = (window, query.shape[1], keys.shape)
         if kind not in self._plans:
             self._plans[kind] = _Plan(self._layout, window, query.shape[1], keys)

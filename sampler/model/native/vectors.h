@@ -1,0 +1,38 @@
+// The processor's vectors, and an exponential that the compiler can spread over them.
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+#define PRAGMA(text) _Pragma(#text)
+#define SIMD_OF(lanes, clauses) PRAGMA(omp simd simdlen(lanes) clauses)
+#define SIMD(clauses) SIMD_OF(LANES, clauses)
+
+typedef float vector __attribute__((vector_size(LANES * sizeof(float)), may_alias));
+
+typedef union {
+    float number;
+    uint32_t bits;
+} word;
+
+// e^x for x <= 0, to float's precision: a power of two, times a series for what is left.
+static inline float exponential(float x) {
+    // Adding this rounds to a whole number, and leaves that number in the lowest bits.
+    const float rounder = 0x1.8p23f;
+    word twos = {x * 1.44269504f + rounder};
+    float whole = twos.number - rounder;
+    // ln 2 in two parts, of which the first multiplies exactly.
+    float r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    float series = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+    series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * series)));
+    word power = {.bits = (twos.bits + 127) << 23};
+    return x < -80 ? 0 : series * power.number;
+}
