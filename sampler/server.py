@@ -97,7 +97,7 @@ class Server(sampler_pb2_grpc.SamplerServiceServicer):
         session.outbox.put(self._response(engine, [], hello))
         while True:
             self._last_turn = time.monotonic()
-            for command in session.commands(wait=engine.idle):
+            for command in session.commands(wait=(rested := engine.idle)):
                 if command is None:
                     return
                 if command.HasField("job"):
@@ -105,6 +105,8 @@ class Server(sampler_pb2_grpc.SamplerServiceServicer):
                     engine.add(command.job)
                 else:
                     engine.cancel(command.cancel_job_id)
+            if rested:
+                threads.reset()
             threads.fit()
             progress = engine.step()
             if progress or session.outbox.empty():

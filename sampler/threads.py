@@ -20,8 +20,12 @@ LOOK_SECONDS = 0.25
 class Threads:
     def __init__(self, most: int, apply: Callable[[int], None]) -> None:
         self._most, self._apply = most, apply
+        self.reset()
+
+    def reset(self) -> None:
+        """Call it after a rest. What others did with the cores meanwhile says nothing of now."""
         self._last = self._times()
-        apply(most)
+        self._apply(self._most)
 
     def fit(self) -> None:
         """Call it between steps."""

@@ -38,12 +38,16 @@ static inline int first_page(const Task *t) {
     return t->position < t->window ? 0 : (t->position - t->window + 1) / PAGE;
 }
 
-// out[n] += the sum over i < count of a[n * across + i * along] * b[i], for TALL values of n.
-static inline void multiply(Lanes *out, const float *a, int across, int along, const Lanes *b,
-                            int count) {
+// For TALL values of n: out[n] = out[n] * keep + the sum of a[n * across + i * along] * b[i].
+// Without `keep`, out is not read.
+static inline void multiply(Lanes *out, const float *keep, const float *a, int across, int along,
+                            const Lanes *b, int count) {
     vector sums[TALL][WIDE];
     for (int n = 0; n < TALL; n++)
-        for (int w = 0; w < WIDE; w++) sums[n][w] = ((vector *)out[n])[w];
+        for (int w = 0; w < WIDE; w++) {
+            sums[n][w] = (vector){0};
+            if (keep) sums[n][w] = ((vector *)out[n])[w] * ((const vector *)keep)[w];
+        }
     for (int i = 0; i < count; i++)
         for (int n = 0; n < TALL; n++)
             for (int w = 0; w < WIDE; w++)
@@ -65,9 +69,9 @@ static void attend_tile(const Task *t, int tokens) {
         const float *keys = t->keys[t->pages[page]][t->head][0];
         const float *values = t->values[t->pages[page]][t->head][0];
         int start = page * PAGE, count = least(PAGE, last + 1 - start);
-        Lanes scores[PAGE] = {0}, higher, shrink;
+        Lanes scores[PAGE], higher, shrink;
         for (int k = 0; k < count; k += TALL)
-            multiply(scores + k, keys + k * SIZE, SIZE, 1, query, SIZE);
+            multiply(scores + k, NULL, keys + k * SIZE, SIZE, 1, query, SIZE);
 
         if (start + count > t->position + 1 || last - start >= t->window)
             for (int k = 0; k < count; k++) SIMD() for (int q = 0; q < QUERIES; q++) {
@@ -84,9 +88,8 @@ static void attend_tile(const Task *t, int tokens) {
         for (int k = 0; k < count; k++) SIMD() for (int q = 0; q < QUERIES; q++)
             total[q] += scores[k][q] = exponential(scores[k][q] - best[q]);
 
-        for (int d = 0; d < SIZE; d++) SIMD() for (int q = 0; q < QUERIES; q++)
-            out[d][q] *= shrink[q];
-        for (int d = 0; d < SIZE; d += TALL) multiply(out + d, values + d, 1, SIZE, scores, count);
+        for (int d = 0; d < SIZE; d += TALL)
+            multiply(out + d, shrink, values + d, 1, SIZE, scores, count);
     }
     for (int q = 0; q < tokens * SHARING; q++)
         for (int d = 0; d < SIZE; d++)
