@@ -4,6 +4,9 @@ INSTALLED := .venv/installed
 
 .PHONY: serve test lint stubs alerts benchmark gpu
 
+# A guard has no HTTP port. ARGS="--http-listen=" turns a sampler's off.
+GUARDS = $(filter none --sampler=none,$(ARGS) $(ADMISSION_SAMPLER))
+serve: export ADMISSION_HTTP_LISTEN ?= $(if $(GUARDS),,127.0.0.1:8000)
 serve: $(INSTALLED)
 	@exec $(BIN)/admission serve $(ARGS)
 

@@ -1,5 +1,6 @@
 """The sampler, through the whole service, beside a running vLLM with the same dtype and cores."""
 
+import json
 import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import httpx2
 
 from benchmarks.measure import in_turn, report, speed_up, timed
 from tests.support.models import SMOL
-from tests.support.processes import Service
+from tests.support.processes import Service, free_port
 from tests.support.requests import request
 
 AT_ONCE = 16
@@ -67,6 +68,24 @@ def over_http(client: httpx2.Client, work: Work) -> list[int]:
     return reply["choices"][0]["token_ids"]
 
 
+def streamed(client: httpx2.Client, work: Work) -> None:
+    body = {"prompt": work.prompt, "max_tokens": work.new_tokens, "temperature": 0}
+    body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+    with client.stream("POST", "/v1/completions", json=body) as reply:
+        events = [json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {")]
+    assert events[-1]["usage"]["completion_tokens"] == work.new_tokens
+
+
+def compare_ways_in(service: Service, port: int, rounds: int) -> None:
+    with (
+        httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=600) as client,
+        ThreadPoolExecutor(AT_ONCE) as pool,
+    ):
+        ways = partial(streamed, client), partial(over_grpc, service)
+        trials = [timed(lambda way=way: list(pool.map(way, mixed()))) for way in ways]
+        speed_up("32 mixed requests, streamed over HTTP / gRPC", *in_turn(rounds, *trials), 0.95)
+
+
 def compare(name: str, ours: Client, theirs: Client, rounds: int) -> tuple[int, int]:
     """Each round has new prompts, the same for both. Returns equal outputs, and all."""
     make, target = LOADS[name]
@@ -93,15 +112,18 @@ def compare(name: str, ours: Client, theirs: Client, rounds: int) -> tuple[int, 
 @click.option("--only", default="", help="Run the loads whose name has this text.")
 def main(vllm: str, dtype: str, rounds: int, only: str) -> None:
     flags = ("--dtype", dtype, "--max-sequences", AT_ONCE, "--cache-tokens", 20_000)
+    port = free_port()
     with (
-        Service("--model", SMOL, *flags) as service,
+        Service("--model", SMOL, "--http-listen", f"127.0.0.1:{port}", *flags) as service,
         httpx2.Client(base_url=vllm, timeout=600) as client,
     ):
         rivals = partial(over_grpc, service), partial(over_http, client)
         for rival in rivals:
             rival(Work(tokens(300), 8))
         counts = [compare(name, *rivals, rounds) for name in LOADS if only in name]
-    equal, every = map(sum, zip(*counts, strict=True))
+        if only in "HTTP":
+            compare_ways_in(service, port, rounds)
+    equal, every = map(sum, zip((0, 0), *counts, strict=True))
     report("Greedy outputs that are vLLM's", f"{equal} of {every}", equal / max(every, 1))
 
 

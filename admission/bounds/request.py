@@ -159,6 +159,14 @@ class Change(NamedTuple):
     values: Mapping[str, Any] = {}
 
 
+class Delivery(NamedTuple):
+    """How a caller wants its reply over HTTP."""
+
+    streams: bool = False
+    # A stream ends with a chunk that has the usage.
+    reports_usage: bool = False
+
+
 class Request(NamedTuple):
     model: str
     prompts: Entries[Prompt]
@@ -170,7 +178,7 @@ class Request(NamedTuple):
     # Whether the caller set a field, by its own name for it.
     is_set: Callable[[str], bool]
     purpose: Purpose = Purpose.GENERATE
-    streams: bool = False
+    delivery: Delivery = Delivery()
     tools: int = 0
     # Read only once the tools have been counted.
     grammars: Callable[[], Iterable[Grammar]] = tuple

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from admission.bounds import bans, cost, estimates, grammar, images, lists, numbers, prompts, shape
 from admission.bounds.findings import NOTHING, Checks, Findings, Reading, judge
 from admission.bounds.limits import Limits
-from admission.bounds.request import Change, Purpose, Request, new_values
+from admission.bounds.request import Change, Delivery, Purpose, Request, new_values
 from admission.bounds.terms import Terms
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Model
@@ -65,6 +65,7 @@ class Measured(NamedTuple):
     adjusted: GenerationRequest | bytes | None = None
     # Set when the engine is our sampler.
     job: Job | None = None
+    delivery: Delivery = Delivery()
     free: bool = False
 
 
@@ -75,7 +76,7 @@ def screen(submission: Submission, terms: Terms) -> tuple[Findings, Screened | N
     model = terms.models.find(request.model)
     limits = terms.limits_for(model, request.purpose)
     screening, screened = judge(_screen(request, model, limits, terms), limits)
-    return (decoding | screening)._replace(streams=request.streams), screened
+    return (decoding | screening)._replace(streams=request.delivery.streams), screened
 
 
 def measure(screened: Screened) -> tuple[Findings, Measured | None]:
@@ -131,6 +132,5 @@ def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured
     total = yield from cost.check_cost(request, model, lengths, output, held)
     values = new_values(changes)
     adjusted = request.rewrite(values) if values else None
-    return Measured(
-        total, model.name if model else "", [change.told for change in changes], adjusted, job
-    )
+    told = [change.told for change in changes]
+    return Measured(total, model.name if model else "", told, adjusted, job, request.delivery)

@@ -26,6 +26,12 @@ def host_and_port(_context: click.Context, _option: click.Parameter, value: str)
     return value
 
 
+def optional_host_and_port(
+    context: click.Context, option: click.Parameter, value: str | None
+) -> str | None:
+    return host_and_port(context, option, value) if value else None
+
+
 def _sampler_kind(_context: click.Context, _option: click.Parameter, value: str) -> str:
     if value in ("embedded", "none") or (value.startswith("unix:") and value != "unix:"):
         return value

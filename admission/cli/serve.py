@@ -13,7 +13,14 @@ from typing import Any
 
 import click
 
-from admission.cli.options import FILE, host_and_port, model_and_policy, sampler_option, setting
+from admission.cli.options import (
+    FILE,
+    host_and_port,
+    model_and_policy,
+    optional_host_and_port,
+    sampler_option,
+    setting,
+)
 from admission.server.settings import DEFAULT_LISTEN, DEFAULT_MODEL, Settings
 
 log = logging.getLogger(__name__)
@@ -32,6 +39,12 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
     "The HTTP address of metrics and probes.",
     default="127.0.0.1:9464",
     **ADDRESS,
+)
+@setting(
+    "--http-listen",
+    "Also serve the sampler as OpenAI's HTTP API, on this address. It authenticates nobody.",
+    callback=optional_host_and_port,
+    metavar="HOST:PORT",
 )
 @setting("--device", "Embedded sampler: cpu, cuda or cuda:N. CUDA if there is one.")
 @setting(
@@ -65,6 +78,8 @@ def serve(**flags: Any) -> None:
 
     if flags["sampler"] != "none":
         flags["model"] = flags["model"] or DEFAULT_MODEL
+    elif flags["http_listen"]:
+        raise click.UsageError("--http-listen needs a sampler. A guard takes HTTP through Envoy.")
     settings = Settings(**flags)
     logging.getLogger("admission").addHandler(logging.StreamHandler())
     logging.getLogger("admission").setLevel(logging.INFO)

@@ -48,9 +48,11 @@ def anthropic_error(refusal: pb.Refusal) -> HttpError:
     return _json(status, _headers(refusal), {"type": "error", "error": error})
 
 
-def misconfigured(message: str) -> HttpError:
-    error = {"message": message, "type": "server_error", "code": "gateway_misconfigured"}
-    return _json(500, {"x-should-retry": "false"}, {"error": error | {"param": None}})
+def other_error(status: int, code: str, message: str, retry: bool = True) -> HttpError:
+    """One that is no refusal."""
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    error = {"message": message, "type": kind, "code": code, "param": None}
+    return _json(status, {} if retry else {"x-should-retry": "false"}, {"error": error})
 
 
 def rate_limit_headers(allowances: Iterable[pb.Allowance]) -> dict[str, str]:

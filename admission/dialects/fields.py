@@ -47,6 +47,7 @@ SPECIAL = (
     "input_ids",
     "stop_sequences",
     "stream",
+    "stream_options",
     *("regex", "ebnf", "grammar", "json_schema"),
 )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from admission.bounds.request import (
     Chat,
+    Delivery,
     Entries,
     Message,
     Params,
@@ -70,7 +71,7 @@ def request(
         spell=partial(_spell, spellings),
         rewrite=partial(document.rewritten, spellings),
         is_set=document.has,
-        streams=sent.get("stream", False),
+        delivery=_delivery(sent),
         foreign=foreign,
         synonyms=[
             Synonym(name, key, values.integer(key, sent[key]))
@@ -87,6 +88,12 @@ def request(
 def _spell(spellings: Mapping[str, str], name: str) -> str:
     parameter, bracket, entry = name.partition("[")
     return spellings.get(name) or spellings.get(parameter, parameter) + bracket + entry
+
+
+def _delivery(sent: Mapping[str, Any]) -> Delivery:
+    asked = values.mapping("stream_options", sent.get("stream_options", {})).get("include_usage")
+    reports_usage = asked is not None and values.boolean("stream_options.include_usage", asked)
+    return Delivery(sent.get("stream", False), reports_usage)
 
 
 def _tools(sent: Mapping[str, Any]) -> Sequence[Any]:

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from admission.bounds.findings import Checks
 from admission.bounds.limits import Limits
-from admission.bounds.request import Params, Purpose, Request
+from admission.bounds.request import Malformed, Params, Purpose, Request
 from admission.bounds.review import Submission
 from admission.dialects import anthropic, errors, openai, responses
 from admission.dialects.document import Document, parse
@@ -35,6 +35,19 @@ class Dialect(NamedTuple):
 
     def submission(self, body: bytes) -> Submission:
         return Submission(len(body), partial(self.decode, body))
+
+    def received(self, body: bytes, encoding: str, size: int) -> Submission:
+        """A body on its way to an engine. An oversized one is unread, and has only a size."""
+        return Submission(size, partial(self._decode_received, body, encoding))
+
+    def _decode_received(
+        self, body: bytes, encoding: str, limits: Limits
+    ) -> Checks[Request | None]:
+        if encoding.lower() not in ("", "identity"):
+            problem = "is compressed, and can't be checked. Send it without Content-Encoding"
+            raise Malformed("", problem)
+        request = yield from self.decode(body, limits)
+        return request and request._replace(charge_quota=True)
 
 
 DIALECTS = (

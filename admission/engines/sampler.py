@@ -62,7 +62,7 @@ class Sampler(Engine):
         return self._queue
 
     def turns_away(self, rpc: str, room: Room) -> Findings:
-        if rpc != "Generate":
+        if rpc == "Acquire":
             message = "This service runs requests on its own sampler. Call Generate."
             return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_SAMPLER, "", message))
         # A request may have been judged for an earlier sampler, whose room was larger.

@@ -14,13 +14,10 @@ from typing import Any
 
 import grpc
 
-from admission.bounds.findings import Checks
-from admission.bounds.limits import Limits
-from admission.bounds.request import Malformed, Request
 from admission.bounds.review import Submission
 from admission.bounds.table import MIB
 from admission.capacity.lease import Lease
-from admission.dialects.errors import misconfigured, openai_error, rate_limit_headers
+from admission.dialects.errors import openai_error, other_error, rate_limit_headers
 from admission.dialects.table import UNKNOWN, Dialect, dialect_of, is_barred
 from admission.gateway import envoy
 from admission.gateway.intake import Intake
@@ -43,8 +40,11 @@ CHUNKED_SIZE = MIB
 # Envoy's health check notices a drain sooner than this.
 QUIET_SECONDS = 2.0
 
-MISCONFIGURED = misconfigured(
-    "The gateway's ext_proc filter must send :path, and have request_body_mode: BUFFERED."
+MISCONFIGURED = other_error(
+    500,
+    "gateway_misconfigured",
+    "The gateway's ext_proc filter must send :path, and have request_body_mode: BUFFERED.",
+    retry=False,
 )
 
 
@@ -98,7 +98,7 @@ class ExternalProcessor:
         declared = int(length) if length.isdecimal() else None
         # An empty body has no phase of its own, and an oversized one needs no upload.
         if not has_body or (declared or 0) > limits.of(pb.BOUND_REQUEST_BYTES):
-            unread = Submission(declared or 0, partial(_decode, b"", dialect, headers))
+            unread = dialect.received(b"", headers.get("content-encoding", ""), declared or 0)
             return await context.write(await self._judge_on_headers(caller, unread, dialect))
 
         await context.write(envoy.after_headers())
@@ -174,17 +174,8 @@ class ExternalProcessor:
         if message is None:
             return None
         body = message.request_body.body
-        return Submission(len(body), partial(_decode, body, dialect, headers))
+        return dialect.received(body, headers.get("content-encoding", ""), len(body))
 
     async def _read(self, context: Context, size: int) -> ProcessingRequest | None:
         wire = await self._intake.read(context, size)
         return None if wire is None else ProcessingRequest.FromString(wire)
-
-
-def _decode(
-    body: bytes, dialect: Dialect, headers: Mapping[str, str], limits: Limits
-) -> Checks[Request | None]:
-    if headers.get("content-encoding", "").lower() not in ("", "identity"):
-        raise Malformed("", "is compressed, and can't be checked. Send it without Content-Encoding")
-    request = yield from dialect.decode(body, limits)
-    return request and request._replace(charge_quota=True)

@@ -1,6 +1,8 @@
-"""Deltas packed into GenerateResponses."""
+"""Deltas merged by choice, and packed into GenerateResponses."""
 
 from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
 
 from admission.v1.admission_pb2 import GenerateResponse
 from admission.v1.generation_pb2 import ChoiceDelta
@@ -11,15 +13,20 @@ FULL_BYTES = 512 * 1024
 
 def pack(deltas: Iterable[ChoiceDelta]) -> list[GenerateResponse]:
     """Merge each choice's deltas, in as few responses as their size allows."""
-    batches: list[dict[int, list[ChoiceDelta]]] = [{}]
+    batches: list[list[ChoiceDelta]] = [[]]
     size = 0
     for delta in deltas:
         if size > FULL_BYTES:
-            batches.append({})
+            batches.append([])
             size = 0
-        batches[-1].setdefault(delta.index, []).append(delta)
+        batches[-1].append(delta)
         size += delta.ByteSize() + 8
-    return [GenerateResponse(choices=map(merge, batch.values())) for batch in batches]
+    return [GenerateResponse(choices=by_choice(batch)) for batch in batches]
+
+
+def by_choice(deltas: Iterable[ChoiceDelta]) -> list[ChoiceDelta]:
+    index = attrgetter("index")
+    return [merge(list(same)) for _, same in groupby(sorted(deltas, key=index), index)]
 
 
 def merge(deltas: list[ChoiceDelta]) -> ChoiceDelta:

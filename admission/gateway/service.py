@@ -86,9 +86,9 @@ class AdmissionService:
             self._pipeline.metrics.slow_readers.inc()
             await context.abort(grpc.StatusCode.CANCELLED, "The stream was not read in time.")
         if ending is Ending.SAMPLER_LOST:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "The sampler stopped in mid-stream.")
+            await context.abort(grpc.StatusCode.UNAVAILABLE, ending.value)
         if ending is Ending.FAILED:
-            await context.abort(grpc.StatusCode.INTERNAL, "The sampler failed on this request.")
+            await context.abort(grpc.StatusCode.INTERNAL, ending.value)
 
     async def list_bounds(self, _: object, context: Context) -> api.ListBoundsResponse:
         try:
@@ -137,15 +137,12 @@ class AdmissionService:
         self, admission: pb.Admission, generation: Generation, context: Context
     ) -> Ending:
         await self._send([api.GenerateResponse(admission=admission)], context)
-        completion_tokens, ending = 0, None
+        ending = None
         while not ending:
             deltas, ending = await generation.take()
-            completion_tokens += sum(len(delta.token_ids) for delta in deltas)
             batch = responses.pack(deltas)
             if ending is Ending.FINISHED:
-                batch[-1].usage.prompt_tokens = admission.cost.prompt_tokens
-                batch[-1].usage.completion_tokens = completion_tokens
-                batch[-1].usage.cached_tokens = generation.cached_tokens
+                batch[-1].usage.CopyFrom(generation.usage)
             if deltas or ending is Ending.FINISHED:
                 await self._send(batch, context)
         return ending

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import signal
+import socket
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -40,7 +42,11 @@ STUCK_SECONDS = 10.0
 # Time for the last responses to leave once nothing is running.
 FLUSH_SECONDS = 1.0
 
-Service = AdmissionService | ExternalProcessor | Reports
+
+class Service(Protocol):
+    @property
+    def busy(self) -> bool:
+        """A drain must wait for it."""
 
 
 class App:
@@ -70,14 +76,17 @@ class App:
             # Ports first: a busy one should fail before a download, not after it.
             server = grpc.aio.server(options=port.OPTIONS)
             address = port.bind(server, settings)
+            listener = None
+            if settings.http_listen:
+                listener = cleanup.enter_context(port.listen(settings.http_listen, "--http-listen"))
             probes = {"/startupz": self.started, "/livez": self.alive, "/readyz": self.ready}
             status = StatusServer(settings.metrics_listen, self._metrics.registry, probes)
             cleanup.callback(status.close)
 
             store = SharedBuckets(settings.quota_store) if settings.quota_store else None
             pipeline = self._build_pipeline(store)
-            reports = Reports(pipeline)
-            services, health_service = await self._add_services(server, pipeline, reports)
+            reports, intake = Reports(pipeline), Intake()
+            services, health_service = await self._add_services(server, pipeline, intake, reports)
             tune_interpreter()
 
             # Undone in reverse: calls end, their quota goes back, and the sampler stops last.
@@ -87,6 +96,8 @@ class App:
             cleanup.push_async_callback(pipeline.engine.close)
             await server.start()
             cleanup.push_async_callback(server.stop, FLUSH_SECONDS)
+            if listener:
+                services.append(await self._serve_http(listener, pipeline, intake, cleanup))
             self._heartbeat, self._pipeline = time.monotonic(), pipeline
 
             stop = _Signals()
@@ -125,10 +136,9 @@ class App:
         return pipeline
 
     async def _add_services(
-        self, server: grpc.aio.Server, pipeline: Pipeline, reports: Reports
+        self, server: grpc.aio.Server, pipeline: Pipeline, intake: Intake, reports: Reports
     ) -> tuple[list[Service], health.aio.HealthServicer]:
-        intake = Intake()
-        services: list[Service] = [
+        services: list[AdmissionService | ExternalProcessor | Reports] = [
             AdmissionService(pipeline, intake, self._settings.slow_reader_seconds)
         ]
         if isinstance(pipeline.engine, External):
@@ -139,7 +149,26 @@ class App:
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        return services, health_service
+        return [*services], health_service
+
+    async def _serve_http(
+        self, listener: socket.socket, pipeline: Pipeline, intake: Intake, cleanup: AsyncExitStack
+    ) -> Service:
+        # Imported here, since a guard neither installs nor loads the HTTP library.
+        from admission.gateway.http import HttpService
+        from admission.server import http_port
+
+        settings, sampler = self._settings, pipeline.engine
+        assert isinstance(sampler, Sampler) and settings.http_listen
+        service = HttpService(pipeline, sampler, intake, settings.slow_reader_seconds)
+        runner = await http_port.serve(service.application(), listener, settings)
+        cleanup.push_async_callback(runner.cleanup)
+        scheme, host = (
+            "https" if settings.tls_cert else "http",
+            settings.http_listen.rpartition(":")[0],
+        )
+        log.info("OpenAI's API is on %s://%s:%d/v1.", scheme, host, listener.getsockname()[1])
+        return service
 
     def _start_tasks(self, pipeline: Pipeline, store: SharedBuckets | None) -> None:
         policies, settings = pipeline.policies, self._settings

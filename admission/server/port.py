@@ -1,4 +1,4 @@
-"""The gRPC server's options and address."""
+"""The gRPC server's options, and taking a port."""
 
 import os
 import socket
@@ -32,15 +32,24 @@ OPTIONS = [
 def bind(server: grpc.aio.Server, settings: Settings) -> str:
     """Take the port, and return the address with its real port number."""
     address, credentials = settings.listen, server_credentials(settings)
-    host, _, port = address.rpartition(":")
+    host = address.rpartition(":")[0]
+    # gRPC would log its own paragraph, and raise without the cause.
+    listen(address, "--listen").close()
     try:
-        # gRPC would log its own paragraph, and raise without the cause.
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host.strip("[]"), int(port)), family=family).close()
         if credentials:
             return f"{host}:{server.add_secure_port(address, credentials)}"
         return f"{host}:{server.add_insecure_port(address)}"
-    except (OSError, RuntimeError) as error:
-        number = getattr(error, "errno", 0) or 0
-        cause = os.strerror(number) if number > 0 else "no such address here"
-        raise SetupError(f"Cannot listen on {address}: {cause}. Change --listen.") from error
+    except RuntimeError as error:
+        raise SetupError(f"Cannot listen on {address}. Change --listen.") from error
+
+
+def listen(address: str, flag: str) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (host.strip("[]"), int(port)), family=family, dualstack_ipv6=host == "[::]"
+        )
+    except OSError as error:
+        cause = os.strerror(error.errno or 0) if (error.errno or 0) > 0 else "no such address here"
+        raise SetupError(f"Cannot listen on {address}: {cause}. Change {flag}.") from error

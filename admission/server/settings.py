@@ -24,6 +24,7 @@ class Settings:
     policy: Path | None
     listen: str
     metrics_listen: str
+    http_listen: str | None
     sampler: str
     device: str | None
     dtype: str | None

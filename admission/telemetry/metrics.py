@@ -9,7 +9,7 @@ from admission.bounds.findings import Findings
 from admission.bounds.table import NAMES, TABLE
 from admission.capacity.lease import Usage
 
-RPCS = ("Check", "Generate", "ExtProc", "Acquire")
+RPCS = ("Check", "Generate", "ExtProc", "Acquire", "Http")
 USAGE_KINDS = ("prompt", "output")
 UNKNOWN_MODEL = "unknown"
 VERDICTS = ("admitted", "refused")

@@ -2,18 +2,20 @@
 
 import asyncio
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import Enum
 
 from admission.capacity.lease import Lease, Usage
 from admission.internal.v1.sampler_pb2 import Progress
+from admission.v1 import generation_pb2
 from admission.v1.generation_pb2 import ChoiceDelta
 
 
 class Ending(Enum):
-    FINISHED = auto()
-    # The sampler met a fault in this job alone.
-    FAILED = auto()
-    SAMPLER_LOST = auto()
+    """With what the caller is told."""
+
+    FINISHED = ""
+    FAILED = "The sampler failed on this request."
+    SAMPLER_LOST = "The sampler stopped in mid-stream."
 
 
 class Generation:
@@ -21,7 +23,8 @@ class Generation:
 
     def __init__(self, lease: Lease, cancel: Callable[[], None]) -> None:
         self.ending: Ending | None = None
-        self.cached_tokens = 0
+        # As the caller sees it, without the tokens of beams that lost.
+        self.usage = generation_pb2.Usage(prompt_tokens=lease.measured.cost.prompt_tokens)
         self._lease = lease
         self._cancel = cancel
         lease.use(Usage(prompt_tokens=lease.measured.cost.prompt_tokens))
@@ -42,8 +45,9 @@ class Generation:
 
     def advance(self, progress: Progress) -> None:
         self._lease.use(Usage(output_tokens=progress.generated_tokens))
-        self.cached_tokens += progress.cached_tokens
+        self.usage.cached_tokens += progress.cached_tokens
         for delta in progress.deltas:
+            self.usage.completion_tokens += len(delta.token_ids)
             # A copy, or one slow caller would keep every job's share of the step in memory.
             self._deltas.append(ChoiceDelta())
             self._deltas[-1].CopyFrom(delta)

@@ -82,7 +82,10 @@ class Sequence:
     def _logprobs(self, pick: Pick, rank: int, count: int) -> pb.TokenLogprobs:
         def entry(token: int, logprob: float) -> pb.TokenLogprob:
             text = self.rules.token_bytes.text(token)
-            return pb.TokenLogprob(token_id=token, text=text, logprob=max(LOWEST_LOGPROB, logprob))
+            found = pb.TokenLogprob(token_id=token, text=text, logprob=max(LOWEST_LOGPROB, logprob))
+            if "\N{REPLACEMENT CHARACTER}" in text:
+                found.broken_text = self.rules.token_bytes[token]
+            return found
 
         others = pick.alternatives[:count].tolist(), pick.alternative_logprobs[:count].tolist()
         return pb.TokenLogprobs(

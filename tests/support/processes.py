@@ -79,6 +79,12 @@ def is_gone(process):
         return True
 
 
+def write_identity(folder, name, authority):
+    issued = authority.issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(folder / f"{name}.crt")
+    issued.private_key_pem.write_to_path(folder / f"{name}.key")
+
+
 class Process:
     def __init__(self, name, *arguments, env=None, cwd=None):
         self._folder = tempfile.TemporaryDirectory()
@@ -145,6 +151,15 @@ class Service(Process):
         self.stub = AdmissionServiceStub(self.channel)
         if wait:
             self.wait_for_line("Ready on")
+
+    @property
+    def sampler(self):
+        (child,) = (each for each in self.process.children() if "sampler" in each.cmdline())
+        return child
+
+    @property
+    def judges(self):
+        return [each for each in self.process.children() if "admission.judging" in each.cmdline()]
 
     def check(self, sent, tenant="", **fields):
         message = envelope(CheckRequest, sent, **fields)

@@ -32,7 +32,7 @@ def test_an_embedded_worker_that_dies_or_hangs_is_replaced_with_back_off(tiny):
     with Service("--model", tiny, "--sampler-timeout", 3) as service:
         for fault in (signal.SIGKILL, signal.SIGSTOP):
             call = in_mid_stream(service)
-            (worker,) = service.process.children()
+            worker = service.sampler
             worker.send_signal(fault)
             assert failure(call).code() == UNAVAILABLE
             assert (service.probe("/readyz"), service.probe("/livez")) == (False, True)
@@ -43,7 +43,7 @@ def test_an_embedded_worker_that_dies_or_hangs_is_replaced_with_back_off(tiny):
         assert "was silent for 3 seconds. Restarting it in 1 seconds" in service.log
 
         call = in_mid_stream(service)
-        (worker,) = service.process.children()
+        worker = service.sampler
         service.process.kill()
         assert failure(call).code() == UNAVAILABLE
         eventually(lambda: is_gone(worker))
@@ -92,7 +92,7 @@ def test_a_worker_with_another_model_is_never_ready(tiny, socket, tmp_path):
 def test_sigterm_drains(tiny, in_time):
     flags = ("--max-sequences", 1, "--drain-seconds", 200 if in_time else 0.2)
     with Service("--model", tiny, *flags) as service:
-        (worker,) = service.process.children()
+        worker = service.sampler
         running = in_mid_stream(
             service, request(max_tokens=1000, ignore_eos=True) if in_time else LONG
         )

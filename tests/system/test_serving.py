@@ -138,7 +138,7 @@ def test_admission_has_loaded_no_torch(service):
     def has_torch(process):
         return any("libtorch" in mapped.path for mapped in process.memory_maps())
 
-    (sampler,) = service.process.children()
+    sampler = service.sampler
     assert (has_torch(service.process), has_torch(sampler)) == (False, True)
 
 
@@ -148,7 +148,7 @@ def test_health_follows_the_model_and_ctrl_c_leaves_no_child(tiny):
         watch = health.Watch(health_pb2.HealthCheckRequest(), wait_for_ready=True, timeout=300)
         statuses = health_pb2.HealthCheckResponse
         assert [next(watch).status for _ in range(2)] == [statuses.NOT_SERVING, statuses.SERVING]
-        (sampler,) = service.process.children()
+        sampler = service.sampler
         service.process.send_signal(signal.SIGINT)
         assert service.process.wait(60) == 0
         assert is_gone(sampler)

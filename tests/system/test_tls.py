@@ -4,13 +4,7 @@ import trustme
 
 from admission.v1.admission_pb2 import ListBoundsRequest
 from admission.v1.admission_pb2_grpc import AdmissionServiceStub
-from tests.support.processes import guard, run
-
-
-def write_identity(folder, name, authority):
-    issued = authority.issue_cert("127.0.0.1")
-    issued.cert_chain_pems[0].write_to_path(folder / f"{name}.crt")
-    issued.private_key_pem.write_to_path(folder / f"{name}.key")
+from tests.support.processes import guard, run, write_identity
 
 
 @pytest.fixture

@@ -1,0 +1,169 @@
+"""OpenAI's HTTP API before our own sampler. Only `--http-listen` imports it."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, suppress
+from functools import partial
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic_core import to_json
+
+from admission.bounds.review import Submission
+from admission.dialects.errors import HttpError, other_error, rate_limit_headers
+from admission.dialects.replies import ChatCompletion, Completion, Json, Reply
+from admission.dialects.table import CHAT, COMPLETIONS, Dialect
+from admission.engines import Sampler
+from admission.gateway.intake import Intake
+from admission.gateway.responses import by_choice
+from admission.pipeline import Caller, Pipeline
+from admission.v1 import verdict_pb2 as pb
+from admission.v1.generation_pb2 import ChoiceDelta
+from admission.worker.generation import Ending, Generation
+
+FAULTS = {
+    Ending.SAMPLER_LOST: other_error(503, "sampler_lost", Ending.SAMPLER_LOST.value),
+    Ending.FAILED: other_error(500, "sampler_failed", Ending.FAILED.value),
+}
+
+
+class HttpService:
+    def __init__(
+        self, pipeline: Pipeline, sampler: Sampler, intake: Intake, slow_reader_seconds: float
+    ) -> None:
+        assert sampler.model
+        self._pipeline, self._sampler, self._intake = pipeline, sampler, intake
+        self._slow_reader_seconds = slow_reader_seconds
+        self._model = {
+            "id": sampler.model.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "admission",
+            "max_model_len": sampler.model.context_tokens,
+        }
+        self._open_calls = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open_calls)
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[_errors_as_json])
+        for dialect, shape in ((COMPLETIONS, Completion), (CHAT, ChatCompletion)):
+            app.router.add_post(f"/v1{dialect.path}", partial(self._generate, dialect, shape))
+        app.router.add_get("/v1/models", self._list_models)
+        app.router.add_get("/v1/models/{name:.+}", self._get_model)
+        return app
+
+    async def _list_models(self, _: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [self._model]})
+
+    async def _get_model(self, request: web.Request) -> web.Response:
+        if request.match_info["name"] != self._model["id"]:
+            return _error(other_error(404, "model_not_found", "That model is not served here."))
+        return web.json_response(self._model)
+
+    async def _generate(
+        self, dialect: Dialect, shape: type[Reply], request: web.Request
+    ) -> web.StreamResponse:
+        """A hang-up cancels this, wherever it waits."""
+        tenant, request_id = (request.headers.get(key, "") for key in ("x-tenant", "x-request-id"))
+        caller = Caller("Http", tenant, request_id, waits=True)
+        lease = await self._pipeline.admit(caller, await self._read(request, dialect, caller))
+        if isinstance(lease, pb.Refusal):
+            return _error(dialect.error(lease))
+        generation = self._sampler.client.submit(lease, tenant)
+        reply, delivery = shape(lease.measured.model), lease.measured.delivery
+        headers = rate_limit_headers(lease.admission.allowances)
+        self._open_calls += 1
+        try:
+            if delivery.streams:
+                headers |= {"content-type": "text/event-stream", "cache-control": "no-cache"}
+                pieces = _events(generation, reply, delivery.reports_usage)
+            else:
+                deltas, ending = await _all_of(generation)
+                if ending in FAULTS:
+                    return _error(FAULTS[ending])
+                headers |= {"content-type": "application/json"}
+                pieces = _whole(generation, reply, deltas)
+            async with aclosing(pieces):
+                return await self._send(request, headers, pieces)
+        finally:
+            self._open_calls -= 1
+            generation.close()
+
+    async def _read(self, request: web.Request, dialect: Dialect, caller: Caller) -> Submission:
+        """Stops as soon as the body is known to be too large."""
+        limit = self._pipeline.terms(caller.tenant).limits.of(pb.BOUND_REQUEST_BYTES)
+        encoding = request.headers.get("content-encoding", "")
+        if (declared := request.content_length or 0) > limit:
+            return dialect.received(b"", encoding, declared)
+        chunks, size = [], 0
+        while size <= limit and (chunk := await request.content.readany()):
+            chunks.append(chunk)
+            size += len(chunk)
+        return dialect.received(b"".join(chunks) if size <= limit else b"", encoding, size)
+
+    async def _send(
+        self, request: web.Request, headers: Mapping[str, str], pieces: AsyncIterator[bytes]
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers=headers)
+        try:
+            with suppress(ConnectionError):
+                await response.prepare(request)
+                async for piece in pieces:
+                    # A piece is the whole backlog, so a reader that trickles can't let it grow.
+                    async with asyncio.timeout(self._slow_reader_seconds):
+                        await response.write(piece)
+        except TimeoutError:
+            self._pipeline.metrics.slow_readers.inc()
+            if request.transport:
+                request.transport.abort()
+        return response
+
+
+async def _all_of(generation: Generation) -> tuple[list[ChoiceDelta], Ending]:
+    every: list[ChoiceDelta] = []
+    while True:
+        deltas, ending = await generation.take()
+        every += deltas
+        if ending:
+            return every, ending
+
+
+async def _whole(
+    generation: Generation, reply: Reply, deltas: list[ChoiceDelta]
+) -> AsyncGenerator[bytes, None]:
+    yield await asyncio.to_thread(lambda: to_json(reply.whole(by_choice(deltas), generation.usage)))
+
+
+async def _events(
+    generation: Generation, reply: Reply, reports_usage: bool
+) -> AsyncGenerator[bytes, None]:
+    ending = None
+    while not ending:
+        deltas, ending = await generation.take()
+        nothing_yet: Json = {"usage": None} if reports_usage else {}
+        events = [to_json(reply.chunk(delta) | nothing_yet) for delta in by_choice(deltas)]
+        if ending in FAULTS:
+            events.append(FAULTS[ending].body)
+        elif ending:
+            events += [to_json(reply.usage_chunk(generation.usage))] if reports_usage else []
+            events.append(b"[DONE]")
+        yield b"".join(b"data: %b\n\n" % event for event in events)
+
+
+def _error(error: HttpError) -> web.Response:
+    return web.Response(status=error.status, headers=error.headers, body=error.body)
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+        message = (
+            "This service has POST /v1/completions and /v1/chat/completions, and GET /v1/models."
+        )
+        return _error(other_error(error.status, "path", message))

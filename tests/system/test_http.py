@@ -1,0 +1,223 @@
+"""Stock OpenAI clients before our own sampler."""
+
+import signal
+import socket
+import ssl
+
+import httpx2
+import openai
+import pytest
+import trustme
+from langchain_openai import ChatOpenAI
+
+from tests.support.gateway import begin, finish
+from tests.support.models import SMOL
+from tests.support.processes import Service, eventually, free_port, run, write_identity
+from tests.support.requests import request
+
+POLICY = """
+limits: {request_bytes: 100000}
+tenants: {metered: {limits: {tokens_per_minute: 100}}}
+"""
+FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+PARIS = "The capital of France is Paris."
+ENDLESS = {"prompt": "Hi", "max_tokens": 8000, "ignore_eos": True}
+
+
+class Http(Service):
+    def __init__(self, *flags, **options):
+        self.http_port = free_port()
+        self.url = f"http://127.0.0.1:{self.http_port}/v1"
+        super().__init__("--http-listen", f"127.0.0.1:{self.http_port}", *flags, **options)
+        self.client = openai.OpenAI(base_url=self.url, api_key="unused", max_retries=0)
+
+    def begin(self, body, **details):
+        return begin(self.http_port, "/v1/completions", body, **details)
+
+
+@pytest.fixture(scope="module")
+def service():
+    flags = ("--max-sequences", 4, "--cache-tokens", 40_000)
+    with Http("--model", SMOL, *flags, policy=POLICY) as running:
+        yield running
+
+
+def chat(service, **options):
+    return service.client.chat.completions.create(
+        model=SMOL, messages=FRANCE, **{"temperature": 0} | options
+    )
+
+
+def test_a_chat_is_the_same_whole_and_streamed(service):
+    whole = chat(service, logprobs=True, top_logprobs=2)
+    type(whole).model_validate(whole.to_dict())
+    (choice,) = whole.choices
+    assert (choice.message.content, choice.finish_reason) == (PARIS, "stop")
+    assert b"".join(bytes(each.bytes) for each in choice.logprobs.content).startswith(
+        PARIS.encode()
+    )
+    assert {len(each.top_logprobs) for each in choice.logprobs.content} == {2}
+
+    asked = {"n": 2, "temperature": 0, "stream_options": {"include_usage": True}}
+    with service.client.chat.completions.stream(model=SMOL, messages=FRANCE, **asked) as stream:
+        joined = stream.get_final_completion()
+    assert [(c.message.role, c.message.content) for c in joined.choices] == [
+        ("assistant", PARIS)
+    ] * 2
+    assert joined.usage.completion_tokens == 2 * whole.usage.completion_tokens
+    assert 0 < joined.usage.prompt_tokens_details.cached_tokens < whole.usage.prompt_tokens
+    assert all(chunk.choices and not chunk.usage for chunk in chat(service, stream=True))
+
+
+def test_unlisted_tenants_share_no_cached_prompt(service):
+    def cached(tenant):
+        usage = chat(service, max_tokens=1, extra_headers={"x-tenant": tenant}).usage
+        return bool(usage.prompt_tokens_details.cached_tokens)
+
+    assert list(map(cached, ["one", "two", "one"])) == [False, False, True]
+
+
+def test_completions_have_several_prompts_logprobs_and_grpcs_beams(service):
+    create = service.client.completions.create
+    made = create(model=SMOL, prompt=["1, 2, 3,", "a, b,"], max_tokens=4, logprobs=1, temperature=0)
+    assert [(c.index, c.finish_reason) for c in made.choices] == [(0, "length"), (1, "length")]
+    first = made.choices[0]
+    assert (first.text, first.logprobs.text_offset) == (" 4, ", [0, 1, 2, 3])
+    assert [
+        max(each.values()) for each in first.logprobs.top_logprobs
+    ] == first.logprobs.token_logprobs
+
+    beams = create(model=SMOL, prompt="Hi", n=3, max_tokens=4, extra_body={"use_beam_search": True})
+    native = list(service.generate(request("Hi", n=3, beam_width=3, max_tokens=4)))
+    assert [c.text for c in beams.choices] == [c.text for c in native[-1].choices]
+
+
+def test_a_token_that_is_part_of_a_character_has_its_own_bytes(service):
+    made = chat(service, max_tokens=1, logprobs=True, extra_body={"allowed_token_ids": [180]})
+    (token,) = made.choices[0].logprobs.content
+    assert (token.token, len(token.bytes)) == ("\N{REPLACEMENT CHARACTER}", 1)
+
+
+def test_langchain_invokes_and_streams(service):
+    model = ChatOpenAI(model=SMOL, base_url=service.url, api_key="unused", temperature=0)
+    answer = model.invoke(FRANCE)
+    assert (answer.content, answer.usage_metadata["output_tokens"]) == (PARIS, 8)
+    assert "".join(piece.content for piece in model.stream(FRANCE)) == PARIS
+
+
+def test_models_are_listed_and_other_paths_are_named(service):
+    assert [each.id for each in service.client.models.list()] == [SMOL]
+    assert service.client.models.retrieve(SMOL).id == SMOL
+    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
+        service.client.embeddings.create(model=SMOL, input="Hi")
+
+
+def test_a_refusal_is_a_status_before_any_event_and_is_counted(service):
+    before = service.metric("admission_requests_total", rpc="Http", verdict="refused")
+    with pytest.raises(openai.BadRequestError) as refused:
+        chat(service, n=5, stream=True)
+    assert (refused.value.code, refused.value.param) == ("sequences", "n")
+    assert finish(service.begin(b"{")).verdict == "request_format"
+    assert service.metric("admission_requests_total", rpc="Http", verdict="refused") == before + 2
+
+
+def test_a_quota_shows_in_the_headers_and_then_refuses(service):
+    def spend():
+        body = {"prompt": [9] * 90, "max_tokens": 1, "stream": True}
+        return finish(service.begin(body, headers={"x-tenant": "metered"}))
+
+    assert spend().headers["x-ratelimit-remaining-tokens"] == "9"
+    assert (second := spend()).status == 429
+    assert int(second.headers["retry-after"]) > 0
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"content-length: 9999999\r\n\r\n",
+        b"transfer-encoding: chunked\r\n\r\nfffff\r\n" + b" " * 10**5 + b"{",
+    ],
+    ids=["declared", "chunked"],
+)
+def test_an_oversized_body_is_refused_before_it_ends(service, start):
+    with socket.create_connection(("127.0.0.1", service.http_port), timeout=60) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: here\r\n" + start)
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_frees_a_place_in_the_queue_and_the_room(service, stream):
+    def counts():
+        return [service.metric(f"admission_{state}_requests") for state in ("running", "queued")]
+
+    calls = []
+    for expected in ([1, 0], [1, 1]):
+        calls.append(service.begin(ENDLESS | {"n": 4, "stream": stream}))
+        eventually(lambda expected=expected: counts() == expected)
+    for expected in ([1, 0], [0, 0]):
+        calls.pop().close()
+        eventually(lambda expected=expected: counts() == expected)
+    assert service.metric("sampler_cache_tokens_held") == 0
+
+
+def test_a_slow_reader_a_lost_sampler_and_a_drain(tiny):
+    with Http("--model", tiny, "--slow-reader-seconds", 0.5, "--cache-tokens", 300_000) as service:
+        unread = service.begin(ENDLESS | {"n": 32, "logprobs": 20, "stream": True})
+        eventually(lambda: service.metric("admission_slow_readers_total"))
+        eventually(lambda: not service.metric("admission_running_requests"))
+        unread.close()
+
+        whole = service.begin(ENDLESS)
+        stream = service.client.completions.create(
+            model=tiny, prompt="Hi", stream=True, extra_body=ENDLESS
+        )
+        eventually(lambda: service.metric("admission_running_requests") == 2)
+        service.sampler.kill()
+        with pytest.raises(openai.APIError, match="stopped in mid-stream"):
+            list(stream)
+        assert finish(whole).verdict == "sampler_lost"
+
+        eventually(lambda: service.probe("/readyz"), 300)
+        running = service.begin(ENDLESS | {"max_tokens": 50})
+        service.sampler.suspend()
+        eventually(lambda: service.metric("admission_running_requests"))
+        service.process.send_signal(signal.SIGTERM)
+        service.wait_for_line("Stopping")
+        assert finish(service.begin(ENDLESS)).status == 503
+        service.sampler.resume()
+        assert finish(running).json["usage"]["completion_tokens"] == 50
+        assert service.process.wait(60) == 0
+
+
+def test_tls_demands_a_certificate_and_takes_a_renewed_one(tiny, tmp_path):
+    authority, renewed = trustme.CA(), trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.crt")
+    write_identity(tmp_path, "server", authority)
+    flags = ("--tls-cert", "server.crt", "--tls-key", "server.key", "--tls-client-ca", "ca.crt")
+
+    def gets_in(trusted, issuer):
+        context = ssl.create_default_context(cadata=trusted.cert_pem.bytes().decode())
+        if issuer:
+            issuer.issue_cert("gateway").configure_cert(context)
+        try:
+            return httpx2.get(
+                service.url.replace("http", "https") + "/models", verify=context
+            ).is_success
+        except httpx2.TransportError:
+            return False
+
+    with Http(
+        "--model", tiny, "--sampler", "unix:absent", *flags, cwd=tmp_path, wait=False
+    ) as service:
+        service.wait_for_line("API is on https")
+        issuers = [authority, None, renewed]
+        assert [gets_in(authority, issuer) for issuer in issuers] == [True, False, False]
+        write_identity(tmp_path, "server", renewed)
+        assert [gets_in(renewed, issuer) for issuer in issuers] == [True, False, False]
+
+
+def test_a_guard_has_no_http_port():
+    done = run(
+        "admission", "serve", "--sampler", "none", "--http-listen", "127.0.0.1:0", check=False
+    )
+    assert "needs a sampler" in done.stderr
