@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,6 +17,8 @@ from tests.support.processes import Service, free_port
 from tests.support.requests import request
 
 AT_ONCE = 16
+# Before each turn. An engine's threads spin for a while after its last request.
+REST_SECONDS = 2
 # Unseeded, since a vLLM that has seen a prompt in an earlier run would still have it cached.
 choose = random.Random()
 
@@ -94,7 +97,8 @@ def compare(name: str, ours: Client, theirs: Client, rounds: int) -> tuple[int, 
 
     def trial(client: Client) -> Callable[[], float]:
         left = iter(batches)
-        return timed(lambda: outputs[client].extend(pool.map(client, next(left))))
+        run = timed(lambda: outputs[client].extend(pool.map(client, next(left))))
+        return lambda: time.sleep(REST_SECONDS) or run()
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
         speed_up(f"{name} / vLLM", *in_turn(rounds, trial(ours), trial(theirs)), target)
