@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from admission.errors import SetupError
+from admission.logs import adopt_loggers
 
 SMALL_FILES = [
     "config.json",
@@ -31,6 +32,7 @@ def locate(name: str, revision: str | None, files: list[str] = SMALL_FILES) -> P
     # Imported here so that a guard that reads a folder doesn't pay for an HTTP client.
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
+    adopt_loggers("huggingface_hub")
     try:
         # A mirror's idea of a branch can run ahead of its files, so a file names the commit.
         commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name

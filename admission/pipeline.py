@@ -12,14 +12,15 @@ from typing import NamedTuple, TypeVar
 from admission.bounds.cost import Cost
 from admission.bounds.findings import NOTHING, Findings, in_order
 from admission.bounds.request import Purpose
-from admission.bounds.review import Measured, Submission, measure, screen
+from admission.bounds.review import Measured, Review, Submission
 from admission.bounds.terms import Terms
 from admission.capacity.backlog import Backlog
-from admission.capacity.lanes import Lane, Lanes
 from admission.capacity.lease import Lease, Usage
 from admission.capacity.ledger import ENDLESS, NO_ROOM
 from admission.capacity.quota import Quotas
 from admission.engines import Engine
+from admission.judging.desk import Desk, Unjudged
+from admission.judging.judges import Judges
 from admission.policy.policy import Tenant
 from admission.policy.source import PolicySource
 from admission.telemetry.metrics import Metrics
@@ -73,7 +74,7 @@ class Pipeline:
     quotas: Quotas
     backlog: Backlog
     metrics: Metrics
-    _lanes: Lanes = field(default_factory=Lanes)
+    judges: Judges
     _log: RefusalLog = field(default_factory=RefusalLog)
 
     async def admit(self, caller: Caller, submission: Submission) -> Lease | pb.Refusal:
@@ -90,6 +91,17 @@ class Pipeline:
             if not isinstance(error, _Refused):
                 raise
         return self._verdict(caller, trail)
+
+    def turn_away(self, caller: Caller, findings: Findings) -> pb.Refusal:
+        """For a request that could not be received."""
+        trail = _Trail(self.tenant(caller))
+        trail.findings = findings
+        refusal = self._verdict(caller, trail)
+        assert isinstance(refusal, pb.Refusal)
+        return refusal
+
+    def tenant(self, caller: Caller) -> Tenant:
+        return self.policies.current.tenant(caller.tenant)
 
     def terms(self, tenant: str) -> Terms:
         policy = self.policies.current
@@ -109,8 +121,14 @@ class Pipeline:
         trail.add(self.backlog.check_bytes(trail.tenant, size))
         with self.backlog.holding(trail.tenant, size):
             with self.metrics.decision_seconds.time():
-                async with self._lanes.for_size(size) as lane:
-                    measured, charged = await self._judge(caller, submission, terms, lane, trail)
+                try:
+                    async with self.judges.desk(trail.tenant, size) as desk:
+                        measured, charged = await self._judge(
+                            caller, submission, terms, desk, trail
+                        )
+                except Unjudged as error:
+                    trail.add(error.findings())
+                    measured, charged = Measured(Cost()), False
                 trail.lease = lease = Lease(trail.tenant, measured)
                 if charged:
                     trail.add(await self.quotas.reserve(lease))
@@ -118,24 +136,25 @@ class Pipeline:
                 await self._queue(caller, lease, trail)
 
     async def _judge(
-        self, caller: Caller, submission: Submission, terms: Terms, lane: Lane, trail: _Trail
+        self, caller: Caller, submission: Submission, terms: Terms, desk: Desk, trail: _Trail
     ) -> tuple[Measured, bool]:
         """What was measured, and whether the quota pays for it."""
-        screened = trail.result(await lane.run(screen, submission, terms))
-        if not screened:
+        outline = trail.result(await desk.run(Review.screen, submission, terms))
+        if not outline:
             return Measured(Cost()), False
-        model = screened.model.name if screened.model else ""
-        charged = (caller.waits or screened.request.charge_quota) and not screened.free
-        if screened.request.purpose is Purpose.UNKNOWN:
-            self.metrics.unchecked.inc()
+        model = outline.model
+        charged = (caller.waits or outline.charge_quota) and not outline.free
+        if outline.purpose is Purpose.UNKNOWN:
+            self.metrics.count_unchecked(may_run_a_model=True)
         # Tokenizing is the costly part, so what is sure to refuse later refuses now.
         if caller.waits:
             trail.enforce(self.engine.turns_away(caller.rpc, NO_ROOM))
         if caller.waits and charged:
             trail.add(self.backlog.look_ahead(trail.tenant, self.engine.queue(model)))
         if charged:
-            trail.add(await self.quotas.look_ahead(trail.tenant, screened))
-        measured = trail.result(await lane.run(measure, screened))
+            likely = partial(desk.run, Review.likely_tokens)
+            trail.add(await self.quotas.look_ahead(trail.tenant, outline.least_tokens, likely))
+        measured = trail.result(await desk.run(Review.measure))
         if not measured:
             return Measured(Cost(), model), False
         if trail.tenant.observes:

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tests.cases.guard import CHAT, asking, chat, image, png_header
 from tests.support.gateway import Guarded
 from tests.support.models import SMOL
 
-FLAGS = ("--model", SMOL, "--context-tokens", 131_072)
+FLAGS = ("--model", SMOL, "--context-tokens", 131_072, "--judges", 1)
 
 
 def history(guarded: Guarded) -> None:
@@ -37,23 +38,26 @@ def history(guarded: Guarded) -> None:
 
 
 def screenshots() -> None:
-    def kilobytes(key: str) -> int:
-        return int(status.read_text().partition(f"{key}:")[2].split()[0])
-
     parts = [image(png_header(1920, 1080)[:-4] + base64.b64encode(os.urandom(2_250_000)).decode())]
     body = json.dumps(asking([*parts * 10, "Describe these 🙂"]), ensure_ascii=False).encode()
     for way in ("ext_proc", "Check"):
         with Guarded({}, *FLAGS) as guarded:
-            guarded.post(CHAT, asking([image(png_header(9, 9))]))
-            status = Path(f"/proc/{guarded.service.process.pid}/status")
-            # Resets the peak to the present.
-            status.with_name("clear_refs").write_text("5")
-            before = kilobytes("VmRSS")
-            if way == "Check":
-                assert guarded.service.check(body).HasField("admission")
-            else:
-                assert guarded.post(CHAT, body).status == 200
-            peak = (kilobytes("VmHWM") - before) * 1024
+            guarded.post(CHAT, asking([image(png_header(9, 9)), "word " * 2000]))
+            family = [guarded.service.process, *guarded.service.judges]
+            before = most = sum(each.memory_info().rss for each in family)
+            with ThreadPoolExecutor(1) as pool:
+                sending = (
+                    (guarded.service.check, body) if way == "Check" else (guarded.post, CHAT, body)
+                )
+                call = pool.submit(*sending)
+                while not wait([call], timeout=0.001).done:
+                    most = max(most, sum(each.memory_info().rss for each in family))
+            assert (
+                call.result().HasField("admission")
+                if way == "Check"
+                else call.result().status == 200
+            )
+            peak = most - before
         detail = f"{peak / 1e6:.0f} against {len(body) / 1e6:.0f} MB"
         report(
             f"Peak memory for a body of images / its size, {way}",

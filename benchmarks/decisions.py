@@ -151,7 +151,7 @@ def scaling(rig: Rig) -> None:
 
 
 def idle(rig: Rig) -> None:
-    megabytes = rig.guard.process.memory_info().rss / 1e6
+    megabytes = sum(each.memory_info().rss for each in (rig.guard.process, *rig.guard.judges)) / 1e6
     report("A guard's resident memory when idle", "MB", megabytes, at_most=200)
 
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import grpc
+import psutil
 
 from admission.bounds.table import NAMES
 from admission.v1.admission_pb2 import CheckRequest, CheckResponse
@@ -26,6 +27,13 @@ def wire(sent: Any) -> bytes:
 
 
 def cpu_seconds(pid: int) -> float:
+    """With its children, since a guard's judges are part of it."""
+    process = psutil.Process(pid)
+    running, ended = [pid, *(each.pid for each in process.children())], process.cpu_times()
+    return sum(map(_own_seconds, running)) + ended.children_user + ended.children_system
+
+
+def _own_seconds(pid: int) -> float:
     """Of all the process's threads, to the nanosecond. /proc counts in hundredths."""
     clock = ctypes.c_int()
     ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
@@ -50,7 +58,7 @@ class Rig(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.texts = Texts()
-        self.guard = self.enter_context(guard("--model", SMOL))
+        self.guard = self.enter_context(guard("--model", SMOL, "--judges", 1))
         self.check = self.guard.channel.unary_unary(CHECK)
         port = free_port()
         self.floor_address = f"127.0.0.1:{port}"

@@ -42,7 +42,7 @@ async def soak(service: Service, seconds: int) -> None:
                 continue
             cancelled += 1
 
-    (sampler,) = service.process.children()
+    sampler = service.sampler
     readings = {"Admission": (service.process, []), "The sampler": (sampler, [])}
     tasks = [asyncio.create_task(caller()) for _ in range(CALLERS)]
     await asyncio.sleep(WARM_UP)

@@ -24,10 +24,14 @@ ENV ADMISSION_SAMPLER=none
 USER 10001
 
 FROM base AS full
+# The sampler compiles its CPU kernels at start-up, for the node's own processor.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 # Gigabytes that seldom change get a layer of their own. constraints.txt pins these four,
 # and torch chooses its own CUDA libraries.
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir --constraint constraints.txt numpy psutil torch transformers
+RUN pip install --no-cache-dir --constraint constraints.txt aiohttp numpy torch transformers
 COPY . .
 RUN pip install --no-cache-dir --no-deps .
 USER 10001

@@ -13,9 +13,12 @@ from typing import Any, TextIO, TypeVar
 import click
 
 from admission.errors import SetupError
+from admission.logs import FORMATS, HANDLER, start_logging
 from sampler.options import Options
 from sampler.server import Server, is_healthy
 from sampler.threads import Threads, most_threads
+
+log = logging.getLogger(__name__)
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -46,14 +49,16 @@ def _setting(flag: str, help: str, **details: Any) -> Callable[[Command], Comman
 )
 @_setting("--max-sequences", "Sequences that run at once.", **COUNT)
 @_setting("--cache-tokens", "The cache's size. Sized from memory if unset.", **COUNT)
+@_setting(
+    "--log-format", "json makes every line an object.", type=click.Choice(FORMATS), default="text"
+)
 @click.option("--probe", is_flag=True, help="Exit with 0 if a sampler there is loading or working.")
 @click.option("--embedded", is_flag=True, hidden=True)
-def main(socket: Path, probe: bool, embedded: bool, **options: Any) -> None:
+def main(socket: Path, probe: bool, embedded: bool, log_format: str, **options: Any) -> None:
     """Run the sampler alone, for `admission serve --sampler unix:SOCKET`."""
     if probe:
         sys.exit(0 if is_healthy(socket) else 1)
-    logging.getLogger("sampler").addHandler(logging.StreamHandler())
-    logging.getLogger("sampler").setLevel(logging.INFO)
+    start_logging("sampler", log_format)
     for number in (signal.SIGTERM, signal.SIGINT):
         # There is nothing to save, and admission has drained by the time that this arrives.
         signal.signal(number, lambda *_: os._exit(0))
@@ -61,15 +66,18 @@ def main(socket: Path, probe: bool, embedded: bool, **options: Any) -> None:
     try:
         _run(socket, Options(**options))
     except SetupError as error:
-        line = str(error) if to_parent else f"Error: The sampler could not start: {error}."
-        print(line, file=to_parent or sys.stderr, flush=True)
+        if to_parent:
+            print(error, file=to_parent, flush=True)
+        else:
+            log.error("Error: The sampler could not start: %s.", error)
+        HANDLER.flush()
         os._exit(2)
 
 
 def _run(socket: Path, options: Options) -> None:
     # The socket comes first, so that a probe can tell a slow download from a dead process.
     server = Server(socket)
-    logging.getLogger(__name__).info("Starting the sampler: torch, then the weights.")
+    log.info("Starting the sampler: torch, then the weights.")
     import torch
 
     from sampler.start import start_engine

@@ -7,12 +7,12 @@ would slow every step, so the sampler gives the core up for as long as it is tak
 
 import os
 import time
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Callable
 
 import psutil
 
-CGROUP = Path("/sys/fs/cgroup")
+from admission.machine import allowed_cores, usable_cpus
+
 # The kernel counts CPU time in hundredths of a second, so a shorter look would be noise.
 LOOK_SECONDS = 0.25
 
@@ -40,7 +40,7 @@ class Threads:
     def _times() -> tuple[float, float, float]:
         """The clock, our own CPU time, and the idle time of the cores that we may run on."""
         cores = psutil.cpu_times(percpu=True)
-        idle = sum(cores[core].idle for core in _allowed_cores() if core < len(cores))
+        idle = sum(cores[core].idle for core in allowed_cores() if core < len(cores))
         return time.monotonic(), time.process_time(), idle
 
 
@@ -48,19 +48,3 @@ def most_threads() -> int:
     """An operator's own number wins."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return int(asked) if asked.isdecimal() and int(asked) else usable_cpus()
-
-
-def _allowed_cores() -> Collection[int]:
-    every = range(os.cpu_count() or 1)
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else every
-
-
-def usable_cpus(cgroup: Path = CGROUP) -> int:
-    """torch counts the machine's cores, and a container's quota would throttle them all."""
-    counts = [psutil.cpu_count(logical=False), len(_allowed_cores())]
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if (cgroup / files[0]).is_file():
-            quota, period = " ".join((cgroup / name).read_text() for name in files).split()
-            # "max" and -1 mean that there is none.
-            counts.append(max(1, int(quota) // int(period)) if quota.isdecimal() else None)
-    return min(filter(None, counts), default=1)

@@ -26,5 +26,5 @@ def test_there_is_one_road_to_the_sampler():
     assert callers == {
         "Lease": {"pipeline.py"},
         "Job": {"sampler_rules.py"},
-        "submit": {"service.py"},
+        "submit": {"service.py", "http.py"},
     }

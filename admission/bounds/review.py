@@ -18,13 +18,20 @@ from admission.model import Model
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.generation_pb2 import GenerationRequest
 
+# Raises Malformed, or gives None after a violation.
+Decode = Callable[[Limits], Checks[Request | None]]
 
-class Submission(NamedTuple):
+
+class Submission:
     """A request that nobody has read yet."""
 
-    size: int
-    # Raises Malformed, or gives None after a violation.
-    decode: Callable[[Limits], Checks[Request | None]]
+    def __init__(self, size: int, decode: Decode) -> None:
+        self.size = size
+        self._decode = [decode]
+
+    def take(self) -> Decode:
+        """It works once, so that a body's megabytes are not kept once they have been read."""
+        return self._decode.pop()
 
 
 class Screened(NamedTuple):
@@ -40,18 +47,17 @@ class Screened(NamedTuple):
         """It runs no model that we know of, so nothing is left to measure, charge or wait for."""
         return self.request.purpose in (Purpose.COUNT, Purpose.UNKNOWN)
 
-    def least_tokens(self) -> int:
-        """The least that `measure` can find the request to cost."""
-        output = cost.wanted_output(self.request, self.model, self.limits)
-        each = 1 + shape.width(self.request) * output.max_tokens
-        # If max_tokens is lowered, the longest prompt and its output fill the context.
-        return min(len(self.request.prompts) * each, output.left)
 
-    def likely_tokens(self) -> int:
-        """Reads every prompt whole, so only a refusal asks for it."""
-        return self.least_tokens() + sum(
-            estimates.estimate(each, None) - 1 for each in self.request.prompts
-        )
+class Outline(NamedTuple):
+    """What the pipeline needs to know between the stages."""
+
+    # "" for one that we don't know.
+    model: str
+    purpose: Purpose
+    free: bool
+    charge_quota: bool
+    # The least that `measure` can find the request to cost.
+    least_tokens: int
 
 
 class Measured(NamedTuple):
@@ -67,6 +73,35 @@ class Measured(NamedTuple):
     job: Job | None = None
     delivery: Delivery = Delivery()
     free: bool = False
+
+
+class Review:
+    """One request on its way through the stages. Only small values leave it."""
+
+    def screen(self, submission: Submission, terms: Terms) -> tuple[Findings, Outline | None]:
+        vars(self).clear()
+        findings, screened = screen(submission, terms)
+        if not screened:
+            return findings, None
+        self._screened, (request, _, model, limits, _) = screened, screened
+        output = cost.wanted_output(request, model, limits)
+        each = 1 + shape.width(request) * output.max_tokens
+        # If max_tokens is lowered, the longest prompt and its output fill the context.
+        self._least = min(len(request.prompts) * each, output.left)
+        name = model.name if model else ""
+        return findings, Outline(
+            name, request.purpose, screened.free, request.charge_quota, self._least
+        )
+
+    def likely_tokens(self) -> int:
+        """Reads every prompt whole, so only a refusal asks for it."""
+        prompts = self._screened.request.prompts
+        return self._least + sum(estimates.estimate(each, None) - 1 for each in prompts)
+
+    def measure(self) -> tuple[Findings, Measured | None]:
+        screened = self._screened
+        del self._screened
+        return measure(screened)
 
 
 def screen(submission: Submission, terms: Terms) -> tuple[Findings, Screened | None]:
@@ -94,7 +129,7 @@ def _decode(submission: Submission, limits: Limits) -> Checks[Request | None]:
     yield Reading(pb.BOUND_REQUEST_BYTES, "", submission.size, says)
     if submission.size > limits.of(pb.BOUND_REQUEST_BYTES):
         return None
-    return (yield from submission.decode(limits))
+    return (yield from submission.take()(limits))
 
 
 def _screen(sent: Request, model: Model | None, limits: Limits, terms: Terms) -> Checks[Screened]:

@@ -120,6 +120,9 @@ TABLE = (
          "requests", least=1),
     Rule(pb.BOUND_RUNNING_REQUESTS, "A tenant's requests that hold room. Further ones wait.",
          "requests", least=1),
+    Rule(pb.BOUND_JUDGING_SECONDS, "The work of judging a request. It may wait 1.5 times as long "
+         "for its turn.", "seconds", 10, least=0.001, whole=False),
+    Rule(pb.BOUND_JUDGING, "Judging it meets no fault, and fits in a judge's memory."),
 )
 # fmt: on
 

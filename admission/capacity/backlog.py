@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from admission.bounds.findings import NOTHING, Findings, Reading, judge_one, refusing, violation
-from admission.bounds.table import Bound
+from admission.bounds.table import DEFAULTS, Bound
 from admission.capacity.fair_queue import FairQueue, Headcount
 from admission.capacity.lease import Lease
 from admission.policy.policy import Tenant
@@ -26,25 +26,38 @@ SAYS = {
 }
 
 
+def crowded_out() -> Findings:
+    message = "The service holds as many bytes of requests as it can."
+    return refusing(violation(pb.REASON_OVERLOADED, pb.BOUND_QUEUED_BYTES, "", message), 1.0)
+
+
 class Backlog:
     def __init__(self, headcount: Headcount) -> None:
         self.bytes_held: Counter[str] = Counter()
         self.headcount = headcount
+        self._all_bytes = 0
         self._last_stay = 0.0
 
     def check_bytes(self, tenant: Tenant, size: int) -> Findings:
-        # A lone request always passes: retrying could never help it.
-        held = self.bytes_held[tenant.name]
-        return self._judge(tenant, pb.BOUND_QUEUED_BYTES, held + size) if held else NOTHING
+        """The fuller the service, the less one tenant may hold, so a newcomer finds room."""
+        held, bound = self.bytes_held[tenant.name], pb.BOUND_QUEUED_BYTES
+        # A tenant's limit spares its lone request: retrying could never help it.
+        findings = self._judge(tenant, bound, held + size) if held else NOTHING
+        free = 2 * max(DEFAULTS[bound], tenant.limits.of(bound)) - self._all_bytes
+        if size and held + size > free and not findings.violations:
+            return findings | crowded_out()
+        return findings
 
     @contextmanager
     def holding(self, tenant: Tenant, size: int) -> Iterator[None]:
         self.bytes_held[tenant.name] += size
+        self._all_bytes += size
         arrived = time.monotonic()
         try:
             yield
         finally:
             self.bytes_held[tenant.name] -= size
+            self._all_bytes -= size
             self._last_stay = time.monotonic() - arrived
 
     def look_ahead(self, tenant: Tenant, queue: FairQueue) -> Findings:

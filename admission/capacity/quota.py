@@ -2,13 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from admission.bounds.cost import Cost
 from admission.bounds.findings import NOTHING, Findings, refusing, show, violation
-from admission.bounds.review import Screened
 from admission.bounds.table import RULES, Bound
 from admission.capacity.buckets import Buckets, LocalBuckets
 from admission.capacity.lease import Lease
@@ -80,12 +79,14 @@ class Quotas:
         self._shared = shared
         self._in_flight: set[asyncio.Task[Any]] = set()
 
-    async def look_ahead(self, tenant: Tenant, screened: Screened) -> Findings:
+    async def look_ahead(
+        self, tenant: Tenant, least: int, likely: Callable[[], Awaitable[int]]
+    ) -> Findings:
         """Refuses if a quota can't cover even the least that the request could cost."""
         for quota in (each for each in quotas_of(tenant) if not each.audited):
             level, _ = await self._take(quota, 0, 0)
-            if level < min(quota.amount(screened.least_tokens()), quota.per_minute):
-                return quota.exhausted(level, quota.amount(screened.likely_tokens()))
+            if level < min(quota.amount(least), quota.per_minute):
+                return quota.exhausted(level, quota.amount(await likely()))
         return NOTHING
 
     async def reserve(self, lease: Lease) -> Findings:

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 
 import redis.asyncio
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import MovedError, RedisClusterException
 
 from admission.errors import SetupError
 
@@ -15,6 +17,8 @@ log = logging.getLogger(__name__)
 KEY_PREFIX = "admission:quota:v1:"
 # A store that is slower than this is treated as down.
 TIMEOUT_SECONDS = 0.25
+# That time is counted in slices, so a pause of our own event loop uses up only one.
+SLICES = 25
 PROBE_SECONDS = 1.0
 CONNECTIONS = 16
 
@@ -41,7 +45,7 @@ class StoreDown(Exception):
 
 class SharedBuckets:
     def __init__(self, url: str, timeout: float = TIMEOUT_SECONDS) -> None:
-        self._timeout = timeout
+        self._url, self._timeout = url, timeout
         try:
             # A retry after a lost reply would charge twice.
             pool = redis.asyncio.BlockingConnectionPool.from_url(
@@ -50,6 +54,7 @@ class SharedBuckets:
         except ValueError as error:
             raise SetupError(f"Bad --quota-store: {error}.") from error
         self._client = redis.asyncio.Redis.from_pool(pool)
+        self._cluster: redis.asyncio.RedisCluster | None = None
         self._take = self._client.register_script(TAKE)
         self._turns = asyncio.Semaphore(CONNECTIONS)
         self.up = True
@@ -63,32 +68,46 @@ class SharedBuckets:
 
     async def watch(self) -> None:
         """Find out, with or without traffic, when the store goes and when it is back."""
-        was_up = True
         try:
             while True:
-                try:
+                with suppress(StoreDown):
                     # A real write: a read-only replica answers PING too.
                     async with self._turns:
                         await self._ask(KEY_PREFIX + "probe", 1, 0, 0)
-                except StoreDown as cause:
-                    if was_up:
-                        log.warning("Lost the quota store (%s). Using own buckets.", cause)
-                else:
-                    if not was_up:
+                    if not self.up:
                         log.info("The quota store is back.")
                     self.up = True
-                was_up = self.up
                 await asyncio.sleep(PROBE_SECONDS)
         finally:
             await self.close()
 
     async def close(self) -> None:
         await self._client.aclose()
+        if self._cluster:
+            await self._cluster.aclose()
 
     async def _ask(self, key: str, *arguments: float) -> float:
+        asking = asyncio.create_task(self._run(key, arguments))
         try:
-            async with asyncio.timeout(self._timeout):
-                return float(await self._take(keys=[key], args=arguments))
-        except (redis.RedisError, OSError) as error:
+            for _ in range(SLICES):
+                await asyncio.wait([asking], timeout=self._timeout / SLICES)
+                if asking.done():
+                    return asking.result()
+            raise TimeoutError("it is too slow")
+        except (redis.RedisError, RedisClusterException, OSError) as error:
+            if self.up:
+                log.warning("Lost the quota store (%s). Using own buckets.", error)
             self.up = False
-            raise StoreDown(str(error) or "it is too slow") from error
+            raise StoreDown(str(error)) from error
+        finally:
+            asking.cancel()
+
+    async def _run(self, key: str, arguments: tuple[float, ...]) -> float:
+        if not self._cluster:
+            with suppress(MovedError):
+                return float(await self._take(keys=[key], args=arguments))
+            # The store is one node of a cluster, and has run nothing.
+            self._cluster = self._cluster or redis.asyncio.RedisCluster.from_url(
+                self._url, retry=Retry(NoBackoff(), 0), require_full_coverage=False
+            )
+        return float(await self._cluster.execute_command("EVAL", TAKE, 1, key, *arguments))

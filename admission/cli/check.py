@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,7 +20,7 @@ from admission.cli.options import model_and_policy, sampler_option
 from admission.cli.report import Report
 from admission.cli.request_log import Entry, read_log
 from admission.cli.tables import print_table
-from admission.dialects.table import UNKNOWN, is_barred
+from admission.dialects.table import is_barred, unknown_path
 from admission.policy.policy import OTHER
 from admission.v1 import verdict_pb2 as pb
 
@@ -59,7 +60,7 @@ def check(
     report = Report(compares=bool(old))
     for entry in _with_progress(file):
         name = entry.tenant or tenant
-        judged = _judge(entry, offline.terms(new, name))
+        judged = _judge(deepcopy(entry) if old else entry, offline.terms(new, name))
         before = old and _judge(entry, offline.terms(old, name))
         if not (judged or before):
             report.totals["unchecked"] += 1
@@ -82,7 +83,7 @@ def _judge(entry: Entry, terms: Terms) -> tuple[Findings, bool] | None:
     """The findings, and whether they were reached without knowing the model. None if unchecked."""
     if not (entry.submission or is_barred(entry.method, entry.path, terms.limits)):
         return None
-    findings, screened = screen(entry.submission or UNKNOWN, terms)
+    findings, screened = screen(entry.submission or unknown_path(), terms)
     return (
         (findings | measure(screened)[0], not (screened.model or screened.free))
         if screened

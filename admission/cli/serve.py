@@ -21,6 +21,8 @@ from admission.cli.options import (
     sampler_option,
     setting,
 )
+from admission.errors import SetupError
+from admission.logs import FORMATS, start_logging
 from admission.server.settings import DEFAULT_LISTEN, DEFAULT_MODEL, Settings
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,14 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
 @setting(
     "--cache-tokens", "Embedded sampler: the cache's size. Sized from memory if unset.", **COUNT
 )
+@setting(
+    "--judges",
+    "Processes that judge costly requests. One more than the CPUs if unset, up to 9.",
+    **COUNT,
+)
+@setting(
+    "--log-format", "json makes every line an object.", type=click.Choice(FORMATS), default="text"
+)
 @setting("--quota-store", "A redis:// URL through which replicas share quotas.", metavar="URL")
 @setting("--drain-seconds", "How long streams may go on after SIGTERM.", default=30, **SECONDS)
 @setting(
@@ -81,12 +91,14 @@ def serve(**flags: Any) -> None:
     elif flags["http_listen"]:
         raise click.UsageError("--http-listen needs a sampler. A guard takes HTTP through Envoy.")
     settings = Settings(**flags)
-    logging.getLogger("admission").addHandler(logging.StreamHandler())
-    logging.getLogger("admission").setLevel(logging.INFO)
-    with suppress(KeyboardInterrupt):
-        asyncio.new_event_loop().run_until_complete(
-            App(settings, partial(_announce, settings)).run()
-        )
+    start_logging("admission", settings.log_format)
+    try:
+        app = App(settings, partial(_announce, settings))
+        with suppress(KeyboardInterrupt):
+            asyncio.new_event_loop().run_until_complete(app.run())
+    except SetupError as error:
+        log.error("Error: %s", error)
+        sys.exit(2)
 
 
 def _announce(settings: Settings, address: str, metrics_address: str, chats: bool) -> None:

@@ -11,9 +11,19 @@ from admission.bounds.table import NAMES, RULES
 from admission.v1 import verdict_pb2 as pb
 
 MAX_VIOLATIONS = 8
-STATUSES = {pb.REASON_QUOTA_EXHAUSTED: 429, pb.REASON_OVERLOADED: 429, pb.REASON_UNAVAILABLE: 503}
-OPENAI_TYPES = {429: "rate_limit_error", 503: "server_error"}
-ANTHROPIC_TYPES = {413: "request_too_large", 429: "rate_limit_error", 503: "api_error"}
+STATUSES = {
+    pb.REASON_QUOTA_EXHAUSTED: 429,
+    pb.REASON_OVERLOADED: 429,
+    pb.REASON_UNAVAILABLE: 503,
+    pb.REASON_INTERNAL: 500,
+}
+OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+ANTHROPIC_TYPES = {
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "api_error",
+}
 
 
 class HttpError(NamedTuple):

@@ -89,7 +89,11 @@ def dialect_of(path: str) -> Dialect | None:
 
 def is_barred(method: str, path: str, limits: Limits) -> bool:
     """For a path that no dialect knows."""
-    return limits.known_paths_only and not HARMLESS.fullmatch(f"{method} {path}")
+    return limits.known_paths_only and not is_harmless(method, path)
+
+
+def is_harmless(method: str, path: str) -> bool:
+    return bool(HARMLESS.fullmatch(f"{method} {path}"))
 
 
 def _unread(_limits: Limits) -> Checks[Request]:
@@ -97,5 +101,6 @@ def _unread(_limits: Limits) -> Checks[Request]:
     return Request("", (), Params(), str, lambda _: b"", lambda _: False, Purpose.UNKNOWN)
 
 
-# A request to a path that no dialect knows. The policy says whether it passes.
-UNKNOWN = Submission(0, _unread)
+def unknown_path() -> Submission:
+    """A request to a path that no dialect knows. The policy says whether it passes."""
+    return Submission(0, _unread)

@@ -26,14 +26,9 @@ def after_headers() -> pb.ProcessingResponse:
     return answer
 
 
-def after_body(replacement: bytes | None) -> pb.ProcessingResponse:
-    answer = pb.ProcessingResponse(request_body=pb.PhaseResponse())
-    if replacement is not None:
-        change = answer.request_body.response
-        change.body_mutation.body = replacement
-        # Envoy answers 500 if the old length stays.
-        change.header_mutation.CopyFrom(_set({"content-length": str(len(replacement))}))
-    return answer
+def set_length(answer: pb.PhaseResponse, size: int) -> None:
+    """Envoy answers 500 if a body is replaced and the old length stays."""
+    answer.response.header_mutation.MergeFrom(_set({"content-length": str(size)}))
 
 
 def after_reply_phase(message: pb.ProcessingRequest) -> pb.ProcessingResponse | None:
@@ -51,10 +46,10 @@ def stamped(answer: pb.ProcessingResponse, **more: Any) -> pb.ProcessingResponse
     return answer
 
 
-def refusal(error: HttpError) -> pb.ProcessingResponse:
+def refusal(error: HttpError, request_id: str) -> pb.ProcessingResponse:
     response = pb.ImmediateResponse(
         status=pb.HttpStatus(code=error.status),
-        headers=_set(error.headers),
+        headers=_set(error.headers | {"x-request-id": request_id}),
         body=error.body,
         details="admission_refused",
     )

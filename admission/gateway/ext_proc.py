@@ -7,51 +7,38 @@ reply never passes through here, so a restart can't cut it.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from typing import Any
 
 import grpc
 
 from admission.bounds.review import Submission
-from admission.bounds.table import MIB
+from admission.bounds.table import TRANSPORT_BYTES
 from admission.capacity.lease import Lease
-from admission.dialects.errors import openai_error, other_error, rate_limit_headers
-from admission.dialects.table import UNKNOWN, Dialect, dialect_of, is_barred
+from admission.dialects.errors import HttpError, openai_error, other_error, rate_limit_headers
+from admission.dialects.table import Dialect, dialect_of, is_barred, is_harmless, unknown_path
 from admission.gateway import envoy
-from admission.gateway.intake import Intake
+from admission.gateway.bodies import MODES, Buffered, CannotRelease, StreamClosed
+from admission.gateway.entrance import Entrance, caller_of
+from admission.gateway.intake import next_message
 from admission.gateway.reports import Reports
 from admission.gateway.service import Context
-from admission.internal.v1.ext_proc_pb2 import (
-    BODY_MODE_BUFFERED,
-    ProcessingRequest,
-    ProcessingResponse,
-)
-from admission.pipeline import Caller, Pipeline
+from admission.internal.v1 import ext_proc_pb2 as wire
+from admission.pipeline import Caller
 from admission.v1 import verdict_pb2 as pb
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 # With this in its metadata, a stream asks for a lease. Its value is the most seconds to wait.
 LEASE_KEY = "x-admission-lease"
-# What a body without a length takes of the reading budget. It holds that while its client is
-# still uploading to Envoy, so a larger guess would let slow clients hold up the others.
-CHUNKED_SIZE = MIB
 # Envoy's health check notices a drain sooner than this.
 QUIET_SECONDS = 2.0
 
-MISCONFIGURED = other_error(
-    500,
-    "gateway_misconfigured",
-    "The gateway's ext_proc filter must send :path, and have request_body_mode: BUFFERED.",
-    retry=False,
-)
-
 
 class ExternalProcessor:
-    def __init__(self, pipeline: Pipeline, intake: Intake, reports: Reports) -> None:
-        self._pipeline = pipeline
-        self._intake = intake
+    def __init__(self, entrance: Entrance, reports: Reports) -> None:
+        self._pipeline = entrance.pipeline
+        self._entrance = entrance
         self._reports = reports
         self._open_streams = 0
         self._quiet_at = 0.0
@@ -63,7 +50,7 @@ class ExternalProcessor:
 
     def handler(self) -> grpc.GenericRpcHandler:
         process: grpc.RpcMethodHandler[bytes, Any] = grpc.stream_stream_rpc_method_handler(
-            self.process, None, ProcessingResponse.SerializeToString
+            self.process, None, wire.ProcessingResponse.SerializeToString
         )
         return grpc.method_handlers_generic_handler(SERVICE, {"Process": process})
 
@@ -71,74 +58,106 @@ class ExternalProcessor:
         self._open_streams += 1
         self._quiet_at = time.monotonic() + QUIET_SECONDS
         try:
-            if (first := await self._read(context, size=0)) is not None:
-                await self._process(first, context)
+            if (first := await _read(context)) is not None:
+                headers = envoy.headers_of(first.request_headers)
+                metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+                caller = caller_of("ExtProc", headers)
+                if error := await self._process(first, headers, metadata, caller, context):
+                    await context.write(envoy.refusal(error, caller.request_id))
+        except StreamClosed:
+            pass
         finally:
             self._open_streams -= 1
 
-    async def _process(self, first: ProcessingRequest, context: Context) -> None:
-        headers = envoy.headers_of(first.request_headers)
+    async def _process(
+        self,
+        first: wire.ProcessingRequest,
+        headers: Mapping[str, str],
+        metadata: Mapping[str, str],
+        caller: Caller,
+        context: Context,
+    ) -> HttpError | None:
+        """Lets the request go on, or returns what its client is told instead."""
         if not (path := headers.get(":path")):
-            return await context.write(envoy.refusal(MISCONFIGURED))
-        caller = Caller("ExtProc", headers.get("x-tenant", ""), headers.get("x-request-id", ""))
-        limits = self._pipeline.terms(caller.tenant).limits
+            return _misconfigured("must send :path")
+        tenant = self._pipeline.tenant(caller)
         method, has_body = headers.get(":method", ""), not first.request_headers.end_of_stream
+        body = MODES.get(first.protocol_config.request_body_mode, Buffered)(context)
         dialect = dialect_of(path)
-        if not dialect and is_barred(method, path, limits):
-            return await context.write(await self._judge_on_headers(caller, UNKNOWN, None))
+        if not dialect and is_barred(method, path, tenant.limits):
+            return await self._judge_on_headers(caller, unknown_path(), None, body, has_body)
         if not dialect or not (has_body or method == "POST"):
-            self._pipeline.metrics.unchecked.inc()
-            return await context.write(envoy.stamped(envoy.after_headers()))
-        # Envoy's default sends no body at all, and everything would pass unchecked.
-        body_mode = first.protocol_config.request_body_mode
-        if first.HasField("protocol_config") and body_mode != BODY_MODE_BUFFERED:
-            return await context.write(envoy.refusal(MISCONFIGURED))
+            self._pipeline.metrics.count_unchecked(has_body and not is_harmless(method, path))
+            return await _let_pass(body, has_body)
+        if problem := _unsafe_mode(first):
+            return _misconfigured(problem)
 
-        length = headers.get("content-length", "")
-        declared = int(length) if length.isdecimal() else None
+        length, encoding = headers.get("content-length", ""), headers.get("content-encoding", "")
+        declared, most = (
+            int(length) if length.isdecimal() else None,
+            tenant.limits.of(pb.BOUND_REQUEST_BYTES),
+        )
         # An empty body has no phase of its own, and an oversized one needs no upload.
-        if not has_body or (declared or 0) > limits.of(pb.BOUND_REQUEST_BYTES):
-            unread = dialect.received(b"", headers.get("content-encoding", ""), declared or 0)
-            return await context.write(await self._judge_on_headers(caller, unread, dialect))
+        if not has_body or (declared or 0) > most:
+            unread = dialect.received(b"", encoding, declared or 0)
+            return await self._judge_on_headers(caller, unread, dialect, body, has_body)
 
-        await context.write(envoy.after_headers())
-        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+        async def read() -> Submission:
+            content, size = await body.read(TRANSPORT_BYTES if tenant.observes else most)
+            return dialect.received(content, encoding, size)
+
         if patience := metadata.get(LEASE_KEY):
             deadline = time.monotonic() + int(patience) if patience.isdecimal() else None
             caller = caller._replace(waits=True, deadline=deadline)
-        body = partial(self._read_body, context, declared, dialect, headers)
-        return await self._judge_body(caller, body, dialect, context)
+        await body.begin()
+        received = await self._entrance.receive(caller, declared, read)
+        if isinstance(received, pb.Refusal):
+            return dialect.error(received)
+        return await self._judge_body(caller, received, dialect, body)
 
     async def _judge_on_headers(
-        self, caller: Caller, submission: Submission, dialect: Dialect | None
-    ) -> ProcessingResponse:
-        verdict = await self._pipeline.admit(caller, submission)
-        if isinstance(verdict, pb.Refusal):
-            return envoy.refusal((dialect.error if dialect else openai_error)(verdict))
-        return envoy.stamped(envoy.after_headers())
-
-    async def _judge_body(
         self,
         caller: Caller,
-        read: Callable[[], Awaitable[Submission | None]],
-        dialect: Dialect,
-        context: Context,
-    ) -> None:
-        if not (submission := await read()):
-            return None
-        async with self._while_open(context) as closed:
+        submission: Submission,
+        dialect: Dialect | None,
+        body: Buffered,
+        has_body: bool,
+    ) -> HttpError | None:
+        verdict = await self._pipeline.admit(caller, submission)
+        if isinstance(verdict, pb.Refusal):
+            return (dialect.error if dialect else openai_error)(verdict)
+        return await _let_pass(body, has_body)
+
+    async def _judge_body(
+        self, caller: Caller, submission: Submission, dialect: Dialect, body: Buffered
+    ) -> HttpError | None:
+        async with self._while_open(body.context) as closed:
             verdict = await self._pipeline.admit(caller, submission)
-            del submission
             if isinstance(verdict, pb.Refusal):
-                return await context.write(envoy.refusal(dialect.error(verdict)))
+                return dialect.error(verdict)
             try:
                 leased = caller.waits and not verdict.measured.free
-                await context.write(self._admission(verdict, leased))
-                verdict.forget_input()
+                await self._send_on(verdict, leased, body)
                 if leased:
                     await closed
+            except CannotRelease as error:
+                verdict.end()
+                return other_error(400, "request_format", str(error), retry=False)
             finally:
                 verdict.release()
+        return None
+
+    async def _send_on(self, lease: Lease, leased: bool, body: Buffered) -> None:
+        adjusted = lease.measured.adjusted
+        lease.forget_input()
+        answers = body.release(adjusted if isinstance(adjusted, bytes) else None)
+        first, stamp = next(answers), {}
+        if leased:
+            headers = rate_limit_headers(lease.admission.allowances)
+            stamp = {"lease": self._reports.expect(lease), "headers": headers}
+        await body.context.write(envoy.stamped(first, **stamp))
+        for answer in answers:
+            await body.context.write(answer)
 
     @asynccontextmanager
     async def _while_open(self, context: Context) -> AsyncIterator[asyncio.Task[None]]:
@@ -153,29 +172,40 @@ class ExternalProcessor:
 
     async def _until_closed(self, context: Context, scope: asyncio.Timeout) -> None:
         with suppress(grpc.aio.BaseError):
-            while (message := await self._read(context, size=0)) is not None:
+            while (message := await _read(context)) is not None:
                 if not (answer := envoy.after_reply_phase(message)):
                     break
                 await context.write(answer)
         scope.reschedule(0)
 
-    def _admission(self, lease: Lease, leased: bool) -> ProcessingResponse:
-        adjusted = lease.measured.adjusted
-        answer = envoy.after_body(adjusted if isinstance(adjusted, bytes) else None)
-        if not leased:
-            return envoy.stamped(answer)
-        headers = rate_limit_headers(lease.admission.allowances)
-        return envoy.stamped(answer, lease=self._reports.expect(lease), headers=headers)
 
-    async def _read_body(
-        self, context: Context, declared: int | None, dialect: Dialect, headers: Mapping[str, str]
-    ) -> Submission | None:
-        message = await self._read(context, CHUNKED_SIZE if declared is None else declared)
-        if message is None:
-            return None
-        body = message.request_body.body
-        return dialect.received(body, headers.get("content-encoding", ""), len(body))
+async def _read(context: Context) -> wire.ProcessingRequest | None:
+    message = await next_message(context)
+    return None if message is None else wire.ProcessingRequest.FromString(message)
 
-    async def _read(self, context: Context, size: int) -> ProcessingRequest | None:
-        wire = await self._intake.read(context, size)
-        return None if wire is None else ProcessingRequest.FromString(wire)
+
+async def _let_pass(body: Buffered, has_body: bool) -> HttpError | None:
+    await body.context.write(envoy.stamped(envoy.after_headers()))
+    if has_body:
+        await body.relay()
+    return None
+
+
+def _unsafe_mode(first: wire.ProcessingRequest) -> str | None:
+    """A gateway that doesn't tell its modes is taken to buffer."""
+    modes = first.protocol_config
+    if modes.response_body_mode == wire.BODY_MODE_FULL_DUPLEX_STREAMED:
+        return "has response_body_mode FULL_DUPLEX_STREAMED, but a guard reads no reply. Use NONE"
+    if not first.HasField("protocol_config") or modes.request_body_mode in MODES:
+        return None
+    names = {number: name.removeprefix("BODY_MODE_") for name, number in wire.BodyMode.items()}
+    name = (names | {0: "NONE"}).get(modes.request_body_mode, modes.request_body_mode)
+    return (
+        f"has request_body_mode {name}, in which a body can pass unchecked. "
+        "Use BUFFERED, FULL_DUPLEX_STREAMED or STREAMED"
+    )
+
+
+def _misconfigured(problem: str) -> HttpError:
+    message = f"The gateway's ext_proc filter {problem}."
+    return other_error(500, "gateway_misconfigured", message, retry=False)

@@ -15,9 +15,9 @@ from admission.dialects.errors import HttpError, other_error, rate_limit_headers
 from admission.dialects.replies import ChatCompletion, Completion, Json, Reply
 from admission.dialects.table import CHAT, COMPLETIONS, Dialect
 from admission.engines import Sampler
-from admission.gateway.intake import Intake
+from admission.gateway.entrance import Entrance, caller_of
 from admission.gateway.responses import by_choice
-from admission.pipeline import Caller, Pipeline
+from admission.pipeline import Caller
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.generation_pb2 import ChoiceDelta
 from admission.worker.generation import Ending, Generation
@@ -29,11 +29,9 @@ FAULTS = {
 
 
 class HttpService:
-    def __init__(
-        self, pipeline: Pipeline, sampler: Sampler, intake: Intake, slow_reader_seconds: float
-    ) -> None:
+    def __init__(self, entrance: Entrance, sampler: Sampler, slow_reader_seconds: float) -> None:
         assert sampler.model
-        self._pipeline, self._sampler, self._intake = pipeline, sampler, intake
+        self._entrance, self._pipeline, self._sampler = entrance, entrance.pipeline, sampler
         self._slow_reader_seconds = slow_reader_seconds
         self._model = {
             "id": sampler.model.name,
@@ -68,12 +66,14 @@ class HttpService:
         self, dialect: Dialect, shape: type[Reply], request: web.Request
     ) -> web.StreamResponse:
         """A hang-up cancels this, wherever it waits."""
-        tenant, request_id = (request.headers.get(key, "") for key in ("x-tenant", "x-request-id"))
-        caller = Caller("Http", tenant, request_id, waits=True)
-        lease = await self._pipeline.admit(caller, await self._read(request, dialect, caller))
+        caller = caller_of("Http", request.headers)._replace(waits=True)
+        read = partial(self._read, request, dialect, caller)
+        lease = await self._entrance.admit(caller, request.content_length, read)
         if isinstance(lease, pb.Refusal):
-            return _error(dialect.error(lease))
-        generation = self._sampler.client.submit(lease, tenant)
+            refused = _error(dialect.error(lease))
+            refused.headers["x-request-id"] = caller.request_id
+            return refused
+        generation = self._sampler.client.submit(lease, caller.tenant)
         reply, delivery = shape(lease.measured.model), lease.measured.delivery
         headers = rate_limit_headers(lease.admission.allowances)
         self._open_calls += 1

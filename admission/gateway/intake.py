@@ -1,23 +1,34 @@
 """A bound on the bytes that are being received at once.
 
-gRPC would otherwise take in every caller's message in parallel, before any check could
-run. So handlers are registered as streams, which is the same on the wire, and read in
-turn. HTTP/2 flow control keeps the unread messages with their senders.
+gRPC would otherwise take in every caller's message in parallel, before any check could run. So
+handlers are registered as streams, which is the same on the wire, and tenants read in turn. Flow
+control keeps the unread messages with their senders.
+
+A slow sender loses its turn and goes on, since most are only idle. Such stragglers are refused
+once the process's memory shows that they are not.
 """
 
 import asyncio
-from collections import deque
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import grpc
+import psutil
 
-from admission.bounds.table import MIB
+from admission.bounds.table import MIB, TRANSPORT_BYTES
 
-BUDGET_BYTES = 96 * MIB
-# gRPC doesn't tell a message's size before it is read.
-UNKNOWN_SIZE = 8 * MIB
-# A slow sender keeps its call but loses its turn, so that a few can't block everyone.
-TURN_SECONDS = 1.0
+T = TypeVar("T")
+
+# gRPC doesn't tell a message's size before it is read, so a turn is for the largest.
+UNKNOWN_SIZE = TRANSPORT_BYTES
+BUDGET_BYTES = 3 * UNKNOWN_SIZE
+# One tenant always leaves a turn for the others.
+TENANT_BYTES = BUDGET_BYTES - UNKNOWN_SIZE
+TURN_SECONDS = 0.2
+# Stragglers are refused while the process has grown by more than this.
+MOST_GROWTH = 448 * MIB
+LOOK_SECONDS = 0.02
 # Flow control lets this much of a message in unasked, so a smaller one needs no turn.
 LOOKAHEAD_BYTES = 64 * 1024
 
@@ -28,58 +39,91 @@ FLOW_CONTROL_OPTIONS = [
 ]
 
 
+class CrowdedOut(Exception):
+    """The message was not received, for want of memory."""
+
+
+async def next_message(context: grpc.aio.ServicerContext[bytes, Any]) -> bytes | None:
+    """None if the call has no more."""
+    message: object = await context.read()
+    return message if isinstance(message, bytes) else None
+
+
 class Intake:
     def __init__(self) -> None:
-        self._free = BUDGET_BYTES
-        self._line: deque[tuple[int, asyncio.Future[None]]] = deque()
+        self._reading: Counter[str] = Counter()
+        # A tenant that gets a turn goes to the back.
+        self._lines: dict[str, deque[tuple[int, asyncio.Future[None]]]] = {}
+        self._stragglers: dict[asyncio.Timeout, str] = {}
+        self._watching = False
+        self._process = psutil.Process()
+        self.rebase()
 
-    async def read(
-        self, context: grpc.aio.ServicerContext[bytes, Any], size: int = UNKNOWN_SIZE
-    ) -> bytes | None:
-        """The call's next message, or None if it has no more."""
-        message: object
+    def rebase(self) -> None:
+        """Call it when models have been loaded, which is not the senders' doing."""
+        self._loaded_bytes = self._process.memory_info().rss
+
+    async def read(self, tenant: str, size: int | None, read: Callable[[], Awaitable[T]]) -> T:
+        size = UNKNOWN_SIZE if size is None else min(size, UNKNOWN_SIZE)
         if size <= LOOKAHEAD_BYTES:
-            message = await context.read()
-        else:
-            message = await self._read_in_turn(context, min(size, BUDGET_BYTES))
-        return message if isinstance(message, bytes) else None
+            return await read()
+        await self._wait_for_turn(tenant, size)
+        scope = asyncio.timeout(None)
 
-    async def _read_in_turn(
-        self, context: grpc.aio.ServicerContext[bytes, Any], size: int
-    ) -> object:
-        if self._line or size > self._free:
-            await self._wait_for_turn(size)
-        else:
-            self._free -= size
+        def straggle() -> None:
+            self._stragglers[scope] = tenant
+            self._end_turn(tenant, size)
+            if not self._watching:
+                self._watch()
 
-        def end_turn() -> None:
-            nonlocal size
-            ended, size = size, 0
-            self._release(ended)
-
-        overdue = asyncio.get_running_loop().call_later(TURN_SECONDS, end_turn)
+        overdue = asyncio.get_running_loop().call_later(TURN_SECONDS, straggle)
         try:
-            return await context.read()
+            async with scope:
+                return await read()
+        except TimeoutError:
+            raise CrowdedOut from None
         finally:
             overdue.cancel()
-            end_turn()
+            if self._stragglers.pop(scope, None) is None:
+                self._end_turn(tenant, size)
 
-    async def _wait_for_turn(self, size: int) -> None:
+    async def _wait_for_turn(self, tenant: str, size: int) -> None:
         turn = asyncio.get_running_loop().create_future()
-        self._line.append((size, turn))
+        self._lines.setdefault(tenant, deque()).append((size, turn))
+        self._dispatch()
         try:
             await turn
         except asyncio.CancelledError:
-            self._release(0 if turn.cancelled() else size)
+            if not turn.cancelled():
+                self._end_turn(tenant, size)
             raise
 
-    def _release(self, size: int) -> None:
-        self._free += size
-        while self._line:
-            wanted, turn = self._line[0]
+    def _end_turn(self, tenant: str, size: int) -> None:
+        self._reading -= Counter({tenant: size})
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        def within_its_share(tenant: str) -> bool:
+            return self._reading[tenant] + self._lines[tenant][0][0] <= TENANT_BYTES
+
+        while (tenant := next(filter(within_its_share, self._lines), None)) is not None:
+            if self._reading.total() + self._lines[tenant][0][0] > BUDGET_BYTES:
+                return
+            line = self._lines.pop(tenant)
+            size, turn = line.popleft()
+            if line:
+                self._lines[tenant] = line
             if not turn.cancelled():
-                if wanted > self._free:
-                    return
-                self._free -= wanted
+                self._reading[tenant] += size
                 turn.set_result(None)
-            self._line.popleft()
+
+    def _watch(self) -> None:
+        self._watching = bool(self._stragglers)
+        if not self._watching:
+            return
+        asyncio.get_running_loop().call_later(LOOK_SECONDS, self._watch)
+        if self._process.memory_info().rss > self._loaded_bytes + MOST_GROWTH:
+            ((most, _),) = Counter(self._stragglers.values()).most_common(1)
+            for scope, tenant in self._stragglers.items():
+                if tenant == most and not scope.expired():
+                    scope.reschedule(0)

@@ -25,7 +25,7 @@ from admission.bounds.request import (
 )
 from admission.bounds.review import Submission
 from admission.capacity.lease import Usage
-from admission.dialects.table import CHAT, COMPLETIONS, UNKNOWN, dialect_of
+from admission.dialects.table import CHAT, COMPLETIONS, dialect_of, unknown_path
 from admission.v1 import generation_pb2
 from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest
 from admission.v1.generation_pb2 import GenerationRequest
@@ -57,10 +57,10 @@ def _decode(kind: Envelope, wire: list[bytes], limits: Limits) -> Checks[Request
         return _read_request(envelope.request)._replace(charge_quota=charged)
     if endpoint := envelope.openai.WhichOneof("body"):
         dialect = CHAT if endpoint == "chat" else COMPLETIONS
-        decode = dialect.submission(getattr(envelope.openai, endpoint)).decode
+        decode = dialect.submission(getattr(envelope.openai, endpoint)).take()
     elif not isinstance(envelope, GenerateRequest) and envelope.HasField("http"):
         found = dialect_of(envelope.http.path)
-        decode = (found.submission(envelope.http.body) if found else UNKNOWN).decode
+        decode = (found.submission(envelope.http.body) if found else unknown_path()).take()
     else:
         raise Malformed("", "is empty. Set one of its inputs")
     # It holds one more copy of the body.

@@ -2,17 +2,20 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf.message import DecodeError
 
+from admission.bounds.review import Submission
 from admission.bounds.table import TABLE
 from admission.capacity.lease import Lease, Usage
 from admission.engines import Sampler
 from admission.gateway import native, responses, status
-from admission.gateway.intake import Intake
-from admission.pipeline import Caller, Pipeline
+from admission.gateway.entrance import Entrance, caller_of
+from admission.gateway.intake import CrowdedOut, next_message
+from admission.pipeline import Caller
 from admission.v1 import admission_pb2 as api
 from admission.v1 import verdict_pb2 as pb
 from admission.worker.generation import Ending, Generation
@@ -23,9 +26,9 @@ Context: TypeAlias = "grpc.aio.ServicerContext[bytes, Any]"
 
 
 class AdmissionService:
-    def __init__(self, pipeline: Pipeline, intake: Intake, slow_reader_seconds: float) -> None:
-        self._pipeline = pipeline
-        self._intake = intake
+    def __init__(self, entrance: Entrance, slow_reader_seconds: float) -> None:
+        self._pipeline = entrance.pipeline
+        self._entrance = entrance
         self._slow_reader_seconds = slow_reader_seconds
         self._open_streams = 0
 
@@ -44,16 +47,14 @@ class AdmissionService:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def check(self, _: object, context: Context) -> api.CheckResponse:
-        submission = native.submission(api.CheckRequest, await self._read(context))
-        verdict = await self._pipeline.admit(_caller("Check", context), submission)
+        verdict = await self._admit(_caller("Check", context), api.CheckRequest, context)
         return api.CheckResponse(**_fields(verdict))
 
     async def acquire(self, _: object, context: Context) -> None:
         self._open_streams += 1
         try:
-            verdict = await self._pipeline.admit(
-                _waiting_caller("Acquire", context),
-                native.submission(api.AcquireRequest, await self._read(context)),
+            verdict = await self._admit(
+                _waiting_caller("Acquire", context), api.AcquireRequest, context
             )
             if isinstance(verdict, pb.Refusal):
                 await context.write(api.AcquireResponse(refusal=verdict))
@@ -63,13 +64,11 @@ class AdmissionService:
             self._open_streams -= 1
 
     async def generate(self, _: object, context: Context) -> None:
-        # Nothing here keeps the request's bytes while its output streams.
-        verdict = await self._pipeline.admit(
-            caller := _waiting_caller("Generate", context),
-            native.submission(api.GenerateRequest, await self._read(context)),
-        )
+        caller = _waiting_caller("Generate", context)
+        verdict = await self._admit(caller, api.GenerateRequest, context)
         if isinstance(verdict, pb.Refusal):
-            await context.abort(*status.as_grpc(verdict))
+            code, message, trailers = status.as_grpc(verdict)
+            await context.abort(code, message, (*trailers, ("x-request-id", caller.request_id)))
         engine = self._pipeline.engine
         assert isinstance(engine, Sampler)
         generation = engine.client.submit(verdict, caller.tenant)
@@ -91,11 +90,15 @@ class AdmissionService:
             await context.abort(grpc.StatusCode.INTERNAL, ending.value)
 
     async def list_bounds(self, _: object, context: Context) -> api.ListBoundsResponse:
+        tenant = self._pipeline.tenant(_caller("ListBounds", context)).name
         try:
-            name = api.ListBoundsRequest.FromString(await self._read(context)).model
+            wire = await self._entrance.intake.read(tenant, None, partial(self._read, context))
+            name = api.ListBoundsRequest.FromString(wire).model
+        except CrowdedOut:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The message came too slowly.")
         except DecodeError:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "This is no ListBoundsRequest.")
-        terms = self._pipeline.terms(_caller("ListBounds", context).tenant)
+        terms = self._pipeline.terms(tenant)
         limits = terms.limits_for(model := terms.models.find(name))
         if not model and isinstance(self._pipeline.engine, Sampler):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "model is not served here.")
@@ -111,8 +114,16 @@ class AdmissionService:
         ]
         return api.ListBoundsResponse(model=(name or model.name) if model else "", bounds=bounds)
 
+    async def _admit(
+        self, caller: Caller, kind: native.Envelope, context: Context
+    ) -> Lease | pb.Refusal:
+        async def read() -> Submission:
+            return native.submission(kind, await self._read(context))
+
+        return await self._entrance.admit(caller, None, read)
+
     async def _read(self, context: Context) -> bytes:
-        wire = await self._intake.read(context)
+        wire = await next_message(context)
         if wire is None:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The call has no message.")
         return wire
@@ -124,7 +135,7 @@ class AdmissionService:
             lease.forget_input()
             # A gateway that goes away without a word has probably sent the prompt on.
             usage = Usage(prompt_tokens=lease.measured.cost.prompt_tokens)
-            if (wire := await self._intake.read(context, size=0)) is not None:
+            if (wire := await next_message(context)) is not None:
                 if not (reported := native.reported_usage(wire)):
                     problem = "The second message must be a usage, with no number below 0."
                     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
@@ -156,7 +167,7 @@ class AdmissionService:
 
 def _caller(rpc: str, context: Context) -> Caller:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-    return Caller(rpc, metadata.get("x-tenant", ""), metadata.get("x-request-id", ""))
+    return caller_of(rpc, metadata)
 
 
 def _waiting_caller(rpc: str, context: Context) -> Caller:

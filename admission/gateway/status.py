@@ -16,10 +16,12 @@ MAX_VIOLATIONS = 8
 MAX_DETAIL_BYTES = 3500
 
 
-RETRYABLE = {
+# Any other reason lies in the request itself.
+CODES = {
     pb.REASON_QUOTA_EXHAUSTED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     pb.REASON_OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     pb.REASON_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    pb.REASON_INTERNAL: grpc.StatusCode.INTERNAL,
 }
 
 
@@ -31,7 +33,7 @@ class GrpcError(NamedTuple):
 
 def as_grpc(refusal: pb.Refusal) -> GrpcError:
     first = refusal.violations[0]
-    code = RETRYABLE.get(first.reason, grpc.StatusCode.INVALID_ARGUMENT)
+    code = CODES.get(first.reason, grpc.StatusCode.INVALID_ARGUMENT)
     status = status_pb2.Status(code=code.value[0], message=first.message)
     for detail in _details(refusal):
         if status.ByteSize() + detail.ByteSize() < MAX_DETAIL_BYTES:
@@ -56,7 +58,7 @@ def _details(refusal: pb.Refusal) -> list[Message]:
         metadata={"bound": NAMES[first.bound]},
     )
     found: list[Message] = [shown, info]
-    if first.reason not in RETRYABLE:
+    if first.reason not in CODES:
         bad_request = details.BadRequest()
         for each in shown.violations:
             reason = NAMES[each.bound].upper()

@@ -16,12 +16,17 @@ class Encoder(Protocol):
 
 class FastEncoder:
     def __init__(self, spec: str) -> None:
+        self._spec = spec
         self._tokenizer = fastokens.Tokenizer.from_json_str(spec)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
     def encode(self, text: str, framed: bool, literal: bool) -> list[int]:
-        ids: list[int] = self._tokenizer.encode(text, framed, literal).ids
+        try:
+            ids: list[int] = self._tokenizer.encode(text, framed, literal).ids
+        except ValueError:
+            # Its regular expressions give up on a run of about a million spaces.
+            return ReferenceEncoder(self._spec).encode(text, framed, literal)
         return ids
 
 

@@ -1,7 +1,8 @@
 """A model's facts, read from its small files without torch or transformers."""
 
+import functools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,21 @@ class Model:
     # None if it can't be loaded. A guard then estimates.
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
+    folder: Path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process reads the same files, once."""
+        return _in_this_process, (self.name, str(self.folder), self.context_tokens)
+
+
+@functools.cache
+def _in_this_process(name: str, folder: str, context_tokens: int) -> Model:
+    return replace(_shared(folder), name=name, context_tokens=context_tokens)
+
+
+@functools.cache
+def _shared(folder: str) -> Model:
+    return _read(folder, Path(folder), context_tokens=1)
 
 
 def load_model(name: str, revision: str | None = None, context_tokens: int | None = None) -> Model:
@@ -64,6 +80,7 @@ def _read(name: str, folder: Path, context_tokens: int | None) -> Model:
         fingerprint=identity,
         tokenizer=tokenizer,
         template=load_template(folder),
+        folder=folder.resolve(),
     )
 
 

@@ -15,6 +15,7 @@ from admission.v1.verdict_pb2 import BOUND_PROMPTS
 
 # Callers that the policy doesn't list are one tenant, so no caller can mint a label or a quota.
 OTHER = "other"
+UNLISTED = TenantSection()
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def build_policy(content: bytes, kind: EngineKind, load: Callable[[ModelSection]
 
     tenants = tenants_of(file)
     for name, tenant in tenants.items():
-        if (file.tenants.get(name, TenantSection()).mode or file.mode) == "observe":
+        if (file.tenants.get(name, UNLISTED).mode or file.mode) == "observe":
             tenants[name] = replace(kind.observing(tenant), takes_turns=file.mode != "observe")
     engines = {"": file.engine} | {name: section.engine for name, section in file.models.items()}
     return Policy(
@@ -73,7 +74,7 @@ def build_policy(content: bytes, kind: EngineKind, load: Callable[[ModelSection]
 
 
 def tenants_of(file: PolicyFile) -> dict[str, Tenant]:
-    sections = {OTHER: TenantSection(), **file.tenants}
+    sections = {OTHER: UNLISTED, **file.tenants}
     return {name: _tenant(name, section, file) for name, section in sections.items()}
 
 

@@ -1,6 +1,7 @@
 """What a policy file may say. Every error names the key that is wrong."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
@@ -139,9 +140,21 @@ class PolicyFile(_LimitedSection):
         return profile
 
 
+def says_nothing(content: bytes) -> bool:
+    return not re.sub(r"#.*|^---", "", content.decode("utf-8-sig", "replace"), flags=re.M).strip()
+
+
+def _load(content: bytes) -> Any:
+    try:
+        return YAML(typ="safe").load(content)
+    except YAMLError:
+        # The C parser is five times as fast, but refuses some YAML 1.2, such as {url: http://a}.
+        return YAML(typ="safe", pure=True).load(content)
+
+
 def parse(content: bytes) -> PolicyFile:
     try:
-        return PolicyFile.model_validate(YAML(typ="safe", pure=True).load(content))
+        return PolicyFile.model_validate(_load(content))
     except MarkedYAMLError as error:
         raise SetupError(f"line {error.problem_mark.line + 1}: {error.problem}") from error
     except YAMLError as error:

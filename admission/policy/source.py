@@ -2,17 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from admission.errors import SetupError
 from admission.model import Model, load_model
+from admission.policy.changes import describe_change
 from admission.policy.policy import EngineKind, Policy, build_policy
-from admission.policy.schema import ModelSection
+from admission.policy.schema import ModelSection, says_nothing
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
+# A file must stay the same for so many, or it might be half written.
+STEADY_POLLS = 4
 # A rejected file is tried again this often, in case a model that it names has arrived.
 RETRY_POLLS = 60
 
@@ -30,7 +33,7 @@ class PolicySource:
         self._content = self._read()
         self.current = self._build(self._content)
 
-    async def watch(self, on_reload: Callable[[], None]) -> None:
+    async def watch(self, on_reload: Callable[[], Awaitable[None]]) -> None:
         """Compare content, which follows a ConfigMap's symlink swap where inotify would not."""
         previous, steady_polls = self._content, 0
         while True:
@@ -38,14 +41,15 @@ class PolicySource:
             content = await asyncio.to_thread(self._read)
             steady_polls = steady_polls + 1 if content == previous else 0
             previous = content
-            # Waiting for a second equal reading skips a file that is half written.
             is_new = content != self._content or not self.in_step
-            if is_new and steady_polls % RETRY_POLLS == 1:
+            if is_new and steady_polls % RETRY_POLLS == STEADY_POLLS:
                 await self._reload(content)
-                on_reload()
+                await on_reload()
 
     async def _reload(self, content: bytes | str) -> None:
-        self._content = content
+        self._content, before = content, self.current
+        if isinstance(content, bytes) and says_nothing(content):
+            content = "it is empty; write {} to drop every tenant and limit"
         try:
             self.current = await asyncio.to_thread(self._build, content)
         except Exception as error:  # Whatever is wrong with a file, the service goes on.
@@ -53,7 +57,8 @@ class PolicySource:
             log.error("%s The last good policy (%s) stays in force.", error, self.current.digest)
         else:
             self.in_step = True
-            log.info("Reloaded the policy %s (%s).", self._path, self.current.digest)
+            changed = await asyncio.to_thread(describe_change, before, self.current)
+            log.info("Reloaded the policy %s (%s). %s", self._path, self.current.digest, changed)
 
     def _read(self) -> bytes | str:
         """The file's content, or why it can't be read."""

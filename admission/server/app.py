@@ -20,10 +20,12 @@ from admission.capacity.buckets import LocalBuckets
 from admission.capacity.quota import Quotas
 from admission.capacity.shared_buckets import SharedBuckets
 from admission.engines import Engine, External, Sampler
+from admission.gateway.entrance import Entrance
 from admission.gateway.ext_proc import ExternalProcessor
-from admission.gateway.intake import Intake
 from admission.gateway.reports import Reports
 from admission.gateway.service import SERVICE, AdmissionService
+from admission.judging.judges import Judges
+from admission.machine import usable_cpus
 from admission.model import load_model
 from admission.pipeline import Pipeline
 from admission.policy.source import PolicySource
@@ -31,7 +33,7 @@ from admission.server import port
 from admission.server.settings import Settings
 from admission.server.tuning import tune_interpreter
 from admission.telemetry.http import StatusServer
-from admission.telemetry.metrics import Metrics
+from admission.telemetry.metrics import Metrics, with_series
 from admission.telemetry.state import StateCollector
 from admission.worker.supervisor import follow_sidecar, supervise_embedded
 
@@ -41,6 +43,8 @@ log = logging.getLogger(__name__)
 STUCK_SECONDS = 10.0
 # Time for the last responses to leave once nothing is running.
 FLUSH_SECONDS = 1.0
+# One event loop keeps no more than this busy.
+USUAL_MOST_JUDGES = 9
 
 
 class Service(Protocol):
@@ -85,8 +89,10 @@ class App:
 
             store = SharedBuckets(settings.quota_store) if settings.quota_store else None
             pipeline = self._build_pipeline(store)
-            reports, intake = Reports(pipeline), Intake()
-            services, health_service = await self._add_services(server, pipeline, intake, reports)
+            await _follow_policy(entrance := Entrance(pipeline))
+            cleanup.push_async_callback(pipeline.judges.close)
+            reports = Reports(pipeline)
+            services, health_service = await self._add_services(server, entrance, reports)
             tune_interpreter()
 
             # Undone in reverse: calls end, their quota goes back, and the sampler stops last.
@@ -97,11 +103,11 @@ class App:
             await server.start()
             cleanup.push_async_callback(server.stop, FLUSH_SECONDS)
             if listener:
-                services.append(await self._serve_http(listener, pipeline, intake, cleanup))
+                services.append(await self._serve_http(listener, entrance, cleanup))
             self._heartbeat, self._pipeline = time.monotonic(), pipeline
 
             stop = _Signals()
-            self._start_tasks(pipeline, store)
+            self._start_tasks(entrance, store)
             chats = bool(pipeline.engine.model and pipeline.engine.model.template)
             announce = partial(self._announce, address, status.address, chats)
             self._spawn(self._report_health(health_service, announce))
@@ -131,18 +137,19 @@ class App:
             engine.client.on_change = self._changed.set
         backlog = Backlog(engine.headcount)
         self._metrics.registry.register(StateCollector(policies, engine, backlog, store))
-        pipeline = Pipeline(policies, engine, Quotas(LocalBuckets(), store), backlog, self._metrics)
-        _follow_policy(pipeline)
-        return pipeline
+        judges = Judges(settings.judges or min(usable_cpus() + 1, USUAL_MOST_JUDGES))
+        return Pipeline(
+            policies, engine, Quotas(LocalBuckets(), store), backlog, self._metrics, judges
+        )
 
     async def _add_services(
-        self, server: grpc.aio.Server, pipeline: Pipeline, intake: Intake, reports: Reports
+        self, server: grpc.aio.Server, entrance: Entrance, reports: Reports
     ) -> tuple[list[Service], health.aio.HealthServicer]:
         services: list[AdmissionService | ExternalProcessor | Reports] = [
-            AdmissionService(pipeline, intake, self._settings.slow_reader_seconds)
+            AdmissionService(entrance, self._settings.slow_reader_seconds)
         ]
-        if isinstance(pipeline.engine, External):
-            services += [ExternalProcessor(pipeline, intake, reports), reports]
+        if isinstance(entrance.pipeline.engine, External):
+            services += [ExternalProcessor(entrance, reports), reports]
         server.add_generic_rpc_handlers([service.handler() for service in services])
         health_service = health.aio.HealthServicer()
         await _set_health(health_service, serving=False)
@@ -152,15 +159,15 @@ class App:
         return [*services], health_service
 
     async def _serve_http(
-        self, listener: socket.socket, pipeline: Pipeline, intake: Intake, cleanup: AsyncExitStack
+        self, listener: socket.socket, entrance: Entrance, cleanup: AsyncExitStack
     ) -> Service:
         # Imported here, since a guard neither installs nor loads the HTTP library.
         from admission.gateway.http import HttpService
         from admission.server import http_port
 
-        settings, sampler = self._settings, pipeline.engine
+        settings, sampler = self._settings, entrance.pipeline.engine
         assert isinstance(sampler, Sampler) and settings.http_listen
-        service = HttpService(pipeline, sampler, intake, settings.slow_reader_seconds)
+        service = HttpService(entrance, sampler, settings.slow_reader_seconds)
         runner = await http_port.serve(service.application(), listener, settings)
         cleanup.push_async_callback(runner.cleanup)
         scheme, host = (
@@ -170,11 +177,11 @@ class App:
         log.info("OpenAI's API is on %s://%s:%d/v1.", scheme, host, listener.getsockname()[1])
         return service
 
-    def _start_tasks(self, pipeline: Pipeline, store: SharedBuckets | None) -> None:
-        policies, settings = pipeline.policies, self._settings
+    def _start_tasks(self, entrance: Entrance, store: SharedBuckets | None) -> None:
+        pipeline, settings = entrance.pipeline, self._settings
         self._spawn(self._beat())
         if settings.policy:
-            self._spawn(policies.watch(partial(_follow_policy, pipeline)))
+            self._spawn(pipeline.policies.watch(partial(_follow_policy, entrance)))
         if store:
             self._spawn(store.watch())
         if isinstance(engine := pipeline.engine, Sampler):
@@ -217,11 +224,16 @@ class App:
             await self._changed.wait()
 
 
-def _follow_policy(pipeline: Pipeline) -> None:
+async def _follow_policy(entrance: Entrance) -> None:
+    pipeline = entrance.pipeline
     policy, engine = pipeline.policies.current, pipeline.engine
     engine.configure(policy)
-    models = {model.name for model in (engine.model, *policy.models.values()) if model}
-    pipeline.metrics.start_series(policy.tenants, models)
+    models = [model for model in (engine.model, *policy.models.values()) if model]
+    if models != pipeline.judges.models:
+        entrance.intake.rebase()
+    pipeline.judges.prepare(models)
+    names = {model.name for model in models}
+    await asyncio.to_thread(pipeline.metrics.start_series, with_series(policy.tenants), names)
 
 
 class _Signals:

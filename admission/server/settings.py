@@ -13,6 +13,7 @@ SAMPLER_FLAGS = (
     "dtype",
     "max_sequences",
     "cache_tokens",
+    "log_format",
 )
 
 
@@ -30,6 +31,8 @@ class Settings:
     dtype: str | None
     max_sequences: int | None
     cache_tokens: int | None
+    judges: int | None
+    log_format: str
     quota_store: str | None
     drain_seconds: float
     sampler_timeout: float

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from admission.bounds.findings import Findings
 from admission.bounds.table import NAMES, TABLE
 from admission.capacity.lease import Usage
+from admission.policy.policy import OTHER
 
 RPCS = ("Check", "Generate", "ExtProc", "Acquire", "Http")
 USAGE_KINDS = ("prompt", "output")
@@ -18,6 +19,13 @@ QUEUE_SECONDS = (0.001, 0.01, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
 USAGE_RATIOS = (0.1, 0.25, 0.5, 0.75, 0.9, 1.0, 2.0)
 # One absurd value must not ruin the histogram's sum.
 LARGEST_RATIO = 100
+# A tenant's counters are over 100 series. In a larger policy, each starts with its first event.
+MOST_TENANTS_AT_ZERO = 200
+
+
+def with_series(tenants: Collection[str]) -> Collection[str]:
+    """The tenants whose series exist even while they are idle."""
+    return tenants if len(tenants) <= MOST_TENANTS_AT_ZERO else [OTHER]
 
 
 class Metrics:
@@ -49,6 +57,7 @@ class Metrics:
             "unreported_leases", "Leases whose usage Envoy didn't report here."
         )
         self.unchecked = counter("unchecked_requests", "Requests to paths that no API knows.")
+        self.unchecked_bodies = counter("unchecked_bodies", "Those of them that may run a model.")
         self.slow_readers = counter("slow_readers", "Streams cancelled for not being read.")
         self.decision_seconds = histogram(
             "decision_seconds", "Time to judge a request, without the queue.", DECISION_SECONDS
@@ -78,6 +87,10 @@ class Metrics:
         self.served.labels(tenant).inc(sum(usage))
         for kind, tokens in zip(USAGE_KINDS, usage, strict=True):
             self.usage.labels(tenant, model or UNKNOWN_MODEL, kind).inc(tokens)
+
+    def count_unchecked(self, may_run_a_model: bool) -> None:
+        self.unchecked.inc()
+        self.unchecked_bodies.inc(may_run_a_model)
 
     def count(self, rpc: str, tenant: str, findings: Findings) -> None:
         self.requests.labels(rpc, "refused" if findings.violations else "admitted", tenant).inc()

@@ -14,7 +14,6 @@ log = logging.getLogger(__name__)
 
 # For each tenant, so that one tenant's flood hides nobody else's refusal.
 LINES_PER_SECOND = 20
-REQUEST_ID_CHARACTERS = 128
 
 
 class RefusalLog:
@@ -39,7 +38,7 @@ class RefusalLog:
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "event": event,
             "rpc": rpc,
-            "request_id": request_id[:REQUEST_ID_CHARACTERS],
+            "request_id": request_id,
             "tenant": tenant,
             "bound": NAMES[first.bound],
             "field": first.field,
@@ -48,4 +47,4 @@ class RefusalLog:
             "other_bounds": [NAMES[other.bound] for other in violations[1:]],
             "lines_skipped": self._skipped.pop(tenant, 0),
         }
-        log.info("%s", json.dumps(line))
+        log.info("%s", json.dumps(line), extra={"fields": line})

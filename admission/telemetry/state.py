@@ -11,8 +11,10 @@ from admission.bounds.table import NAMES
 from admission.capacity.backlog import Backlog
 from admission.capacity.shared_buckets import SharedBuckets
 from admission.engines import Engine, External, Sampler
+from admission.logs import HANDLER
 from admission.policy.policy import OTHER
 from admission.policy.source import PolicySource
+from admission.telemetry.metrics import with_series
 from admission.worker.client import SamplerClient
 
 
@@ -34,15 +36,21 @@ class StateCollector(Collector):
         yield _gauge(
             "policy_reload_ok", "0 while the policy file is rejected.", self.policies.in_step
         )
-        held = {name: self.backlog.bytes_held[name] for name in policy.tenants}
-        yield _by("tenant", "queued_bytes", "Bytes that wait for a decision or for room.", held)
-        for state, meaning, counts in (
-            ("queued", "Requests that wait for room.", self.engine.headcount.waiting),
-            ("running", "Requests that hold room.", self.engine.headcount.running),
+        for name, meaning, counts in (
+            (
+                "queued_bytes",
+                "Bytes that wait for a decision or for room.",
+                self.backlog.bytes_held,
+            ),
+            ("queued_requests", "Requests that wait for room.", self.engine.headcount.waiting),
+            ("running_requests", "Requests that hold room.", self.engine.headcount.running),
         ):
-            yield _by(
-                "tenant", f"{state}_requests", meaning, {t: counts[t] for t in policy.tenants}
-            )
+            # A copy, since this runs beside the event loop.
+            busy = {tenant: count for tenant, count in dict(counts).items() if count}
+            yield _by("tenant", name, meaning, dict.fromkeys(with_series(policy.tenants), 0) | busy)
+        yield CounterMetricFamily(
+            "admission_log_lines_dropped_total", "Lines that nobody read in time.", HANDLER.dropped
+        )
         if self.store:
             yield _gauge("quota_store_up", "0 while quotas are this replica's own.", self.store.up)
         if isinstance(self.engine, Sampler):

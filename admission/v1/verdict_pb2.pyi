@@ -58,6 +58,8 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     REASON_QUOTA_EXHAUSTED: _Reason.ValueType  # 6
     REASON_OVERLOADED: _Reason.ValueType  # 7
     REASON_UNAVAILABLE: _Reason.ValueType  # 8
+    REASON_INTERNAL: _Reason.ValueType  # 9
+    """The service failed to judge the request, by a fault of its own."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """The kind of fault. It decides the gRPC and HTTP status."""
@@ -71,6 +73,8 @@ REASON_UNSUPPORTED: Reason.ValueType  # 5
 REASON_QUOTA_EXHAUSTED: Reason.ValueType  # 6
 REASON_OVERLOADED: Reason.ValueType  # 7
 REASON_UNAVAILABLE: Reason.ValueType  # 8
+REASON_INTERNAL: Reason.ValueType  # 9
+"""The service failed to judge the request, by a fault of its own."""
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 class _Bound:
@@ -129,6 +133,8 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_QUEUED_BYTES: _Bound.ValueType  # 84
     BOUND_REQUESTS_PER_MINUTE: _Bound.ValueType  # 85
     BOUND_RUNNING_REQUESTS: _Bound.ValueType  # 86
+    BOUND_JUDGING_SECONDS: _Bound.ValueType  # 87
+    BOUND_JUDGING: _Bound.ValueType  # 88
 
 class Bound(_Bound, metaclass=_BoundEnumTypeWrapper):
     """The rule that was broken. Lower-cased and without its prefix, each name is
@@ -185,6 +191,8 @@ BOUND_SAMPLER: Bound.ValueType  # 83
 BOUND_QUEUED_BYTES: Bound.ValueType  # 84
 BOUND_REQUESTS_PER_MINUTE: Bound.ValueType  # 85
 BOUND_RUNNING_REQUESTS: Bound.ValueType  # 86
+BOUND_JUDGING_SECONDS: Bound.ValueType  # 87
+BOUND_JUDGING: Bound.ValueType  # 88
 Global___Bound: _TypeAlias = Bound  # noqa: Y015
 
 @_typing.final

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from admission.errors import SetupError
+from admission.logs import adopt_loggers
 
 FILES = ["*.json", "model*.safetensors"]
 
@@ -36,6 +37,7 @@ def load_weights(folder: Path, device: torch.device, dtype: str) -> transformers
         dtype = "float32"
     loader: Any = transformers.AutoModelForCausalLM
     transformers.logging.set_verbosity_error()
+    adopt_loggers("transformers")
     try:
         if transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=False

@@ -231,6 +231,9 @@ def test_no_bound_lacks_a_test():
         "chat_template",
         "path",
         "running_requests",
+        # tests/system/test_judges.py has these two.
+        "judging",
+        "judging_seconds",
         *SCENARIOS,
     }
     assert tested == set(NAMES.values())

@@ -1,13 +1,18 @@
 """Valid requests that are refused for want of room, and what they are told."""
 
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 
-from admission.bounds.table import NAMES
+from admission.bounds.limits import Limits
+from admission.bounds.table import MIB, NAMES
+from admission.capacity.backlog import Backlog
+from admission.capacity.fair_queue import Headcount
 from admission.capacity.lease import Lease
+from admission.policy.policy import Tenant
 from admission.v1 import verdict_pb2 as pb
 from tests.support.pipelines import Bench, Started, settle
 from tests.support.requests import request
@@ -144,3 +149,32 @@ async def test_a_samplers_tenant_observes_its_own_limits_and_not_the_defaults(sm
     started = await bench.generate(request(n=2, max_tokens=6), "trial")
     assert [NAMES[each.bound] for each in started.admission.audited] == ["n", "max_tokens"]
     assert bounds(await bench.generate(request(n=129), "trial")) == ["n"]
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+async def test_a_fault_in_judging_is_typed_and_logged_without_the_prompt(
+    smol, monkeypatch, caplog, mode
+):
+    class Panic(BaseException):
+        pass
+
+    def panic(_tokenizer, text, *_, **__):
+        raise Panic(text)
+
+    monkeypatch.setattr(type(smol.tokenizer), "encode_within", panic)
+    verdict = await Bench(smol, f"mode: {mode}", guard=True).check(request("a secret"))
+    (found,) = verdict.admission.audited if mode == "observe" else verdict.violations
+    assert (found.reason, found.bound) == (pb.REASON_INTERNAL, pb.BOUND_JUDGING)
+    assert "Panic at" in caplog.text
+    assert "a secret" not in caplog.text
+
+
+def test_tenants_together_hold_a_bounded_number_of_bytes_and_a_small_newcomer_gets_in():
+    backlog, held = Backlog(Headcount()), 0
+    with ExitStack() as holding:
+        for tenant in (Tenant(str(n % 20), 1, Limits()) for n in range(200)):
+            if not backlog.check_bytes(tenant, 30 * MIB).violations:
+                holding.enter_context(backlog.holding(tenant, 30 * MIB))
+                held += 30
+        assert held == 240
+        assert not backlog.check_bytes(Tenant("new", 1, Limits()), MIB).violations

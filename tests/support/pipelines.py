@@ -10,6 +10,7 @@ from admission.capacity.quota import Quotas
 from admission.engines import External, Sampler
 from admission.gateway import native
 from admission.internal.v1.sampler_pb2 import Hello, Progress
+from admission.judging.judges import Judges
 from admission.pipeline import Caller, Pipeline
 from admission.policy.policy import build_policy
 from admission.policy.source import PolicySource
@@ -41,7 +42,7 @@ class Bench:
         policies = PolicySource(None, engine)
         policies.current = build_policy(policy.encode(), engine, None)
         quotas, backlog = Quotas(self.buckets), Backlog(engine.headcount)
-        self.pipeline = Pipeline(policies, engine, quotas, backlog, Metrics())
+        self.pipeline = Pipeline(policies, engine, quotas, backlog, Metrics(), Judges(0))
         if not guard:
             self.sampler = engine.client
             self.connect()

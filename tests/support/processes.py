@@ -86,7 +86,7 @@ def write_identity(folder, name, authority):
 
 
 class Process:
-    def __init__(self, name, *arguments, env=None, cwd=None):
+    def __init__(self, name, *arguments, env=None, cwd=None, stderr=None):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("w") as log:
@@ -94,7 +94,7 @@ class Process:
                 [program(name), *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
-                stderr=log,
+                stderr=stderr or log,
                 env=os.environ | (env or {}),
                 cwd=cwd,
             )
@@ -159,7 +159,11 @@ class Service(Process):
 
     @property
     def judges(self):
-        return [each for each in self.process.children() if "admission.judging" in each.cmdline()]
+        found = []
+        for each in self.process.children():
+            with suppress(psutil.NoSuchProcess):
+                found += [each] if "admission.judging" in each.cmdline() else []
+        return found
 
     def check(self, sent, tenant="", **fields):
         message = envelope(CheckRequest, sent, **fields)
@@ -191,10 +195,11 @@ class Service(Process):
 
 
 class Valkey(Process):
-    def __init__(self, port=None):
+    def __init__(self, port=None, *flags):
         self.port = port or free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
-        super().__init__("valkey-server", "--bind", "127.0.0.1", "--port", self.port, "--save", "")
+        address = ("--bind", "127.0.0.1", "--port", self.port)
+        super().__init__("valkey-server", *address, "--save", "", *flags)
         self.wait_for_line("Ready to accept")
         self.client = redis.Redis.from_url(self.url)
 

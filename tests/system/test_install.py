@@ -121,7 +121,7 @@ def test_every_dependency_is_pinned_and_the_guard_lacks_only_the_samplers():
     assert wanted <= listed_in("constraints.txt")
     assert wanted ^ listed_in("deploy/guard-requirements.txt") == {
         "numpy",
-        "psutil",
+        "aiohttp",
         "torch",
         "transformers",
     }

@@ -1,0 +1,43 @@
+"""What every way in does with a call: receive its request in turn, and take it down the road."""
+
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+
+from admission.bounds.review import Submission
+from admission.capacity.backlog import crowded_out
+from admission.capacity.lease import Lease
+from admission.gateway.intake import CrowdedOut, Intake
+from admission.pipeline import Caller, Pipeline
+from admission.v1 import verdict_pb2 as pb
+
+REQUEST_ID_CHARACTERS = 128
+
+
+@dataclass
+class Entrance:
+    pipeline: Pipeline
+    intake: Intake = field(default_factory=Intake)
+
+    async def receive(
+        self, caller: Caller, size: int | None, read: Callable[[], Awaitable[Submission]]
+    ) -> Submission | pb.Refusal:
+        try:
+            return await self.intake.read(self.pipeline.tenant(caller).name, size, read)
+        except CrowdedOut:
+            return self.pipeline.turn_away(caller, crowded_out())
+
+    async def admit(
+        self, caller: Caller, size: int | None, read: Callable[[], Awaitable[Submission]]
+    ) -> Lease | pb.Refusal:
+        received = await self.receive(caller, size, read)
+        if isinstance(received, pb.Refusal):
+            return received
+        return await self.pipeline.admit(caller, received)
+
+
+def caller_of(rpc: str, headers: Mapping[str, str]) -> Caller:
+    """A refusal gives the request's id back as a header, so it keeps only what is safe in one."""
+    request_id = re.sub(r"[^!-~]", "", headers.get("x-request-id", "")[:REQUEST_ID_CHARACTERS])
+    return Caller(rpc, headers.get("x-tenant", ""), request_id or secrets.token_hex(16))

@@ -1,0 +1,39 @@
+"""A judge's process. It runs the stages that arrive on its socket, until that closes."""
+
+import gc
+import os
+import pickle
+import socket
+from contextlib import suppress
+
+from admission.bounds.review import Review
+from admission.judging.desk import LENGTH, JudgingFailed, attempt
+
+# The event loop, which answers everyone, goes first when the CPUs are all busy.
+NICENESS = 10
+
+
+def main() -> None:
+    os.nice(NICENESS)
+    link = socket.socket(fileno=0)
+    incoming = link.makefile("rb")
+
+    def answer(result: object) -> None:
+        wire = pickle.dumps(result)
+        link.sendall(LENGTH.pack(len(wire)))
+        link.sendall(wire)
+
+    # The first message names the models, and reading it loads them.
+    pickle.load(incoming)
+    gc.freeze()
+    answer(None)
+    review = Review()
+    while True:
+        try:
+            answer(attempt(review, *pickle.load(incoming)))
+        except JudgingFailed as failure:
+            answer(failure)
+
+
+with suppress(EOFError, ConnectionError):
+    main()

@@ -1,0 +1,132 @@
+"""One judge's process, which is stopped when a request takes too much time or memory."""
+
+import asyncio
+import logging
+import os
+import pickle
+import socket
+import sys
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import psutil
+
+from admission.bounds.findings import show
+from admission.bounds.review import Review, Submission
+from admission.bounds.table import MIB
+from admission.judging.desk import LENGTH, Arguments, JudgingFailed, T, TooLarge, TooSlow
+from admission.model import Model
+
+log = logging.getLogger(__name__)
+
+# What a judge may grow by, once its models are loaded.
+MOST_GROWTH = 448 * MIB
+# One that has kept this much, in a tokenizer's cache or the allocator's, is replaced.
+MOST_KEPT = 128 * MIB
+LOOK_SECONDS = 0.02
+# Judges share the CPUs out by their number, and not by threads of their own.
+ONE_THREAD = {"FASTOKENS_BPE_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+class Judge:
+    def __init__(self, models: Collection[Model]) -> None:
+        self.models = models
+        # The stage that is running. It goes on if its caller leaves, since stopping costs more.
+        self.work: asyncio.Future[Any] | None = None
+        self._sound = False
+        self._seconds = self._deadline = 0.0
+
+    async def live(self, on_ready: Callable[["Judge"], None]) -> int:
+        """Runs for as long as the process does, and returns its exit status."""
+        self._link, theirs = socket.socketpair()
+        self._link.setblocking(False)
+        with theirs:
+            self._child = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "admission.judging"),
+                stdin=theirs.fileno(),
+                stderr=asyncio.subprocess.PIPE,
+                env=os.environ | ONE_THREAD,
+                # A terminal's Ctrl-C must reach the service alone.
+                start_new_session=True,
+            )
+        try:
+            with suppress(OSError, psutil.Error):
+                await self._exchange(self.models)
+                self._process = psutil.Process(self._child.pid)
+                self._loaded_bytes, self._sound = self._process.memory_info().rss, True
+                on_ready(self)
+            assert self._child.stderr
+            while said := await self._child.stderr.read(4096):
+                log.warning("A judge said: %s", said.decode(errors="replace").strip())
+        finally:
+            self.stop()
+            status = await self._child.wait()
+            if self.work:
+                await asyncio.wait([self.work])
+            self._link.close()
+        return status
+
+    @property
+    def fit(self) -> bool:
+        return self._sound and self._growth() < MOST_KEPT
+
+    def begin(self, seconds: float) -> None:
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+
+    def stop(self) -> None:
+        self._sound = False
+        with suppress(ProcessLookupError):
+            self._child.kill()
+
+    async def run(self, stage: Callable[[Review, *Arguments], T], *arguments: *Arguments) -> T:
+        self.work = asyncio.create_task(self._watch(stage, arguments))
+        answer: T | Exception = await asyncio.shield(self.work)
+        self.work = None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    async def _watch(self, stage: object, arguments: tuple[object, ...]) -> Any:
+        exchange = asyncio.create_task(self._exchange(stage, *arguments))
+        fault: Exception | None = None
+        while not (fault or (await asyncio.wait([exchange], timeout=LOOK_SECONDS))[0]):
+            if self._growth() > MOST_GROWTH:
+                fault = TooLarge()
+            elif time.monotonic() > self._deadline:
+                fault = TooSlow(
+                    f"The request could not be checked in {show(self._seconds)} seconds."
+                )
+        if not (fault or exchange.exception()):
+            return exchange.result()
+        self.stop()
+        await asyncio.gather(exchange, return_exceptions=True)
+        return fault or JudgingFailed(f"its judge was lost ({exchange.exception()!r})")
+
+    async def _exchange(self, subject: object, *arguments: object) -> Any:
+        loop = asyncio.get_running_loop()
+        # Pickle hands a large body over as it is, so nothing copies it on the loop.
+        pieces: list[bytes] = []
+        pickle.dump((subject, arguments), SimpleNamespace(write=pieces.append))
+        for each in arguments:
+            if isinstance(each, Submission):
+                each.take()
+        while pieces:
+            await loop.sock_sendall(self._link, pieces.pop(0))
+        (size,) = LENGTH.unpack(await self._receive(LENGTH.size))
+        return pickle.loads(await self._receive(size))
+
+    async def _receive(self, size: int) -> bytearray:
+        unfilled = memoryview(whole := bytearray(size))
+        while unfilled:
+            if not (count := await asyncio.get_running_loop().sock_recv_into(self._link, unfilled)):
+                raise ConnectionResetError
+            unfilled = unfilled[count:]
+        return whole
+
+    def _growth(self) -> int:
+        with suppress(psutil.Error):
+            return self._process.memory_info().rss - self._loaded_bytes
+        return 0

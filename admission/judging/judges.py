@@ -1,0 +1,162 @@
+"""Sharing the judges among tenants, by the time that each one's requests have taken.
+
+Of the tenants that wait, the one that has had the least time for its weight goes next. Nothing is
+preempted, so one tenant's large requests may never take the last judge.
+"""
+
+import asyncio
+import logging
+import signal
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from admission.bounds.findings import show
+from admission.judging.desk import Desk, LoopDesk, TooSlow
+from admission.judging.judge import Judge
+from admission.model import Model
+from admission.policy.policy import Tenant
+from admission.v1.verdict_pb2 import BOUND_JUDGING_SECONDS
+
+log = logging.getLogger(__name__)
+
+# Up to here, handing a request over costs about as much as judging it.
+INLINE_BYTES = 4 * 1024
+# Above this, a request can keep a judge for seconds.
+LARGE_BYTES = 256 * 1024
+# A small request may still be costly. For what it takes beyond the usual time, its tenant's
+# requests stay off the loop for so many times as long.
+USUAL_SECONDS, BANISHMENT = 0.002, 200
+# A request may wait this many times judging_seconds, so it outlasts whatever is running.
+PATIENCE = 1.5
+RESTART_SECONDS = 1.0
+
+
+class _Line(NamedTuple):
+    tenant: str
+    large: bool
+
+
+class Judges:
+    """One more starts whenever all are busy, up to `most`. With none, the loop does it all."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.models: Collection[Model] = []
+        self._lives: set[asyncio.Task[None]] = set()
+        # The last is used first: it is the likeliest to remember a tenant's earlier turns.
+        self._idle: list[Judge] = []
+        self._lines: dict[_Line, deque[asyncio.Future[Judge]]] = {}
+        self._serving: dict[Judge, _Line] = {}
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._last_served = ""
+        self._banished_until: dict[str, float] = {}
+
+    def prepare(self, models: Collection[Model]) -> None:
+        """Judges load these before they take a request. Those with other models are replaced."""
+        if models != self.models:
+            self.models = models
+            while self._idle:
+                self._idle.pop().stop()
+        self._dispatch()
+
+    async def close(self) -> None:
+        self._most = 0
+        for life in self._lives:
+            life.cancel()
+        await asyncio.gather(*self._lives, return_exceptions=True)
+
+    @asynccontextmanager
+    async def desk(self, tenant: Tenant, size: int) -> AsyncIterator[Desk]:
+        """A request keeps its desk for all its stages, so parsed bodies never pile up."""
+        banished = time.monotonic() < self._banished_until.get(tenant.name, 0)
+        if not self._most or (size <= INLINE_BYTES and not banished):
+            try:
+                yield (desk := LoopDesk())
+            finally:
+                if (excess := desk.cpu_seconds - USUAL_SECONDS) > 0:
+                    self._banished_until[tenant.name] = time.monotonic() + excess * BANISHMENT
+            return
+
+        limit = tenant.limits.of(BOUND_JUDGING_SECONDS)
+        judge = await self._wait(_Line(tenant.name, size > LARGE_BYTES), limit * PATIENCE)
+        began = time.monotonic()
+
+        def finish(_: object = None) -> None:
+            self._seconds[tenant.name] += (time.monotonic() - began) / tenant.weight
+            self._offer(judge)
+
+        judge.begin(limit)
+        try:
+            yield judge
+        finally:
+            if judge.work:
+                judge.work.add_done_callback(finish)
+            else:
+                finish()
+
+    async def _wait(self, line: _Line, patience: float) -> Judge:
+        if line not in self._lines:
+            # Time spent idle buys no credit.
+            rivals = [each.tenant for each in self._lines] or [self._last_served]
+            floor = min(self._seconds[name] for name in rivals)
+            self._seconds[line.tenant] = max(self._seconds[line.tenant], floor)
+        turn = asyncio.get_running_loop().create_future()
+        self._lines.setdefault(line, deque()).append(turn)
+        self._dispatch()
+        try:
+            async with asyncio.timeout(patience):
+                judge: Judge = await turn
+                return judge
+        except (TimeoutError, asyncio.CancelledError) as error:
+            if not turn.cancelled():
+                self._offer(turn.result())
+            if isinstance(error, TimeoutError):
+                raise TooSlow(
+                    f"The request waited {show(patience)} seconds to be checked."
+                ) from None
+            raise
+
+    def _offer(self, judge: Judge) -> None:
+        self._serving.pop(judge, None)
+        judge.work = None
+        if judge.fit and judge.models == self.models:
+            self._idle.append(judge)
+        else:
+            judge.stop()
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        while self._idle and (line := self._next()):
+            turn = self._lines[line].popleft()
+            if not self._lines[line]:
+                del self._lines[line]
+            if not turn.cancelled():
+                turn.set_result(judge := self._idle.pop())
+                self._serving[judge], self._last_served = line, line.tenant
+        starting = len(self._lives) - len(self._serving) - len(self._idle)
+        if not self._idle and starting <= 0 and len(self._lives) < self._most:
+            self._lives.add(asyncio.create_task(self._keep_one()))
+
+    def _next(self) -> _Line | None:
+        taken = Counter(self._serving.values())
+        able = (
+            line for line in self._lines if not line.large or taken[line] < max(1, self._most - 1)
+        )
+        return min(able, key=lambda line: (self._seconds[line.tenant], line.large), default=None)
+
+    async def _keep_one(self) -> None:
+        """Replaces its judge whenever that ends."""
+        while True:
+            judge = Judge(self.models)
+            try:
+                status: object = await judge.live(self._offer)
+            except OSError as error:
+                status = error.strerror
+            if judge in self._idle:
+                self._idle.remove(judge)
+            if status != -signal.SIGKILL:
+                log.error("A judge's process ended (%s). Starting another.", status)
+                await asyncio.sleep(RESTART_SECONDS)

@@ -1,0 +1,73 @@
+"""Log lines on standard error. If nobody reads them, they are dropped and nothing waits."""
+
+import json
+import logging
+import os
+import queue
+import threading
+from contextlib import suppress
+from datetime import UTC, datetime
+
+FORMATS = ("text", "json")
+LINES_KEPT = 1000
+FLUSH_SECONDS = 1.0
+STANDARD_ERROR = 2
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": time, "level": record.levelname.lower(), "logger": record.name}
+        # A record whose message is JSON already brings its fields along.
+        fields = getattr(record, "fields", None) or {"message": super().format(record)}
+        return json.dumps(line | fields)
+
+
+class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropped = 0
+        self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(LINES_KEPT)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._lines.put_nowait(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+        except queue.Full:
+            self.dropped += 1
+
+    def flush(self) -> None:
+        with suppress(queue.Full):
+            self._lines.put_nowait(written := threading.Event())
+            written.wait(FLUSH_SECONDS)
+
+    def write_forever(self) -> None:
+        while True:
+            if isinstance(line := self._lines.get(), threading.Event):
+                line.set()
+                continue
+            try:
+                # Not sys.stderr: a thread that is stuck with its lock would stop the exit.
+                while line:
+                    line = line[os.write(STANDARD_ERROR, line) :]
+            except OSError:
+                self.dropped += 1
+
+
+HANDLER = _Handler()
+
+
+def start_logging(package: str, form: str) -> None:
+    """The package's own notes, and any library's warnings."""
+    if form == "json":
+        HANDLER.setFormatter(_JsonFormatter())
+        os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "GRPC_VERBOSITY": "NONE"}
+    logging.getLogger().addHandler(HANDLER)
+    logging.getLogger(package).setLevel(logging.INFO)
+    logging.captureWarnings(True)
+    threading.Thread(target=HANDLER.write_forever, daemon=True).start()
+
+
+def adopt_loggers(*names: str) -> None:
+    """Once they are imported, for libraries that write to standard error by themselves."""
+    for logger in map(logging.getLogger, names):
+        logger.handlers, logger.propagate = [], True

@@ -1,0 +1,57 @@
+"""What a reload changed, for the log."""
+
+from collections import defaultdict
+
+from admission.bounds.findings import show
+from admission.bounds.table import NAMES
+from admission.policy.policy import Policy, Tenant
+
+MOST_NAMES, MOST_CHANGES = 10, 30
+
+
+def describe_change(old: Policy, new: Policy) -> str:
+    """Each change stands once, with the tenants that it touches."""
+    touched: defaultdict[str, list[str]] = defaultdict(list)
+    for kind, was, now in (
+        ("Tenants", old.tenants, new.tenants),
+        ("Models", old.models, new.models),
+    ):
+        touched[f"{kind} removed"] = [name for name in was if name not in now]
+        touched[f"{kind} added"] = [name for name in now if name not in was]
+    for name, tenant in new.tenants.items():
+        if old.tenants.get(name, tenant) != tenant:
+            before, after = _settings(old.tenants[name]), _settings(tenant)
+            for key in (key for key in before | after if before.get(key) != after.get(key)):
+                change = f"{key} from {_show(before.get(key))} to {_show(after.get(key))} for"
+                touched[change].append(name)
+    touched["Engines changed"] = [
+        name or "default"
+        for name in {**old.engines, **new.engines}
+        if old.engines.get(name) != new.engines.get(name)
+    ]
+    changes = [
+        f"{what}: {_some(names, MOST_NAMES, ', ')}" for what, names in touched.items() if names
+    ]
+    return f"{_some(changes, MOST_CHANGES, '; ') or 'No tenant or limit changed'}."
+
+
+def _settings(tenant: Tenant) -> dict[str, object]:
+    others = tenant.limits._asdict()
+    enforced, audited = others.pop("enforced"), others.pop("audited")
+    return {
+        **{NAMES[bound]: limit for bound, limit in enforced.items()},
+        **{f"audited {NAMES[bound]}": limit for bound, limit in audited.items()},
+        **others,
+        "weight": tenant.weight,
+        "priority": tenant.priority,
+        "mode": "observe" if tenant.observes else "enforce",
+    }
+
+
+def _show(value: object) -> str:
+    return show(value) if isinstance(value, int | float) else str(value or "none")
+
+
+def _some(texts: list[str], most: int, separator: str) -> str:
+    more = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return separator.join(texts[:most]) + more
