@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve test lint stubs alerts benchmark gpu
+.PHONY: serve guard test lint stubs alerts benchmark gpu
 
 # A guard has no HTTP port. ARGS="--http-listen=" turns a sampler's off.
 GUARDS = $(filter none --sampler=none,$(ARGS) $(ADMISSION_SAMPLER))
 serve: export ADMISSION_HTTP_LISTEN ?= $(if $(GUARDS),,127.0.0.1:8000)
 serve: $(INSTALLED)
 	@exec $(BIN)/admission serve $(ARGS)
+
+# Installs no torch.
+guard: $(INSTALLED)-guard
+	@exec $(BIN)/admission serve --sampler none $(ARGS)
 
 test: $(INSTALLED)-dev
 	$(BIN)/pytest $(ARGS)
@@ -38,12 +42,17 @@ stubs: $(INSTALLED)-dev
 alerts:
 	{ echo '# Written by `make alerts` from deploy/prometheus/rules.yaml.'; \
 	  printf 'apiVersion: monitoring.coreos.com/v1\nkind: PrometheusRule\n'; \
-	  printf 'metadata:\n  name: admission\nspec:\n'; \
+	  printf 'metadata:\n  name: admission\n  namespace: admission\nspec:\n'; \
 	  sed 's/^/  /' deploy/prometheus/rules.yaml; \
 	} > deploy/kubernetes/components/prometheus-operator/rule.yaml
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+$(INSTALLED)-guard: deploy/guard-requirements.txt constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --requirement $<
+	$(BIN)/pip install --no-deps --editable .
+	@touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable .
@@ -51,4 +60,4 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 
 $(INSTALLED)-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	@touch $@ $(INSTALLED)
+	@touch $@ $(INSTALLED) $(INSTALLED)-guard

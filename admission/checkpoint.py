@@ -19,6 +19,7 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+HUB_SECONDS = 4
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
@@ -33,12 +34,20 @@ def locate(name: str, revision: str | None, files: list[str] = SMALL_FILES) -> P
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     adopt_loggers("huggingface_hub")
+    silence = _hub_silence(name, revision)
     try:
         # A mirror's idea of a branch can run ahead of its files, so a file names the commit.
-        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-        return Path(
-            snapshot_download(name, revision=commit, allow_patterns=files, ignore_patterns="*/*")
+        config = hf_hub_download(
+            name, "config.json", revision=revision, local_files_only=bool(silence)
         )
+        snapshot = snapshot_download(
+            name,
+            revision=Path(config).parent.name,
+            allow_patterns=files,
+            ignore_patterns="*/*",
+            local_files_only=bool(silence),
+        )
+        return Path(snapshot)
     except errors.GatedRepoError as error:
         raise SetupError("it is gated; accept its terms and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
@@ -46,11 +55,25 @@ def locate(name: str, revision: str | None, files: list[str] = SMALL_FILES) -> P
     except errors.RemoteEntryNotFoundError as error:
         raise SetupError("it has no config.json") from error
     except (OSError, ValueError) as error:
-        cause = str(error.__cause__ or error).partition("\n")[0]
+        cause = str(silence or error.__cause__ or error).partition("\n")[0]
         raise SetupError(
             "it is not a folder or in the local cache, and the hub did not supply it; "
             f"check the name, the network and HF_TOKEN ({cause})"
         ) from error
+
+
+def _hub_silence(name: str, revision: str | None) -> Exception | None:
+    """Why the hub doesn't answer. It is asked once, since a download would retry for long."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        url = hf_hub_url(name, "config.json", revision=revision)
+        get_hf_file_metadata(url, timeout=HUB_SECONDS)
+    except errors.HfHubHTTPError as error:
+        return error if error.response.status_code >= 500 else None
+    except Exception as error:  # The hub's versions have different HTTP libraries.
+        return error
+    return None
 
 
 def fingerprint(folder: Path) -> str:

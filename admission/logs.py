@@ -4,9 +4,11 @@ import json
 import logging
 import os
 import queue
+import sys
 import threading
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 FORMATS = ("text", "json")
 LINES_KEPT = 1000
@@ -60,11 +62,17 @@ def start_logging(package: str, form: str) -> None:
     """The package's own notes, and any library's warnings."""
     if form == "json":
         HANDLER.setFormatter(_JsonFormatter())
+        sys.excepthook = _log_uncaught
+        threading.excepthook = lambda fault: _log_uncaught(*fault[:3])
         os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "GRPC_VERBOSITY": "NONE"}
     logging.getLogger().addHandler(HANDLER)
     logging.getLogger(package).setLevel(logging.INFO)
     logging.captureWarnings(True)
     threading.Thread(target=HANDLER.write_forever, daemon=True).start()
+
+
+def _log_uncaught(*fault: Any) -> None:
+    logging.getLogger().critical("Uncaught error.", exc_info=fault[1])
 
 
 def adopt_loggers(*names: str) -> None:

@@ -5,6 +5,8 @@ Dialect -> screen -> measure -> quota -> fair queue -> Lease -> Engine
 
 import asyncio
 import math
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -25,6 +27,7 @@ from admission.policy.policy import Tenant
 from admission.policy.source import PolicySource
 from admission.telemetry.metrics import Metrics
 from admission.telemetry.refusal_log import RefusalLog
+from admission.telemetry.tracing import Tracing, facts_of
 from admission.v1 import verdict_pb2 as pb
 
 T = TypeVar("T")
@@ -38,6 +41,8 @@ class Caller(NamedTuple):
     waits: bool = False
     # On the clock of time.monotonic.
     deadline: float | None = None
+    # The headers that name the gateway's span.
+    trace: Mapping[str, str] = {}
 
 
 class _Refused(Exception):
@@ -51,6 +56,8 @@ class _Trail:
         self.tenant = tenant
         self.findings = NOTHING
         self.lease: Lease | None = None
+        self.began_ns = time.time_ns()
+        self.queue_seconds = 0.0
 
     def add(self, findings: Findings) -> None:
         self.enforce(findings.waved_through() if self.tenant.observes else findings)
@@ -75,6 +82,7 @@ class Pipeline:
     backlog: Backlog
     metrics: Metrics
     judges: Judges
+    tracing: Tracing | None = None
     _log: RefusalLog = field(default_factory=RefusalLog)
 
     async def admit(self, caller: Caller, submission: Submission) -> Lease | pb.Refusal:
@@ -88,15 +96,17 @@ class Pipeline:
                 trail.lease.end()
             if isinstance(error, asyncio.CancelledError) and caller.waits:
                 self.metrics.abandoned.labels(tenant.name).inc()
+                self._trace(caller, trail, None)
             if not isinstance(error, _Refused):
                 raise
-        return self._verdict(caller, trail)
+        self._trace(caller, trail, verdict := self._verdict(caller, trail))
+        return verdict
 
     def turn_away(self, caller: Caller, findings: Findings) -> pb.Refusal:
         """For a request that could not be received."""
         trail = _Trail(self.tenant(caller))
         trail.findings = findings
-        refusal = self._verdict(caller, trail)
+        self._trace(caller, trail, refusal := self._verdict(caller, trail))
         assert isinstance(refusal, pb.Refusal)
         return refusal
 
@@ -164,8 +174,12 @@ class Pipeline:
     async def _queue(self, caller: Caller, lease: Lease, trail: _Trail) -> None:
         trail.enforce(self.engine.turns_away(caller.rpc, lease.measured.cost.room))
         queue = self.engine.queue(lease.measured.model)
-        with self.metrics.queue_seconds.time():
+        began = time.monotonic()
+        try:
             trail.add(await self.backlog.wait_for_room(lease, queue, caller.deadline))
+        finally:
+            trail.queue_seconds = time.monotonic() - began
+            self.metrics.queue_seconds.observe(trail.queue_seconds)
         if not queue.holds_room(lease):
             # It was turned away. No engine that does so has endless room, so this says why.
             trail.enforce(self.engine.turns_away(caller.rpc, ENDLESS))
@@ -188,3 +202,10 @@ class Pipeline:
         )
         lease.on_use.append(partial(self.metrics.count_usage, tenant.name, model))
         return lease
+
+    def _trace(self, caller: Caller, trail: _Trail, verdict: Lease | pb.Refusal | None) -> None:
+        if self.tracing:
+            facts = facts_of(verdict, trail.lease)
+            facts |= {"rpc": caller.rpc, "request_id": caller.request_id}
+            facts |= {"tenant": trail.tenant.name, "queue_seconds": trail.queue_seconds}
+            self.tracing.record(caller.trace, trail.began_ns, facts)

@@ -17,6 +17,24 @@ from admission.v1.verdict_pb2 import Bound
 # The gateway says who is calling. Never copy this from a client's own header.
 METADATA = (("x-tenant", "search"),)
 
+# With several replicas: call each in turn, pass over one that drains, and retry where told to.
+SERVICE_CONFIG = {
+    "loadBalancingConfig": [{"round_robin": {}}],
+    "healthCheckConfig": {"serviceName": ""},
+    "methodConfig": [
+        {
+            "name": [{"service": "admission.v1.AdmissionService"}],
+            "retryPolicy": {
+                "maxAttempts": 3,
+                "initialBackoff": "0.1s",
+                "maxBackoff": "5s",
+                "backoffMultiplier": 2,
+                "retryableStatusCodes": ["RESOURCE_EXHAUSTED", "UNAVAILABLE"],
+            },
+        }
+    ],
+}
+
 
 def check(service: AdmissionServiceStub, body: bytes) -> bytes | None:
     """The body to send on to an engine, or None. Here a refusal is data."""
@@ -43,7 +61,9 @@ def generate(service: AdmissionServiceStub, prompt: str, params: SamplingParams)
 
 
 if __name__ == "__main__":
-    with grpc.insecure_channel(sys.argv[1] if sys.argv[1:] else "127.0.0.1:50051") as channel:
+    address = sys.argv[1] if sys.argv[1:] else "127.0.0.1:50051"
+    options = [("grpc.service_config", json.dumps(SERVICE_CONFIG))]
+    with grpc.insecure_channel(address, options) as channel:
         stub = AdmissionServiceStub(channel)
         print("Send on:", check(stub, json.dumps({"prompt": "Hi", "stop": ["a", "a"]}).encode()))
         check(stub, json.dumps({"prompt": "Hi", "temperature": 9}).encode())

@@ -48,7 +48,7 @@ def test_every_flag_of_serve_is_listed():
 def test_every_example_policy_loads():
     examples = re.findall(
         r"```yaml\n(.*?)```",
-        "".join(map(page, ("policy.md", "gateways.md", "sharing.md"))),
+        "".join(map(page, ("policy.md", "guard.md", "sharing.md"))),
         re.DOTALL,
     )
     assert [parse(example.encode()) for example in examples]
@@ -61,4 +61,4 @@ def test_links_lead_somewhere(file):
         assert linked.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub("[',]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -129,3 +129,11 @@ TABLE = (
 RULES = {rule.bound: rule for rule in TABLE}
 NAMES = {rule.bound: rule.name for rule in TABLE}
 DEFAULTS = {rule.bound: rule.default for rule in TABLE if rule.default is not None}
+
+# The sampler refuses whatever these would measure.
+GUARD_ONLY = {
+    *(pb.BOUND_TOOLS, pb.BOUND_IMAGES, pb.BOUND_IMAGE_PIXELS),
+    *(pb.BOUND_GRAMMAR, pb.BOUND_GRAMMAR_SECONDS, pb.BOUND_SCORED_TOKENS),
+}
+# In a guard nothing waits, unless the policy has an engine or a running_requests.
+OF_WAITING = {pb.BOUND_QUEUED_REQUESTS, pb.BOUND_QUEUE_SECONDS}

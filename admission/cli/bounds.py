@@ -1,16 +1,18 @@
 """`admission bounds`."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import click
 
-from admission.bounds.table import TABLE
+from admission.bounds.table import GUARD_ONLY, OF_WAITING, TABLE, Bound
 from admission.cli.offline import Offline, require_tenant
 from admission.cli.options import model_and_policy, sampler_option
 from admission.cli.tables import print_table
 from admission.policy.policy import OTHER
+from admission.v1.verdict_pb2 import BOUND_RUNNING_REQUESTS
 
 
 @click.command()
@@ -28,17 +30,26 @@ def bounds(policy: Path | None, tenant: str, as_json: bool, **flags: Any) -> Non
     require_tenant(loaded.tenants, tenant)
     terms = offline.terms(loaded, tenant)
     limits = terms.limits_for(terms.models.default)
+    idle: Collection[Bound] = ()
+    when = keys = ""
+    if flags["sampler"] != "none":
+        idle, when, keys = GUARD_ONLY, "with a sampler", "unknown_models and unknown_paths"
+    elif not (loaded.engines or BOUND_RUNNING_REQUESTS in limits.enforced):
+        idle, when, keys = OF_WAITING, "without engine", "priority and, but for judging, weight"
     rows = [
         {
             "bound": rule.name,
             "limit": limits.enforced.get(rule.bound),
             "audit_limit": limits.audited.get(rule.bound),
             "unit": rule.unit,
+            "does_nothing": when if rule.bound in idle else None,
             "description": rule.description,
         }
         for rule in TABLE
     ]
     if as_json:
         click.echo(json.dumps(rows, indent=2))
-    else:
-        print_table(rows)
+        return
+    print_table(rows)
+    if keys:
+        click.echo(f"\nThe keys {keys} also do nothing {when}.")

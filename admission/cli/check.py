@@ -49,8 +49,9 @@ def check(
 ) -> None:
     """Judge recorded HTTP requests. Needs no server.
 
-    FILE, or standard input, holds one JSON body, or JSON Lines: bare bodies, {"path", "body"}
-    lines or OpenAI batch lines. Quotas and queues play no part, and observe is read as enforce.
+    FILE, or standard input, holds one JSON body, or a log as JSON Lines or an array: bare bodies,
+    {"path", "body"} or OpenAI batch lines. Quotas and queues play no part, and observe is read as
+    enforce.
 
     Exits with 1 if anything is refused (with --against, newly refused), and 2 if it cannot run.
     """

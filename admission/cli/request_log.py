@@ -1,7 +1,8 @@
-"""Reading recorded requests: one JSON body, or JSON Lines in any of three shapes."""
+"""Reading recorded requests: one JSON body, or JSON Lines or an array in any of three shapes."""
 
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
@@ -18,11 +19,13 @@ from admission.dialects.table import (
     dialect_of,
 )
 
+OPENS_AN_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*([{\]]|$)")
 ONLY_IN_MESSAGES = {"system", "stop_sequences", "output_config"}
 ONLY_IN_RESPONSES = {"instructions", "max_output_tokens", "tools", "text", "reasoning", "stream"}
 
 
 class Entry(NamedTuple):
+    # In an array, the position.
     line: int
     # None for a request to a path that no dialect knows.
     submission: Submission | None
@@ -38,7 +41,18 @@ def read_log(file: BinaryIO) -> Iterator[Entry]:
     if not first:
         return
     head: Iterable[bytes] = [first]
-    if _parse(first) is None:
+    if OPENS_AN_ARRAY.match(first):
+        rest = file.read()
+        if isinstance(records := _parse(first + rest), list):
+            for position, record in enumerate(records, start=1):
+                yield _entry(position, _as_sent(record), record)
+            return
+        if not isinstance(_parse(io.BytesIO(rest.lstrip()).readline()), dict):
+            # It is an array that is broken, and the decoder says where.
+            yield _entry(number, first + rest, None)
+            return
+        head = chain(head, io.BytesIO(rest))
+    elif _parse(first) is None:
         # Either one body that spans many lines, or a log whose first line is bad.
         rest = file.read(TRANSPORT_BYTES) + file.readline()
         whole, second = _parse(first + rest), _parse(io.BytesIO(rest.lstrip()).readline())
@@ -74,13 +88,7 @@ def _entry(line: int, text: bytes, record: Any) -> Entry:
         record.get("path") or record.get("url"),
         record.get("tenant"),
     )
-    sent = (
-        body
-        if isinstance(body, str)
-        else json.dumps(body, ensure_ascii=False, separators=(",", ":"))
-    )
-    # A lone surrogate goes back to being the escape that it was.
-    wire = sent.encode(errors="backslashreplace")
+    wire = _as_sent(body)
     if isinstance(path, str):
         dialect = dialect_of(path)
         submission = dialect.submission(wire) if dialect else None
@@ -88,6 +96,13 @@ def _entry(line: int, text: bytes, record: Any) -> Entry:
         submission = _entry(line, wire, _parse(wire)).submission
     method = str(record.get("method") or ("POST" if body else "GET"))
     return Entry(line, submission, tenant if isinstance(tenant, str) else None, method, str(path))
+
+
+def _as_sent(body: Any) -> bytes:
+    if not isinstance(body, str):
+        body = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+    # A lone surrogate goes back to being the escape that it was.
+    return str(body).encode(errors="backslashreplace")
 
 
 def _dialect_by_shape(body: dict[str, Any]) -> Dialect:

@@ -10,6 +10,7 @@ from admission.capacity.backlog import crowded_out
 from admission.capacity.lease import Lease
 from admission.gateway.intake import CrowdedOut, Intake
 from admission.pipeline import Caller, Pipeline
+from admission.telemetry.tracing import TRACE_KEYS
 from admission.v1 import verdict_pb2 as pb
 
 REQUEST_ID_CHARACTERS = 128
@@ -19,10 +20,12 @@ REQUEST_ID_CHARACTERS = 128
 class Entrance:
     pipeline: Pipeline
     intake: Intake = field(default_factory=Intake)
+    called: bool = False
 
     async def receive(
         self, caller: Caller, size: int | None, read: Callable[[], Awaitable[Submission]]
     ) -> Submission | pb.Refusal:
+        self.called = True
         try:
             return await self.intake.read(self.pipeline.tenant(caller).name, size, read)
         except CrowdedOut:
@@ -40,4 +43,9 @@ class Entrance:
 def caller_of(rpc: str, headers: Mapping[str, str]) -> Caller:
     """A refusal gives the request's id back as a header, so it keeps only what is safe in one."""
     request_id = re.sub(r"[^!-~]", "", headers.get("x-request-id", "")[:REQUEST_ID_CHARACTERS])
-    return Caller(rpc, headers.get("x-tenant", ""), request_id or secrets.token_hex(16))
+    tenant = headers.get("x-tenant", "")
+    return Caller(rpc, tenant, request_id or secrets.token_hex(16), trace=trace_of(headers))
+
+
+def trace_of(headers: Mapping[str, str]) -> dict[str, str]:
+    return {key: headers[key] for key in TRACE_KEYS if key in headers}

@@ -20,7 +20,7 @@ from admission.dialects.errors import HttpError, openai_error, other_error, rate
 from admission.dialects.table import Dialect, dialect_of, is_barred, is_harmless, unknown_path
 from admission.gateway import envoy
 from admission.gateway.bodies import MODES, Buffered, CannotRelease, StreamClosed
-from admission.gateway.entrance import Entrance, caller_of
+from admission.gateway.entrance import Entrance, caller_of, trace_of
 from admission.gateway.intake import next_message
 from admission.gateway.reports import Reports
 from admission.gateway.service import Context
@@ -61,7 +61,8 @@ class ExternalProcessor:
             if (first := await _read(context)) is not None:
                 headers = envoy.headers_of(first.request_headers)
                 metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-                caller = caller_of("ExtProc", headers)
+                # An Envoy that traces names its own span in the metadata.
+                caller = caller_of("ExtProc", headers | trace_of(metadata))
                 if error := await self._process(first, headers, metadata, caller, context):
                     await context.write(envoy.refusal(error, caller.request_id))
         except StreamClosed:

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -41,6 +42,9 @@ def _unknown(key: object, known: Iterable[str]) -> _KeyProblem:
 def _read_limit(rule: Rule, value: Any) -> float:
     if not rule.unit:
         raise _KeyProblem(rule.name, "this bound has no number to set")
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not (is_number and rule.least <= value <= rule.most) or (rule.whole and value % 1):
         kind = "whole number" if rule.whole else "number"
@@ -64,6 +68,10 @@ def _read_limits(section: Any) -> dict[Bound, float | None]:
 
 # From a bound to its number, or to None where the number is lifted.
 LimitSection = Annotated[dict[Any, Any], BeforeValidator(_read_limits)]
+
+ANY_CASE = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
+Mode = Annotated[Literal["enforce", "observe"], ANY_CASE]
+Fate = Annotated[Literal["pass", "refuse"], ANY_CASE]
 
 
 class _Section(BaseModel):
@@ -100,7 +108,7 @@ class _LimitedSection(_Section):
 class TenantSection(_LimitedSection):
     weight: float = Field(default=1, ge=0.001, le=1e6)
     priority: int = 0
-    mode: Literal["enforce", "observe"] | None = None
+    mode: Mode | None = None
 
 
 class EngineSection(_Section):
@@ -123,10 +131,10 @@ class ModelSection(_Section):
 
 
 class PolicyFile(_LimitedSection):
-    profile: str = "default"
-    mode: Literal["enforce", "observe"] = "enforce"
-    unknown_models: Literal["pass", "refuse"] = "pass"
-    unknown_paths: Literal["pass", "refuse"] = "pass"
+    profile: Annotated[str, ANY_CASE] = "default"
+    mode: Mode = "enforce"
+    unknown_models: Fate = "pass"
+    unknown_paths: Fate = "pass"
     default_max_tokens: int = Field(default=DEFAULT_MAX_TOKENS, ge=1, lt=2**31)
     engine: EngineSection | None = None
     tenants: dict[str, TenantSection] = {}

@@ -35,6 +35,7 @@ from admission.server.tuning import tune_interpreter
 from admission.telemetry.http import StatusServer
 from admission.telemetry.metrics import Metrics, with_series
 from admission.telemetry.state import StateCollector
+from admission.telemetry.tracing import start_tracing
 from admission.worker.supervisor import follow_sidecar, supervise_embedded
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,8 @@ log = logging.getLogger(__name__)
 STUCK_SECONDS = 10.0
 # Time for the last responses to leave once nothing is running.
 FLUSH_SECONDS = 1.0
+# Gateways' health checks notice a drain sooner than this.
+NOTICE_SECONDS = 3.0
 # One event loop keeps no more than this busy.
 USUAL_MOST_JUDGES = 9
 
@@ -91,6 +94,9 @@ class App:
             pipeline = self._build_pipeline(store)
             await _follow_policy(entrance := Entrance(pipeline))
             cleanup.push_async_callback(pipeline.judges.close)
+            if tracing := start_tracing():
+                pipeline.tracing = tracing
+                cleanup.callback(tracing.flush)
             reports = Reports(pipeline)
             services, health_service = await self._add_services(server, entrance, reports)
             tune_interpreter()
@@ -116,11 +122,14 @@ class App:
             log.info("Stopping.")
             pipeline.engine.drain()
             self._changed.set()
-            deadline = time.monotonic() + settings.drain_seconds
-            while time.monotonic() < deadline and not stop.at_once:
-                if not any(service.busy for service in services):
-                    break
-                await asyncio.sleep(0.05)
+            await self._drain(services, stop, NOTICE_SECONDS if entrance.called else 0)
+
+    async def _drain(self, services: list[Service], stop: "_Signals", at_least: float) -> None:
+        began = time.monotonic()
+        while (passed := time.monotonic() - began) < self._settings.drain_seconds:
+            if stop.at_once or (passed >= at_least and not any(each.busy for each in services)):
+                return
+            await asyncio.sleep(0.05)
 
     def _build_pipeline(self, store: SharedBuckets | None) -> Pipeline:
         """Blocks the loop, on which nothing runs yet, so that Ctrl-C interrupts a download."""

@@ -3,7 +3,9 @@
 #   client -> :8080 Envoy -> :8000 engine
 #                     \-> :50051 admission serve --sampler none
 #
-# No byte of a reply passes through the guard. docs/gateways.md says how the filters work together.
+# No byte of a reply passes through the guard. docs/envoy.md says how the filters work together.
+# It runs as it is. start.sh sets its addresses, and switches on the lines that begin with
+# "#keys", "#tls" or "#record".
 static_resources:
   listeners:
     - name: openai
@@ -21,6 +23,20 @@ static_resources:
                 stream_idle_timeout: 600s
                 # For receiving a request and for its wait in the guard's queue.
                 request_timeout: 180s
+                # Clients then leave an Envoy that is stopping. No request is cut.
+                common_http_protocol_options: {max_connection_duration: 20s}
+                http1_safe_max_connection_duration: true
+#record         access_log:
+#record           - name: envoy.access_loggers.file
+#record             typed_config:
+#record               "@type": type.googleapis.com/envoy.extensions.access_loggers.file.v3.FileAccessLog
+#record               path: "RECORD"
+#record               log_format:
+#record                 json_format:
+#record                   method: "%REQ(:METHOD)%"
+#record                   path: "%REQ(:PATH)%"
+#record                   tenant: "%REQ(x-tenant)%"
+#record                   body: "%DYNAMIC_METADATA(record:body)%"
                 local_reply_config:
                   mappers:
                     # The request has no stamp, so no guard has judged it.
@@ -54,6 +70,20 @@ static_resources:
                             type: invalid_request_error
                             param: null
                             code: request_bytes
+#keys               - filter:
+#keys                   extension_filter:
+#keys                     name: envoy.access_loggers.extension_filters.cel
+#keys                     typed_config:
+#keys                       "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+#keys                       expression: response.code_details.endsWith("_api_key")
+#keys                 body_format_override:
+#keys                   json_format:
+#keys                     type: error
+#keys                     error:
+#keys                       message: The API key is missing or unknown.
+#keys                       type: authentication_error
+#keys                       param: null
+#keys                       code: invalid_api_key
                 route_config:
                   virtual_hosts:
                     - name: engine
@@ -64,8 +94,8 @@ static_resources:
                           # The meter can't read a compressed reply.
                           request_headers_to_remove: [accept-encoding]
                 http_filters:
-                  # A client's own x-tenant never gets through. Put your authentication filter
-                  # after this one, and have it set the header.
+                  # A client's own x-tenant never gets through. Authentication comes after this
+                  # filter, and sets the header.
                   - name: envoy.filters.http.header_mutation
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
@@ -73,6 +103,23 @@ static_resources:
                         request_mutations:
                           - remove: x-tenant
                           - remove: x-vllm-priority
+#keys             - name: envoy.filters.http.api_key_auth
+#keys               typed_config:
+#keys                 "@type": type.googleapis.com/envoy.extensions.filters.http.api_key_auth.v3.ApiKeyAuth
+#keys                 key_sources: [{header: authorization}, {header: x-api-key}]
+#keys                 forwarding: {header: x-tenant, hide_credentials: true}
+#keys                 credentials:
+#record           - name: record
+#record             typed_config:
+#record               "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+#record               default_source_code:
+#record                 inline_string: |
+#record                   function envoy_on_request(request)
+#record                     if (request:headers():get("content-type") or ""):find("^multipart") then return end
+#record                     local body = request:body()
+#record                     if not body then return end
+#record                     request:streamInfo():dynamicMetadata():set("record", "body", body:getBytes(0, body:length()))
+#record                   end
                   - name: envoy.filters.http.ext_proc
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
@@ -222,6 +269,15 @@ static_resources:
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+#tls      transport_socket:
+#tls        name: envoy.transport_sockets.tls
+#tls        typed_config:
+#tls          "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext
+#tls          common_tls_context:
+#tls            alpn_protocols: [h2, http/1.1]
+#tls            # Secrets that come this way are read again when their files are renewed.
+#tls            tls_certificate_sds_secret_configs: &identity
+#tls              - {name: identity, sds_config: {path_config_source: {path: "SECRETS/identity.yaml"}}}
   clusters:
     - name: guard
       type: STRICT_DNS
@@ -247,19 +303,37 @@ static_resources:
             # Envoy would take thousands of replies that end at once for a flood, and hang up.
             http2_protocol_options: {max_outbound_frames: 200000, max_outbound_control_frames: 100000}
           hash_policy: [{header: {header_name: x-admission-route}}]
+#tls  transport_socket:
+#tls    name: envoy.transport_sockets.tls
+#tls    typed_config:
+#tls      "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
+#tls      common_tls_context:
+#tls        alpn_protocols: [h2]
+#tls        tls_certificate_sds_secret_configs: *identity
+#tls        combined_validation_context:
+#tls          default_validation_context:
+#tls            match_typed_subject_alt_names: [{san_type: DNS, matcher: {exact: "GUARD_NAME"}}]
+#tls          validation_context_sds_secret_config:
+#tls            {name: authority, sds_config: {path_config_source: {path: "SECRETS/authority.yaml"}}}
       load_assignment:
         cluster_name: guard
         endpoints:
           - lb_endpoints:
               - endpoint:
                   address:
-                    # On Kubernetes: admission.admission.svc.cluster.local
                     socket_address: {address: 127.0.0.1, port_value: 50051}
     - name: engine
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED
       lb_policy: LEAST_REQUEST
       circuit_breakers: *wide_open
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config: {http_protocol_options: {}}
+          # vLLM closes an idle connection after 5 seconds, and a request that meets the close is
+          # lost. A retry could run it twice, and a connection costs little beside a generation.
+          common_http_protocol_options: {max_requests_per_connection: 1}
       load_assignment:
         cluster_name: engine
         endpoints:

@@ -32,7 +32,8 @@ static_resources:
                             # UNAVAILABLE before any work. Another can take the call.
                             retry_policy:
                               retry_on: connect-failure,refused-stream,unavailable
-                              num_retries: 2
+                              num_retries: 3
+                              host_selection_retry_max_attempts: 10
                               retry_host_predicate:
                                 - name: envoy.retry_host_predicates.previous_hosts
                                   typed_config:
@@ -59,6 +60,10 @@ static_resources:
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED
       lb_policy: LEAST_REQUEST
+      # A replica that drains turns its whole queue away at once. By default only 3 are retried.
+      circuit_breakers:
+        thresholds:
+          - {max_connections: 50000, max_pending_requests: 50000, max_requests: 50000, max_retries: 50000}
       # DNS is slow to drop a replica that is draining or dead.
       health_checks:
         - grpc_health_check: {}

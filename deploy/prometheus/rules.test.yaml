@@ -84,3 +84,58 @@ tests:
             exp_annotations:
               summary: a has lost the quota store, and counts quotas alone.
               runbook: docs/deployment.md#admissionquotastorelost
+
+  - name: a namespace without a replica fires, and one that keeps a replica does not
+    interval: 1m
+    input_series:
+      - {series: 'admission_policy_info{namespace="gone",instance="a"}', values: 1x5 stale}
+      - {series: 'admission_policy_info{namespace="fine",instance="b"}', values: 1x5 stale}
+      - {series: 'admission_policy_info{namespace="fine",instance="c"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: AdmissionDown, eval_time: 7m}
+      - alertname: AdmissionDown
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: gone}
+            exp_annotations: &down
+              summary: No replica of admission is scraped.
+              runbook: docs/deployment.md#admissiondown
+
+  - name: a service that was never scraped fires
+    interval: 1m
+    alert_rule_test:
+      - alertname: AdmissionDown
+        eval_time: 3m
+        exp_alerts: [{exp_labels: {severity: critical}, exp_annotations: *down}]
+
+  - name: an engine's lost page fires after five minutes
+    interval: 1m
+    input_series:
+      - {series: 'admission_engine_metrics_up{instance="a",engine="default"}', values: 1 0x10}
+    alert_rule_test:
+      - {alertname: AdmissionEngineMetricsLost, eval_time: 3m}
+      - alertname: AdmissionEngineMetricsLost
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, engine: default}
+            exp_annotations:
+              summary: a can't follow the engine default.
+              runbook: docs/deployment.md#admissionenginemetricslost
+
+  - name: unchecked bodies fire, and health checks and audits do not
+    interval: 1m
+    input_series:
+      - {series: 'admission_unchecked_bodies_total{namespace="open"}', values: 0+1x20}
+      - {series: 'admission_audited_total{namespace="faulty",bound="judging"}', values: 0+1x20}
+      - {series: 'admission_unchecked_bodies_total{namespace="strict"}', values: 0x20}
+      - {series: 'admission_unchecked_requests_total{namespace="strict"}', values: 0+60x20}
+      - {series: 'admission_audited_total{namespace="strict",bound="n"}', values: 0+1x20}
+    alert_rule_test:
+      - alertname: AdmissionRequestsUnchecked
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: open}
+            exp_annotations: &unchecked
+              summary: Requests reach the engine unchecked.
+              runbook: docs/deployment.md#admissionrequestsunchecked
+          - {exp_labels: {severity: warning, namespace: faulty}, exp_annotations: *unchecked}

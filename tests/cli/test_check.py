@@ -47,6 +47,15 @@ def test_a_log_saved_on_windows_reads_the_same(tmp_path):
     assert report(None, tmp_path / "log") == report(LOG)
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_is_a_log(indent):
+    array = json.dumps(LINES, indent=indent)
+    assert report(array.encode("utf-8-sig")) == report(LOG)
+    assert report("[]")["requests"] == 0
+    cut = check(array[:-9])
+    assert (cut.exit_code, "JSON" in cut.stderr, "Of 1:" in cut.stdout) == (1, True, True)
+
+
 @pytest.mark.parametrize("before", [0, 2])
 @pytest.mark.parametrize(
     "bad", [b'{"prompt": "cut', b'{"body":{', b"\xff\xfe", b"[1]", b"[" * 9999]

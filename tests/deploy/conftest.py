@@ -11,15 +11,16 @@ from tests.support.requests import ROOT
 def build(tmp_path_factory):
     """The objects of an overlay with components, put together as docs/deployment.md says."""
     folder = tmp_path_factory.mktemp("kustomize")
-    shutil.copytree(ROOT / "deploy/kubernetes", folder / "shipped")
+    shutil.copytree(ROOT / "deploy", folder / "deploy")
+    (mine := folder / "deploy/kubernetes/mine").mkdir()
 
-    def built(overlay, *components):
+    def built(overlay, *components, **more):
         own = {
-            "namespace": "admission",
-            "resources": [f"shipped/overlays/{overlay}"],
-            "components": [f"shipped/components/{name}" for name in components],
+            "resources": [f"../overlays/{overlay}"],
+            "components": [f"../components/{name}" for name in components],
         }
-        YAML().dump(own, folder / "kustomization.yaml")
-        return list(YAML(typ="safe").load_all(run("kustomize", "build", folder).stdout))
+        YAML().dump(own | more, mine / "kustomization.yaml")
+        (mine / "policy.yaml").write_text("limits: {n: 7}")
+        return list(YAML(typ="safe").load_all(run("kustomize", "build", mine).stdout))
 
     return built

@@ -66,6 +66,10 @@ def test_an_overlay_applies_as_it_is(kubectl, overlay):
 def test_a_component_changes_an_overlay_and_is_accepted(kubectl, build, overlay, component):
     objects = build(overlay, component)
     assert objects != build(overlay)
+    elsewhere = [each["metadata"] for each in objects if each["kind"] != "Namespace"]
+    assert {each["name"] for each in elsewhere if each.get("namespace") != "admission"} <= {
+        "admission-engine"
+    }
     assert "deployment.apps/admission" in apply(kubectl, objects).stdout
 
 

@@ -18,6 +18,7 @@ from tests.support.processes import (
     run,
 )
 from tests.support.requests import ROOT, request
+from tests.support.upstream import Upstream
 
 RULES = YAML(typ="safe").load(ROOT / "deploy/prometheus/rules.yaml")
 ALERTS = RULES["groups"][0]["rules"]
@@ -39,14 +40,22 @@ def service(tiny):
 
 
 @pytest.fixture(scope="module")
-def query(service, tmp_path_factory):
+def other_kind():
+    with (
+        Upstream() as engine,
+        guard(policy=f"engine: {{metrics_url: '{engine.metrics_url}'}}") as running,
+    ):
+        yield running
+
+
+@pytest.fixture(scope="module")
+def query(service, other_kind, tmp_path_factory):
     folder, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{free_port()}"
+    targets = [service.metrics_address, other_kind.metrics_address]
     config = {
         "global": {"scrape_interval": "200ms"},
         "rule_files": [str(ROOT / "deploy/prometheus/rules.yaml")],
-        "scrape_configs": [
-            {"job_name": "admission", "static_configs": [{"targets": [service.metrics_address]}]}
-        ],
+        "scrape_configs": [{"job_name": "admission", "static_configs": [{"targets": targets}]}],
     }
     (folder / "prometheus.yml").write_text(json.dumps(config))
 
@@ -62,7 +71,7 @@ def query(service, tmp_path_factory):
         f"--web.listen-address={address}",
     )
     with Process("prometheus", *flags, cwd=folder) as prometheus:
-        prometheus.wait_for(lambda: ask("admission_policy_info"))
+        prometheus.wait_for(lambda: ask("count(admission_policy_info) == 2"))
         yield ask
 
 
@@ -80,15 +89,14 @@ def test_a_query_evaluates_and_each_series_that_it_selects_exists(query, express
     assert all(map(query, selectors))
 
 
-def test_the_metrics_page_passes_promtool_and_the_docs_list_all_of_it(service):
+def test_the_metrics_page_passes_promtool_and_the_docs_list_all_of_it(service, other_kind):
     _, page = http_get(f"http://{service.metrics_address}/metrics")
     assert run("promtool", "check", "metrics", input=page).stderr == ""
     names = r"((?:admission|sampler)_\w+)"
     documented = re.findall(
-        r"^\| `" + names, (ROOT / "docs/deployment.md").read_text(), re.MULTILINE
+        r"^\| `" + names, (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE
     )
-    with guard() as other_kind:
-        page += http_get(f"http://{other_kind.metrics_address}/metrics")[1]
+    page += http_get(f"http://{other_kind.metrics_address}/metrics")[1]
     assert set(documented) == set(re.findall("# TYPE " + names, page))
 
 

@@ -93,7 +93,7 @@ async def test_reloading_follows_a_configmap_and_survives_a_bad_file(tmp_path, m
     publish("first", "limits: {n: 1}")
     (tmp_path / "policy.yaml").symlink_to("..data/policy.yaml")
     policies, reloads = source.PolicySource(tmp_path / "policy.yaml", External), asyncio.Queue()
-    watching = asyncio.create_task(policies.watch(lambda: reloads.put_nowait(None)))
+    watching = asyncio.create_task(policies.watch(lambda: reloads.put(None)))
 
     steps = [
         ("limits: {n: 2}", 2, True),

@@ -4,14 +4,13 @@ import re
 import shlex
 import shutil
 import sys
-import sysconfig
 import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from tests.support.processes import Service, run
+from tests.support.processes import Process, Service, free_port, run
 from tests.support.requests import ROOT, request
 
 
@@ -24,12 +23,8 @@ def copy_of_sources(folder):
     return folder
 
 
-def new_environment(folder, borrow_dependencies):
-    """Borrowing spares a second copy of torch. A path entry doesn't load the editable install."""
+def new_environment(folder):
     run(sys.executable, "-m", "venv", folder)
-    if borrow_dependencies:
-        (packages,) = folder.glob("lib/*/site-packages")
-        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     return folder / "bin"
 
 
@@ -37,7 +32,7 @@ def new_environment(folder, borrow_dependencies):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_the_main_job_and_the_example(tmp_path, source):
     sources = copy_of_sources(tmp_path / "sources")
-    scripts = new_environment(tmp_path / "environment", borrow_dependencies=True)
+    scripts = new_environment(tmp_path / "environment")
     if source == "wheel":
         run(scripts / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, sources)
         (target,) = tmp_path.glob("*.whl")
@@ -47,7 +42,9 @@ def test_an_install_runs_the_main_job_and_the_example(tmp_path, source):
         for command in ("init", "add .", "-c user.name=t -c user.email=t@t commit -m all"):
             run("git", *command.split(), cwd=sources)
         target = f"git+{sources.as_uri()}"
-    run(scripts / "pip", "install", "--no-deps", "--force-reinstall", target)
+    run(
+        scripts / "pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", target
+    )
     shutil.rmtree(sources)
     origin = run(scripts / "python", "-c", "import sampler; print(sampler)", cwd=tmp_path)
     assert str(tmp_path) in origin.stdout
@@ -63,6 +60,19 @@ def test_an_install_runs_the_main_job_and_the_example(tmp_path, source):
         " Paris.",
         "Generate refused: ['BOUND_BEAM_WIDTH'] retryable: False",
     ]
+    shutil.rmtree(tmp_path / "environment")
+
+
+def test_one_command_installs_and_runs_a_guard_without_torch(tmp_path):
+    sources = copy_of_sources(tmp_path)
+    address = f"127.0.0.1:{free_port()}"
+    flags = f"ARGS=--listen {address} --metrics-listen 127.0.0.1:0"
+    with Process("make", "guard", f"PYTHON={sys.executable}", flags, cwd=sources) as make:
+        make.wait_for_line(f"Ready on {address}")
+        (service,) = make.process.children()
+        service.terminate()
+        assert make.process.wait(60) == 0
+    assert not any(sources.glob(".venv/lib/*/site-packages/torch"))
 
 
 def steps_of(target):
@@ -79,7 +89,7 @@ def test_an_images_install_steps_give_an_entry_point_that_serves(tmp_path, tiny,
     for kept in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
         (context / kept).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(sources / kept, context / kept)
-    scripts = new_environment(tmp_path / "venv", borrow_dependencies=False)
+    scripts = new_environment(tmp_path / "venv")
     workdir, variables, last = tmp_path / "src", {}, {}
     workdir.mkdir()
     for instruction, rest in steps_of(target):
@@ -117,7 +127,8 @@ def test_every_dependency_is_pinned_and_the_guard_lacks_only_the_samplers():
     def listed_in(path):
         return names(Path(ROOT, path).read_text().splitlines())
 
-    wanted = names(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = names(project["dependencies"] + project["optional-dependencies"]["otel"])
     assert wanted <= listed_in("constraints.txt")
     assert wanted ^ listed_in("deploy/guard-requirements.txt") == {
         "numpy",

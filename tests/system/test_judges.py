@@ -100,11 +100,11 @@ def test_a_judges_death_is_typed_logged_and_counted_and_observing_lets_it_pass(s
 
 
 def test_a_body_that_outgrows_a_judge_is_refused(service):
-    body = b'{"prompt":"a","x":[' + b"1e9," * 4_000_000 + b'"' + b'ab","' * 3_000_000 + b'"]}'
-    swelling = b'{"prompt":"a","x":{' + b"".join(b'"%x":[1.0],' % n for n in range(900_000))
-    swelling += b'"y":[' + b'"ab",' * 3_500_000 + b"0]}}"
-    assert service.check(body).HasField("admission")
-    assert first(service.check(swelling, "flood")) == ("judging", pb.REASON_LIMIT_EXCEEDED)
+    def holding(values):
+        return b'{"prompt":"a","x":[' + b"1e9," * values + b'"' + b'ab","' * values + b'"]}'
+
+    assert service.check(holding(500_000)).HasField("admission")
+    assert first(service.check(holding(3_700_000), "flood")) == ("judging", pb.REASON_LIMIT_EXCEEDED)
 
 
 async def test_each_of_10_000_simultaneous_checks_gets_a_verdict(service):

@@ -15,3 +15,6 @@ configMapGenerator:
   - name: admission-settings
     literals:
       - ADMISSION_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+      - ADMISSION_LOG_FORMAT=json
+      # The memory limit follows from it: docs/deployment.md#memory.
+      - ADMISSION_JUDGES=3

@@ -1,4 +1,4 @@
-# A guard has no queue, so it scales on its CPU. One process uses about one core at most.
+# More guards would not shorten the queue for an engine, so a guard scales on its CPU.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 components:

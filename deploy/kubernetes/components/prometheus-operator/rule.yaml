@@ -3,6 +3,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: admission
+  namespace: admission
 spec:
   groups:
     - name: admission
@@ -20,7 +21,7 @@ spec:
             runbook: docs/deployment.md#admissiontenantrefused
         - alert: AdmissionOverloaded
           expr: |
-            sum by (namespace) (rate(admission_refusals_total{bound=~"queued_requests|queued_bytes|queue_seconds"}[5m]))
+            sum by (namespace) (rate(admission_refusals_total{bound=~"queued_requests|queued_bytes|queue_seconds|judging_seconds"}[5m]))
               / sum by (namespace) (rate(admission_requests_total[5m])) > 0.01
           for: 15m
           labels: {severity: warning}
@@ -49,3 +50,30 @@ spec:
           annotations:
             summary: "{{ $labels.instance }} has lost the quota store, and counts quotas alone."
             runbook: docs/deployment.md#admissionquotastorelost
+        - alert: AdmissionDown
+          # For an hour it names the namespace. The last part also covers one that never came up.
+          expr: |
+            group by (namespace) (last_over_time(admission_policy_info[1h]))
+              unless group by (namespace) (admission_policy_info)
+            or absent_over_time(admission_policy_info[1h])
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: No replica of admission is scraped.
+            runbook: docs/deployment.md#admissiondown
+        - alert: AdmissionEngineMetricsLost
+          expr: admission_engine_metrics_up == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.instance }} can't follow the engine {{ $labels.engine }}."
+            runbook: docs/deployment.md#admissionenginemetricslost
+        - alert: AdmissionRequestsUnchecked
+          expr: |
+            sum by (namespace) (increase(admission_unchecked_bodies_total[15m])) > 0
+            or sum by (namespace) (increase(admission_audited_total{bound=~"judging|judging_seconds"}[15m])) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: Requests reach the engine unchecked.
+            runbook: docs/deployment.md#admissionrequestsunchecked

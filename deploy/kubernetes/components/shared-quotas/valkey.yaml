@@ -2,6 +2,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: admission-quotas
+  namespace: admission
 spec:
   # Two at once would each hand out a whole quota.
   replicas: 1
@@ -37,6 +38,7 @@ apiVersion: v1
 kind: Service
 metadata:
   name: admission-quotas
+  namespace: admission
 spec:
   selector: {app.kubernetes.io/name: admission-quotas}
   ports:
@@ -46,6 +48,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: admission-quotas
+  namespace: admission
 spec:
   podSelector:
     matchLabels: {app.kubernetes.io/name: admission-quotas}

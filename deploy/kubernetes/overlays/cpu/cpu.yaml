@@ -9,8 +9,6 @@ spec:
         - name: sampler
           env:
             - {name: ADMISSION_DEVICE, value: cpu}
-            # torch would start a thread for each of the node's cores.
-            - {name: OMP_NUM_THREADS, value: "2"}
           resources:
             requests: {cpu: "2", memory: 6Gi}
             limits: {cpu: "2", memory: 6Gi}

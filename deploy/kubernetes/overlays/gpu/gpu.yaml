@@ -15,6 +15,8 @@ spec:
           env:
             # Named, so that a missing driver is an error and not a slow CPU.
             - {name: ADMISSION_DEVICE, value: cuda}
+            # GKE mounts the driver here, and tells the loader nothing.
+            - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
           resources:
             requests: {cpu: "2", memory: 8Gi}
             # The weights pass through host memory. Raise this for a larger model.

@@ -1,0 +1,88 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: admission-gateway
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app.kubernetes.io/name: admission-gateway}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: admission-gateway, admission-gateway: "true"}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 125
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 101
+        fsGroup: 101
+        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: admission-gateway}
+      containers:
+        - name: envoy
+          image: envoyproxy/envoy:v1.40.2
+          command: [sh, /etc/gateway/files/start.sh]
+          args:
+            - --concurrency
+            - "2"
+            - --log-format
+            - '{"time":"%Y-%m-%dT%T.%e%z","level":"%l","logger":"%n","message":"%j"}'
+          envFrom:
+            - configMapRef: {name: admission-gateway-settings}
+          env:
+            - {name: API_KEYS, value: /etc/gateway/keys}
+          ports:
+            - {name: http, containerPort: 8080}
+          # Envoy listens once it has resolved and health-checked its guards.
+          readinessProbe:
+            tcpSocket: {port: http}
+            periodSeconds: 2
+          lifecycle:
+            # Envoy stops at once on SIGTERM, so its replies must end during this sleep.
+            preStop:
+              sleep: {seconds: 120}
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+            # It holds each waiting request's body, and a copy on its way to the guard.
+            limits: {memory: 4Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: files, mountPath: /etc/gateway/files, readOnly: true}
+            - {name: keys, mountPath: /etc/gateway/keys, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: files
+          configMap: {name: admission-gateway-files}
+        - name: keys
+          secret: {secretName: admission-api-keys}
+        # In memory, since the finished configuration holds the keys.
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 64Mi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: admission-gateway
+spec:
+  selector: {app.kubernetes.io/name: admission-gateway}
+  ports:
+    - {name: api, port: 8080, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: admission-gateway
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app.kubernetes.io/name: admission-gateway}

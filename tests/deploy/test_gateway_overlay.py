@@ -1,0 +1,154 @@
+"""The gateway overlay's Envoy and guard, as local processes before a mock engine."""
+
+import json
+import os
+import re
+import ssl
+from contextlib import ExitStack, contextmanager
+
+import anthropic
+import httpx2
+import openai
+import pytest
+from ruamel.yaml import YAML
+
+from tests.support.models import SMOL
+from tests.support.pods import LocalPod, named, pod_of, tls_secret
+from tests.support.processes import SCRIPTS, eventually, http_get, program, run
+from tests.support.requests import ROOT
+from tests.support.upstream import Upstream
+
+ENGINE, GUARD = "vllm.default.svc.cluster.local:8000", "admission.admission.svc.cluster.local:50051"
+# As editors and shells leave them, and with what YAML or sed could take for their own.
+KEYS = {"search": "\ufeffkey-1\r\n\r\n  it's&a|key\\#: \r\n", "007": "12345"}
+POLICY = "tenants: {search: {limits: {n: 2}}, '007': {limits: {n: 3}}}"
+
+
+@contextmanager
+def deployed(objects, **secrets):
+    program("envoy")
+    data = named(objects, "ConfigMap", "admission-policy")["data"]
+    data["policy.yaml"] = data["policy.yaml"].replace("tenants: {}", POLICY)
+    secrets = {"admission-api-keys": KEYS, "admission-tls": secrets.get("tls")}
+    with ExitStack() as stack:
+        engine = stack.enter_context(Upstream())
+        addresses = {ENGINE: f"127.0.0.1:{engine.server_port}"}
+        guard = stack.enter_context(LocalPod(objects, secrets, addresses=addresses))
+        addresses[GUARD] = guard.start_all().replace("127.0.0.1", "localhost")
+        envoy = stack.enter_context(LocalPod(objects, secrets, "admission-gateway", addresses))
+        envoy.address = envoy.start_all()
+        yield engine, guard, envoy
+
+
+@pytest.fixture(scope="module")
+def gateway(build, tmp_path_factory):
+    record = tmp_path_factory.mktemp("record") / "requests.jsonl"
+    settings = {"name": "admission-gateway-settings", "behavior": "merge"}
+    objects = build("gateway", configMapGenerator=[settings | {"literals": [f"RECORD={record}"]}])
+    with deployed(objects) as (engine, guard, envoy):
+        envoy.record = record
+        yield engine, guard, envoy
+
+
+def complete(url, key, http_client=None, **fields):
+    client = openai.OpenAI(
+        base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=http_client
+    )
+    return client.completions.create(**{"model": SMOL, "prompt": "Hi"} | fields)
+
+
+@pytest.mark.parametrize(("key", "n"), [("key-1", 2), ("it's&a|key\\#:", 2), ("12345", 3)])
+def test_a_key_is_its_tenant_whatever_the_client_claims(gateway, key, n):
+    engine, _, envoy = gateway
+    url, claim = f"http://{envoy.address}", {"x-tenant": "other"}
+    assert complete(url, key, n=n).choices
+    assert "authorization" not in engine.received[-1].headers
+    with pytest.raises(openai.BadRequestError, match=f"at most {n}") as caught:
+        complete(url, key, n=n + 1, extra_headers=claim)
+    assert caught.value.request_id
+
+
+def test_an_unknown_key_is_refused_in_both_sdks_and_a_known_one_is_strictly_bounded(gateway):
+    engine, guard, envoy = gateway
+    url = f"http://{envoy.address}"
+    engine.received.clear()
+    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+        complete(url, "key-2")
+    assert http_get(f"{url}/v1/models")[0] == 401
+    chat = {"max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
+    with pytest.raises(anthropic.AuthenticationError):
+        anthropic.Anthropic(base_url=url, api_key="key-2").messages.create(model=SMOL, **chat)
+    with pytest.raises(anthropic.APIStatusError, match="model"):
+        anthropic.Anthropic(base_url=url, api_key="key-1").messages.create(model="typo", **chat)
+    assert not engine.received
+    page = http_get(f"http://127.0.0.1:{guard.ports['metrics']}/metrics")[1]
+    assert 'admission_engine_metrics_up{engine="default"} 1.0' in page
+    assert all(json.loads(line)["level"] for line in envoy.processes[0].log.splitlines())
+
+
+def test_what_envoy_records_is_a_log_for_the_check_command(gateway):
+    *_, envoy = gateway
+    with pytest.raises(openai.BadRequestError):
+        complete(f"http://{envoy.address}", "12345", prompt='"鯨"\n', n=999)
+    eventually(lambda: "999" in envoy.record.read_text())
+    (line,) = (each for each in envoy.record.read_text().splitlines() if ":999" in each)
+    assert (json.loads(line)["tenant"], json.loads(json.loads(line)["body"])["prompt"]) == (
+        "007",
+        '"鯨"\n',
+    )
+    report = json.loads(run("admission", "check", "--json", envoy.record, check=False).stdout)
+    assert [(each["bound"], each["largest"]) for each in report["bounds"] if each["refused"]] == [
+        ("n", 999)
+    ]
+
+
+def test_tls_covers_clients_and_the_guard(build):
+    with deployed(build("gateway", "tls"), tls=(secret := tls_secret())) as (_, _, envoy):
+        client = httpx2.Client(verify=ssl.create_default_context(cadata=secret["ca.crt"]))
+        assert complete(f"https://{envoy.address}", "key-1", client).choices
+        assert http_get(f"http://{envoy.address}/v1/models")[0] == 0
+
+
+def test_the_fences_let_in_the_pods_that_need_it(build):
+    objects = build("gateway")
+    envoy, guard = (
+        named(objects, "Deployment", name)["spec"]["template"]["metadata"]["labels"]
+        for name in ("admission-gateway", "admission")
+    )
+    fence = named(objects, "NetworkPolicy", "admission-engine")
+    ((peer,),) = (rule["from"] for rule in fence["spec"]["ingress"])
+    (names,) = peer["podSelector"]["matchExpressions"]
+    assert names["values"] == [each[names["key"]] for each in (envoy, guard)]
+    assert ENGINE.split(".")[1] == fence["metadata"]["namespace"]
+    (peer,) = named(objects, "NetworkPolicy", "admission")["spec"]["ingress"][0]["from"]
+    namespace = named(objects, "Namespace", "admission")["metadata"]["labels"]
+    assert peer["podSelector"]["matchLabels"].items() <= envoy.items()
+    assert peer["namespaceSelector"]["matchLabels"].items() <= namespace.items()
+
+
+def test_the_manuals_example_moves_all_that_names_the_engine(build):
+    page = (ROOT / "docs/deployment.md").read_text()
+    (example,) = re.findall(r"```yaml\n(resources: \[../overlays/gateway.*?)```", page, re.DOTALL)
+    objects = build("gateway", **YAML(typ="safe").load(example))
+    fence = named(objects, "NetworkPolicy", "admission-engine")
+    assert fence["metadata"]["namespace"] == "llm"
+    assert fence["spec"]["podSelector"] == {"matchLabels": {"app": "my-vllm"}}
+    assert "vllm.default" not in json.dumps(objects)
+    (settings,) = pod_of(objects, "admission-gateway")["containers"][0]["envFrom"]
+    data = named(objects, "ConfigMap", settings["configMapRef"]["name"])["data"]
+    assert data["ENGINE"].startswith("my-vllm.llm.")
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"ENGINE": "http://vllm:8000"}, "ENGINE must be HOST:PORT"),
+        ({"API_KEYS": "nowhere"}, "API_KEYS must be a folder"),
+        ({"API_KEYS": "."}, "./search has no key"),
+    ],
+)
+def test_a_wrong_setting_stops_envoy_with_its_name(tmp_path, variables, expected):
+    (tmp_path / "search").write_text(" \n")
+    variables = variables | {"PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}"}
+    done = run("sh", ROOT / "deploy/envoy/start.sh", env=variables, cwd=tmp_path, check=False)
+    assert (done.returncode, expected in done.stderr) == (2, True)
