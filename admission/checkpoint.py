@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
-HUB_SECONDS = 4
+HUB_SECONDS = 3
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
@@ -30,6 +31,8 @@ def locate(name: str, revision: str | None, files: list[str] = SMALL_FILES) -> P
         return folder
     if name.startswith(("/", ".", "~")):
         raise SetupError("there is no such folder")
+    # Its telemetry is one more request, which would also wait for a hub that is silent.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # Imported here so that a guard that reads a folder doesn't pay for an HTTP client.
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 

@@ -61,4 +61,6 @@ def test_links_lead_somewhere(file):
         assert linked.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [re.sub("[',]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub("[',]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]

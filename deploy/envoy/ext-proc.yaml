@@ -28,6 +28,12 @@ static_resources:
                 http1_safe_max_connection_duration: true
 #record         access_log:
 #record           - name: envoy.access_loggers.file
+#record             filter:
+#record               extension_filter:
+#record                 name: envoy.access_loggers.extension_filters.cel
+#record                 typed_config:
+#record                   "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+#record                   expression: '"record" in metadata.filter_metadata'
 #record             typed_config:
 #record               "@type": type.googleapis.com/envoy.extensions.access_loggers.file.v3.FileAccessLog
 #record               path: "RECORD"

@@ -4,7 +4,7 @@
 #   LISTEN, GUARD, ENGINE   HOST:PORT of each, in place of the file's loopback addresses
 #   API_KEYS                a folder with a file for each tenant, which has one key on each line
 #   TLS                     a folder with tls.crt, tls.key and ca.crt, for clients and the guard
-#   RECORD                  a file that gets every request, for `admission check`
+#   RECORD                  a file that gets each request that has a body, for `admission check`
 set -eu
 export LC_ALL=C
 : "${LISTEN:=127.0.0.1:8080}" "${GUARD:=127.0.0.1:50051}" "${ENGINE:=127.0.0.1:8000}"
@@ -17,7 +17,7 @@ fill() { edit "s|\"$1|\"$(printf %s "$2" | sed 's/[\\"]/\\&/g; s/[\\&|]/\\&/g')|
 
 # The name of a variable, its value, and the port that marks its place in the file.
 address() {
-    printf %s "$2" | grep -Eqx '[][:alnum:][._:-]+:[0-9]+' || fail "$1 must be HOST:PORT, not $2."
+    printf %s "$2" | grep -Eqx '[]A-Za-z0-9._:[-]+:[0-9]+' || fail "$1 must be HOST:PORT, not $2."
     host=$(printf %s "${2%:*}" | tr -d '[]')
     edit "s/address: 127.0.0.1, port_value: $3}/address: \"$host\", port_value: ${2##*:}}/"
 }
@@ -62,4 +62,5 @@ if [ -n "${RECORD:-}" ]; then
 fi
 
 sed -f "$work/edits" "$(dirname "$0")/ext-proc.yaml" > "$work/envoy.yaml"
-exec envoy --config-path "$work/envoy.yaml" --disable-hot-restart "$@"
+exec envoy --config-path "$work/envoy.yaml" --disable-hot-restart \
+    --service-cluster admission-gateway --service-node "$(uname -n)" "$@"

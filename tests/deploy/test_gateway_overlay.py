@@ -1,10 +1,11 @@
 """The gateway overlay's Envoy and guard, as local processes before a mock engine."""
 
+import itertools
 import json
 import os
 import re
 import ssl
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import anthropic
 import httpx2
@@ -72,7 +73,7 @@ def test_an_unknown_key_is_refused_in_both_sdks_and_a_known_one_is_strictly_boun
     engine, guard, envoy = gateway
     url = f"http://{envoy.address}"
     engine.received.clear()
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError, match="missing or unknown"):
         complete(url, "key-2")
     assert http_get(f"{url}/v1/models")[0] == 401
     chat = {"max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
@@ -102,11 +103,20 @@ def test_what_envoy_records_is_a_log_for_the_check_command(gateway):
     ]
 
 
-def test_tls_covers_clients_and_the_guard(build):
-    with deployed(build("gateway", "tls"), tls=(secret := tls_secret())) as (_, _, envoy):
+def test_tls_covers_clients_and_the_guard_and_is_renewed(build):
+    def answers(secret):
         client = httpx2.Client(verify=ssl.create_default_context(cadata=secret["ca.crt"]))
-        assert complete(f"https://{envoy.address}", "key-1", client).choices
+        with suppress(openai.APIConnectionError):
+            return complete(f"https://{envoy.address}", "key-1", client).choices
+
+    old, new = tls_secret(), tls_secret()
+    with deployed(build("gateway", "tls"), tls=old) as (_, guard, envoy):
+        assert (bool(answers(old)), answers(new)) == (True, None)
         assert http_get(f"http://{envoy.address}/v1/models")[0] == 0
+        for pod, (name, pem) in itertools.product((guard, envoy), new.items()):
+            (pod.root / "tls/next").write_text(pem)
+            (pod.root / "tls/next").rename(pod.root / "tls" / name)
+        eventually(lambda: answers(new))
 
 
 def test_the_fences_let_in_the_pods_that_need_it(build):

@@ -104,7 +104,10 @@ def test_a_body_that_outgrows_a_judge_is_refused(service):
         return b'{"prompt":"a","x":[' + b"1e9," * values + b'"' + b'ab","' * values + b'"]}'
 
     assert service.check(holding(500_000)).HasField("admission")
-    assert first(service.check(holding(3_700_000), "flood")) == ("judging", pb.REASON_LIMIT_EXCEEDED)
+    assert first(service.check(holding(3_700_000), "flood")) == (
+        "judging",
+        pb.REASON_LIMIT_EXCEEDED,
+    )
 
 
 async def test_each_of_10_000_simultaneous_checks_gets_a_verdict(service):

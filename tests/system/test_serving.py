@@ -49,7 +49,7 @@ def test_the_worker_gets_exactly_the_admitted_and_each_refusal_is_counted(servic
         (request(stop=["x"] * 500_000), ["stop_strings"]),
         (request(beam_width=2, stop_token_ids=[49152], top_p=0), ["top_p", "vocabulary"]),
         (request("word " * 9000), ["prompt_tokens"]),
-        (request("x" * 9 * MIB), ["request_bytes"]),
+        (request("x" * 33 * MIB), ["request_bytes"]),
         (b"{", ["request_format"]),
     ]
     work = [*[(sent, []) for sent in good], *bad] * 3

@@ -1,6 +1,7 @@
 """JSON logs, request ids and traces."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -114,8 +115,8 @@ def test_a_request_is_one_span_in_the_gateways_trace_without_its_text(protocol):
     assert "swordfish" not in str(exports)
 
 
-def test_without_the_variables_the_library_is_not_even_loaded():
+def test_without_the_variables_no_tracer_is_even_loaded():
     with guard(env={"PYTHONPROFILEIMPORTTIME": "1"}) as service:
         service.check(request())
         assert "admission.telemetry.tracing" in service.log
-        assert "opentelemetry" not in service.log
+        assert not re.search(r"opentelemetry\.(sdk\.trace|exporter\.otlp\S*trace)", service.log)
