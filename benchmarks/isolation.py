@@ -1,17 +1,19 @@
 """What a guard's callers suffer from another tenant's bodies, and from a policy's size."""
 
 import itertools
+import multiprocessing
 import os
 import random
 import statistics
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from multiprocessing.synchronize import Event
 
 import click
+import grpc
 import psutil
 
 from admission.bounds.table import MIB
@@ -32,25 +34,37 @@ def call(service: Service, sent: bytes, tenant: str = "honest") -> bytes:
     return service.channel.unary_unary(CHECK)(sent, metadata=[("x-tenant", tenant)], timeout=300)
 
 
-@contextmanager
-def flooding(service: Service, bodies: list[bytes], tenants: list[str]) -> Iterator[None]:
+def flood(address: str, bodies: list[bytes], tenants: list[str], begun: Event, stop: Event) -> None:
     """Each caller sends its next body as soon as it has an answer, a refusal or not."""
-    stop = threading.Event()
 
     def send(start: int, tenant: str) -> None:
-        for sent in itertools.islice(itertools.cycle(bodies), start, 10_000):
-            if not stop.is_set():
-                call(service, sent, tenant)
+        check = grpc.insecure_channel(address).unary_unary(CHECK)
+        for sent in itertools.islice(itertools.cycle(bodies), start, 100_000):
+            if stop.is_set():
+                return
+            check(sent, metadata=[("x-tenant", tenant)], timeout=300)
 
+    begun.set()
     with ThreadPoolExecutor(len(tenants)) as pool:
-        callers = [pool.submit(send, *each) for each in enumerate(tenants)]
-        try:
-            time.sleep(3)
-            yield
-        finally:
-            stop.set()
-    for each in callers:
-        each.result()
+        list(pool.map(send, itertools.count(), tenants))
+
+
+@contextmanager
+def flooding(service: Service, bodies: list[bytes], tenants: list[str]) -> Iterator[None]:
+    """From another process, so that the flood doesn't hold up the measuring client itself."""
+    context = multiprocessing.get_context("spawn")
+    begun, stop = context.Event(), context.Event()
+    sender = context.Process(target=flood, args=(service.address, bodies, tenants, begun, stop))
+    sender.start()
+    try:
+        begun.wait(60)
+        time.sleep(3)
+        yield
+        assert sender.is_alive()
+    finally:
+        stop.set()
+        sender.join()
+    assert sender.exitcode == 0
 
 
 def chats(texts: Texts, count: int) -> list[bytes]:

@@ -23,7 +23,7 @@ def main() -> None:
         link.sendall(LENGTH.pack(len(wire)))
         link.sendall(wire)
 
-    # The first message names the models, and reading it loads them.
+    # The first message names the models and the code that requests need, and reading it loads them.
     pickle.load(incoming)
     gc.freeze()
     answer(None)

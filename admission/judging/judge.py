@@ -39,7 +39,7 @@ class Judge:
         self._sound = False
         self._seconds = self._deadline = 0.0
 
-    async def live(self, on_ready: Callable[["Judge"], None]) -> int:
+    async def live(self, preloaded: object, on_ready: Callable[["Judge"], None]) -> int:
         """Runs for as long as the process does, and returns its exit status."""
         self._link, theirs = socket.socketpair()
         self._link.setblocking(False)
@@ -50,11 +50,11 @@ class Judge:
                 stderr=asyncio.subprocess.PIPE,
                 env=os.environ | ONE_THREAD,
                 # A terminal's Ctrl-C must reach the service alone.
-                start_new_session=True,
+                process_group=0,
             )
         try:
             with suppress(OSError, psutil.Error):
-                await self._exchange(self.models)
+                await self._exchange(self.models, preloaded)
                 self._process = psutil.Process(self._child.pid)
                 self._loaded_bytes, self._sound = self._process.memory_info().rss, True
                 on_ready(self)

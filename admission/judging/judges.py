@@ -42,8 +42,9 @@ class _Line(NamedTuple):
 class Judges:
     """One more starts whenever all are busy, up to `most`. With none, the loop does it all."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, most: int, preloaded: Collection[object] = ()) -> None:
+        """A judge imports the functions and classes of `preloaded` before its first request."""
+        self._most, self._preloaded = most, preloaded
         self.models: Collection[Model] = []
         self._lives: set[asyncio.Task[None]] = set()
         # The last is used first: it is the likeliest to remember a tenant's earlier turns.
@@ -152,7 +153,7 @@ class Judges:
         while True:
             judge = Judge(self.models)
             try:
-                status: object = await judge.live(self._offer)
+                status: object = await judge.live(self._preloaded, self._offer)
             except OSError as error:
                 status = error.strerror
             if judge in self._idle:

@@ -1,6 +1,7 @@
 """What a policy file may say. Every error names the key that is wrong."""
 
 import difflib
+import gc
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -153,11 +154,15 @@ def says_nothing(content: bytes) -> bool:
 
 
 def _load(content: bytes) -> Any:
+    # Collecting among the nodes of 10,000 tenants would pause every call for up to half a second.
+    gc.disable()
     try:
         return YAML(typ="safe").load(content)
     except YAMLError:
         # The C parser is five times as fast, but refuses some YAML 1.2, such as {url: http://a}.
         return YAML(typ="safe", pure=True).load(content)
+    finally:
+        gc.enable()
 
 
 def parse(content: bytes) -> PolicyFile:

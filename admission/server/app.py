@@ -20,6 +20,7 @@ from admission.capacity.buckets import LocalBuckets
 from admission.capacity.quota import Quotas
 from admission.capacity.shared_buckets import SharedBuckets
 from admission.engines import Engine, External, Sampler
+from admission.gateway import native
 from admission.gateway.entrance import Entrance
 from admission.gateway.ext_proc import ExternalProcessor
 from admission.gateway.reports import Reports
@@ -146,7 +147,8 @@ class App:
             engine.client.on_change = self._changed.set
         backlog = Backlog(engine.headcount)
         self._metrics.registry.register(StateCollector(policies, engine, backlog, store))
-        judges = Judges(settings.judges or min(usable_cpus() + 1, USUAL_MOST_JUDGES))
+        most = settings.judges or min(usable_cpus() + 1, USUAL_MOST_JUDGES)
+        judges = Judges(most, preloaded=(native.submission, engine.rules))
         return Pipeline(
             policies, engine, Quotas(LocalBuckets(), store), backlog, self._metrics, judges
         )
