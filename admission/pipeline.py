@@ -16,7 +16,7 @@ from admission.bounds.findings import NOTHING, Findings, in_order
 from admission.bounds.request import Purpose
 from admission.bounds.review import Measured, Review, Submission
 from admission.bounds.terms import Terms
-from admission.capacity.backlog import Backlog
+from admission.capacity.backlog import Backlog, crowded_out
 from admission.capacity.lease import Lease, Usage
 from admission.capacity.ledger import ENDLESS, NO_ROOM
 from admission.capacity.quota import Quotas
@@ -129,6 +129,11 @@ class Pipeline:
         # An oversized request is refused unread. It must not wait, or be told to retry.
         size = 0 if submission.size > terms.limits.of(pb.BOUND_REQUEST_BYTES) else submission.size
         trail.add(self.backlog.check_bytes(trail.tenant, size))
+        if not self.backlog.can_hold(trail.tenant, size):
+            trail.add(crowded_out())
+            # Its tenant observes. It goes on at once, since to judge it we would have to hold it.
+            trail.lease = Lease(trail.tenant, Measured(Cost()))
+            return
         with self.backlog.holding(trail.tenant, size):
             with self.metrics.decision_seconds.time():
                 try:

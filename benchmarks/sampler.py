@@ -79,13 +79,17 @@ def streamed(client: httpx2.Client, work: Work) -> None:
     assert events[-1]["usage"]["completion_tokens"] == work.new_tokens
 
 
+def rested(work: Callable[[], object]) -> Callable[[], float]:
+    return lambda: time.sleep(REST_SECONDS) or timed(work)()
+
+
 def compare_ways_in(service: Service, port: int, rounds: int) -> None:
     with (
         httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=600) as client,
         ThreadPoolExecutor(AT_ONCE) as pool,
     ):
         ways = partial(streamed, client), partial(over_grpc, service)
-        trials = [timed(lambda way=way: list(pool.map(way, mixed()))) for way in ways]
+        trials = [rested(lambda way=way: list(pool.map(way, mixed()))) for way in ways]
         speed_up("32 mixed requests, streamed over HTTP / gRPC", *in_turn(rounds, *trials), 0.95)
 
 
@@ -97,8 +101,7 @@ def compare(name: str, ours: Client, theirs: Client, rounds: int) -> tuple[int, 
 
     def trial(client: Client) -> Callable[[], float]:
         left = iter(batches)
-        run = timed(lambda: outputs[client].extend(pool.map(client, next(left))))
-        return lambda: time.sleep(REST_SECONDS) or run()
+        return rested(lambda: outputs[client].extend(pool.map(client, next(left))))
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
         speed_up(f"{name} / vLLM", *in_turn(rounds, trial(ours), trial(theirs)), target)

@@ -10,13 +10,15 @@ from admission.bounds.findings import NOTHING, Findings, Reading, judge_one, ref
 from admission.bounds.table import DEFAULTS, Bound
 from admission.capacity.fair_queue import FairQueue, Headcount
 from admission.capacity.lease import Lease
-from admission.policy.policy import Tenant
+from admission.policy.policy import Policy, Tenant
 from admission.v1 import verdict_pb2 as pb
 
 # A refusal is sent this long before the caller's deadline, so that it arrives.
 DEADLINE_MARGIN = 0.05
 # An estimate outside this range says more about the estimate than about the queue.
 SOONEST_RETRY, LATEST_RETRY = 0.05, 60.0
+# For all tenants together, unless the policy gives one of them more than half of it.
+POOL_BYTES = 2 * DEFAULTS[pb.BOUND_QUEUED_BYTES]
 
 SAYS = {
     pb.BOUND_QUEUED_BYTES: "{observed} bytes of this tenant's requests would wait",
@@ -36,17 +38,22 @@ class Backlog:
         self.bytes_held: Counter[str] = Counter()
         self.headcount = headcount
         self._all_bytes = 0
+        self._pool_bytes = POOL_BYTES
         self._last_stay = 0.0
 
+    def configure(self, policy: Policy) -> None:
+        limits = (tenant.limits.of(pb.BOUND_QUEUED_BYTES) for tenant in policy.tenants.values())
+        self._pool_bytes = max(POOL_BYTES, 2 * max(limits))
+
     def check_bytes(self, tenant: Tenant, size: int) -> Findings:
-        """The fuller the service, the less one tenant may hold, so a newcomer finds room."""
-        held, bound = self.bytes_held[tenant.name], pb.BOUND_QUEUED_BYTES
+        held = self.bytes_held[tenant.name]
         # A tenant's limit spares its lone request: retrying could never help it.
-        findings = self._judge(tenant, bound, held + size) if held else NOTHING
-        free = 2 * max(DEFAULTS[bound], tenant.limits.of(bound)) - self._all_bytes
-        if size and held + size > free and not findings.violations:
-            return findings | crowded_out()
-        return findings
+        return self._judge(tenant, pb.BOUND_QUEUED_BYTES, held + size) if held else NOTHING
+
+    def can_hold(self, tenant: Tenant, size: int) -> bool:
+        """The fuller the service, the less one tenant may hold, so a newcomer finds room."""
+        free = self._pool_bytes - self._all_bytes
+        return not size or self.bytes_held[tenant.name] + size <= free
 
     @contextmanager
     def holding(self, tenant: Tenant, size: int) -> Iterator[None]:

@@ -70,6 +70,11 @@ class SharedBuckets:
         """Find out, with or without traffic, when the store goes and when it is back."""
         try:
             while True:
+                if not self.up and (cluster := self._cluster):
+                    # Its map may name a node that went silent, so the next call asks for a new one.
+                    self._cluster = None
+                    with suppress(redis.RedisError, OSError):
+                        await cluster.aclose()
                 with suppress(StoreDown):
                     # A real write: a read-only replica answers PING too.
                     async with self._turns:

@@ -1,5 +1,6 @@
 """What every way in does with a call: receive its request in turn, and take it down the road."""
 
+import math
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
@@ -21,23 +22,34 @@ class Entrance:
     pipeline: Pipeline
     intake: Intake = field(default_factory=Intake)
     called: bool = False
+    _undecided: int = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._undecided)
 
     async def receive(
         self, caller: Caller, size: int | None, read: Callable[[], Awaitable[Submission]]
     ) -> Submission | pb.Refusal:
         self.called = True
+        tenant = self.pipeline.tenant(caller)
+        most = math.inf if tenant.observes else tenant.limits.of(pb.BOUND_QUEUED_BYTES)
         try:
-            return await self.intake.read(self.pipeline.tenant(caller).name, size, read)
+            return await self.intake.read(tenant.name, size, read, most)
         except CrowdedOut:
             return self.pipeline.turn_away(caller, crowded_out())
 
     async def admit(
         self, caller: Caller, size: int | None, read: Callable[[], Awaitable[Submission]]
     ) -> Lease | pb.Refusal:
-        received = await self.receive(caller, size, read)
-        if isinstance(received, pb.Refusal):
-            return received
-        return await self.pipeline.admit(caller, received)
+        self._undecided += 1
+        try:
+            received = await self.receive(caller, size, read)
+            if isinstance(received, pb.Refusal):
+                return received
+            return await self.pipeline.admit(caller, received)
+        finally:
+            self._undecided -= 1
 
 
 def caller_of(rpc: str, headers: Mapping[str, str]) -> Caller:

@@ -90,7 +90,7 @@ class ExternalProcessor:
         if not dialect or not (has_body or method == "POST"):
             self._pipeline.metrics.count_unchecked(has_body and not is_harmless(method, path))
             return await _let_pass(body, has_body)
-        if problem := _unsafe_mode(first):
+        if problem := _unsafe_mode(first, leased=LEASE_KEY in metadata):
             return _misconfigured(problem)
 
         length, encoding = headers.get("content-length", ""), headers.get("content-encoding", "")
@@ -104,13 +104,13 @@ class ExternalProcessor:
             return await self._judge_on_headers(caller, unread, dialect, body, has_body)
 
         async def read() -> Submission:
+            await body.begin()
             content, size = await body.read(TRANSPORT_BYTES if tenant.observes else most)
             return dialect.received(content, encoding, size)
 
         if patience := metadata.get(LEASE_KEY):
             deadline = time.monotonic() + int(patience) if patience.isdecimal() else None
             caller = caller._replace(waits=True, deadline=deadline)
-        await body.begin()
         received = await self._entrance.receive(caller, declared, read)
         if isinstance(received, pb.Refusal):
             return dialect.error(received)
@@ -192,19 +192,23 @@ async def _let_pass(body: Buffered, has_body: bool) -> HttpError | None:
     return None
 
 
-def _unsafe_mode(first: wire.ProcessingRequest) -> str | None:
+def _unsafe_mode(first: wire.ProcessingRequest, leased: bool) -> str | None:
     """A gateway that doesn't tell its modes is taken to buffer."""
     modes = first.protocol_config
-    if modes.response_body_mode == wire.BODY_MODE_FULL_DUPLEX_STREAMED:
-        return "has response_body_mode FULL_DUPLEX_STREAMED, but a guard reads no reply. Use NONE"
+    replies = modes.response_body_mode
+    if replies == wire.BODY_MODE_FULL_DUPLEX_STREAMED or (replies and leased):
+        return f"has response_body_mode {_name(replies)}, but a guard reads no reply. Use NONE"
     if not first.HasField("protocol_config") or modes.request_body_mode in MODES:
         return None
-    names = {number: name.removeprefix("BODY_MODE_") for name, number in wire.BodyMode.items()}
-    name = (names | {0: "NONE"}).get(modes.request_body_mode, modes.request_body_mode)
     return (
-        f"has request_body_mode {name}, in which a body can pass unchecked. "
-        "Use BUFFERED, FULL_DUPLEX_STREAMED or STREAMED"
+        f"has request_body_mode {_name(modes.request_body_mode)}, in which a body can pass "
+        "unchecked. Use BUFFERED, FULL_DUPLEX_STREAMED or STREAMED"
     )
+
+
+def _name(mode: int) -> object:
+    names = {number: name.removeprefix("BODY_MODE_") for name, number in wire.BodyMode.items()}
+    return (names | {0: "NONE"}).get(mode, mode)
 
 
 def _misconfigured(problem: str) -> HttpError:

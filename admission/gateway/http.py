@@ -66,7 +66,9 @@ class HttpService:
         self, dialect: Dialect, shape: type[Reply], request: web.Request
     ) -> web.StreamResponse:
         """A hang-up cancels this, wherever it waits."""
-        caller = caller_of("Http", request.headers)._replace(waits=True)
+        # A gateway that appends to a client's header comes last, and wins.
+        sent = {name.lower(): value for name, value in request.headers.items()}
+        caller = caller_of("Http", sent)._replace(waits=True)
         read = partial(self._read, request, dialect, caller)
         lease = await self._entrance.admit(caller, request.content_length, read)
         if isinstance(lease, pb.Refusal):

@@ -9,6 +9,7 @@ once the process's memory shows that they are not.
 """
 
 import asyncio
+import math
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -52,6 +53,7 @@ async def next_message(context: grpc.aio.ServicerContext[bytes, Any]) -> bytes |
 class Intake:
     def __init__(self) -> None:
         self._reading: Counter[str] = Counter()
+        self._declared: Counter[str] = Counter()
         # A tenant that gets a turn goes to the back.
         self._lines: dict[str, deque[tuple[int, asyncio.Future[None]]]] = {}
         self._stragglers: dict[asyncio.Timeout, str] = {}
@@ -63,10 +65,28 @@ class Intake:
         """Call it when models have been loaded, which is not the senders' doing."""
         self._loaded_bytes = self._process.memory_info().rss
 
-    async def read(self, tenant: str, size: int | None, read: Callable[[], Awaitable[T]]) -> T:
-        size = UNKNOWN_SIZE if size is None else min(size, UNKNOWN_SIZE)
+    async def read(
+        self,
+        tenant: str,
+        size: int | None,
+        read: Callable[[], Awaitable[T]],
+        most: float = math.inf,
+    ) -> T:
+        """`most` bounds what a tenant has declared and we have yet to read: a gateway holds it."""
+        if size is None:
+            return await self._read_in_turn(tenant, UNKNOWN_SIZE, read)
         if size <= LOOKAHEAD_BYTES:
             return await read()
+        size = min(size, UNKNOWN_SIZE)
+        if self._declared[tenant] and self._declared[tenant] + size > most:
+            raise CrowdedOut
+        self._declared[tenant] += size
+        try:
+            return await self._read_in_turn(tenant, size, read)
+        finally:
+            self._declared[tenant] -= size
+
+    async def _read_in_turn(self, tenant: str, size: int, read: Callable[[], Awaitable[T]]) -> T:
         await self._wait_for_turn(tenant, size)
         scope = asyncio.timeout(None)
 

@@ -60,7 +60,9 @@ class Judge:
                 on_ready(self)
             assert self._child.stderr
             while said := await self._child.stderr.read(4096):
-                log.warning("A judge said: %s", said.decode(errors="replace").strip())
+                # Once it has seen a request, a library's panic might quote the prompt.
+                text = f"{len(said)} bytes" if self._seconds else said.decode(errors="replace")
+                log.warning("A judge wrote to standard error: %s", text.strip())
         finally:
             self.stop()
             status = await self._child.wait()

@@ -1,14 +1,14 @@
 """Sharing the judges among tenants, by the time that each one's requests have taken.
 
 Of the tenants that wait, the one that has had the least time for its weight goes next. Nothing is
-preempted, so one tenant's large requests may never take the last judge.
+preempted, so a tenant that has a judge for a large request can't take the last one for another.
 """
 
 import asyncio
 import logging
 import signal
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from typing import NamedTuple
@@ -73,7 +73,7 @@ class Judges:
     async def desk(self, tenant: Tenant, size: int) -> AsyncIterator[Desk]:
         """A request keeps its desk for all its stages, so parsed bodies never pile up."""
         banished = time.monotonic() < self._banished_until.get(tenant.name, 0)
-        if not self._most or (size <= INLINE_BYTES and not banished):
+        if not (self._most and size) or (size <= INLINE_BYTES and not banished):
             try:
                 yield (desk := LoopDesk())
             finally:
@@ -121,9 +121,9 @@ class Judges:
             raise
 
     def _offer(self, judge: Judge) -> None:
-        self._serving.pop(judge, None)
         judge.work = None
         if judge.fit and judge.models == self.models:
+            self._serving.pop(judge, None)
             self._idle.append(judge)
         else:
             judge.stop()
@@ -138,24 +138,31 @@ class Judges:
                 turn.set_result(judge := self._idle.pop())
                 self._serving[judge], self._last_served = line, line.tenant
         starting = len(self._lives) - len(self._serving) - len(self._idle)
-        if not self._idle and starting <= 0 and len(self._lives) < self._most:
+        if (self._lines or not self._idle) and starting <= 0 and len(self._lives) < self._most:
             self._lives.add(asyncio.create_task(self._keep_one()))
 
     def _next(self) -> _Line | None:
-        taken = Counter(self._serving.values())
-        able = (
-            line for line in self._lines if not line.large or taken[line] < max(1, self._most - 1)
-        )
+        barred = {line for line in self._serving.values() if line.large and len(self._idle) < 2}
+        able = (line for line in self._lines if line not in barred)
         return min(able, key=lambda line: (self._seconds[line.tenant], line.large), default=None)
 
     async def _keep_one(self) -> None:
-        """Replaces its judge whenever that ends."""
+        """Replaces its judge whenever that ends. Until then, it counts as its last request's."""
+        ended: list[Judge] = []
+
+        def take_over(judge: Judge) -> None:
+            while ended:
+                del self._serving[ended.pop()]
+            self._offer(judge)
+
         while True:
             judge = Judge(self.models)
             try:
-                status: object = await judge.live(self._preloaded, self._offer)
+                status: object = await judge.live(self._preloaded, take_over)
             except OSError as error:
                 status = error.strerror
+            if judge in self._serving:
+                ended.append(judge)
             if judge in self._idle:
                 self._idle.remove(judge)
             if status != -signal.SIGKILL:

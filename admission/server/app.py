@@ -167,7 +167,7 @@ class App:
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        return [*services], health_service
+        return [*services, entrance], health_service
 
     async def _serve_http(
         self, listener: socket.socket, entrance: Entrance, cleanup: AsyncExitStack
@@ -239,6 +239,7 @@ async def _follow_policy(entrance: Entrance) -> None:
     pipeline = entrance.pipeline
     policy, engine = pipeline.policies.current, pipeline.engine
     engine.configure(policy)
+    pipeline.backlog.configure(policy)
     models = [model for model in (engine.model, *policy.models.values()) if model]
     if models != pipeline.judges.models:
         entrance.intake.rebase()

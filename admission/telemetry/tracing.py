@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from admission.bounds.table import NAMES
 from admission.capacity.lease import Lease
-from admission.errors import SetupError
 from admission.v1 import verdict_pb2 as pb
 
 if TYPE_CHECKING:
@@ -55,16 +54,18 @@ class Tracing:
 
 def start_tracing() -> Tracing | None:
     """None unless OpenTelemetry's own variables ask for it."""
-    chosen = os.environ.get("OTEL_TRACES_EXPORTER")
-    asked = chosen == "otlp" or (not chosen and any(map(os.environ.get, ENDPOINT_VARIABLES)))
+    chosen = os.environ.get("OTEL_TRACES_EXPORTER", "").replace(",", " ").split()
+    asked = "otlp" in chosen or (not chosen and any(map(os.environ.get, ENDPOINT_VARIABLES)))
     if not asked or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return None
+    # Some clusters set the variables for every pod, so they must not stop the service.
     try:
         return Tracing()
     except ImportError:
-        # Some clusters set the variables for every pod, so this must not stop the service.
         log.warning("OTEL_* variables are set, but tracing needs the extra `otel`.")
-        return None
+    except ValueError as error:
+        log.warning("Nothing is traced: %s", error)
+    return None
 
 
 def facts_of(verdict: Lease | pb.Refusal | None, lease: Lease | None) -> dict[str, Fact]:
@@ -93,4 +94,4 @@ def _exporter() -> "SpanExporter":
 
             return over_grpc.OTLPSpanExporter()
         case other:
-            raise SetupError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {other}. Use grpc or http/protobuf.")
+            raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {other}. Use grpc or http/protobuf.")

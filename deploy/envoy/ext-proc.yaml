@@ -6,6 +6,18 @@
 # No byte of a reply passes through the guard. docs/envoy.md says how the filters work together.
 # It runs as it is. start.sh sets its addresses, and switches on the lines that begin with
 # "#keys", "#tls" or "#record".
+overload_manager:
+  # Short of memory, new requests get 503 and running replies go on.
+  refresh_interval: 0.1s
+  resource_monitors:
+    - name: &heap envoy.resource_monitors.fixed_heap
+      typed_config:
+        "@type": type.googleapis.com/envoy.extensions.resource_monitors.fixed_heap.v3.FixedHeapConfig
+        max_heap_size_bytes: 3221225472
+  actions:
+    - {name: envoy.overload_actions.shrink_heap, triggers: [{name: *heap, threshold: {value: 0.8}}]}
+    - name: envoy.overload_actions.stop_accepting_requests
+      triggers: [{name: *heap, threshold: {value: 0.9}}]
 static_resources:
   listeners:
     - name: openai

@@ -53,7 +53,8 @@ if [ -n "${TLS:-}" ]; then
     secret authority "validation_context: {trusted_ca: {filename: '$TLS/ca.crt'}}"
     switch_on tls
     fill SECRETS "$work"
-    fill GUARD_NAME "${GUARD%:*}"
+    fill GUARD_NAME "$(printf %s "${GUARD%:*}" | tr -d '[]')"
+    if printf %s "$GUARD" | grep -Eq '^(\[|[0-9.]+:)'; then edit 's/san_type: DNS/san_type: IP_ADDRESS/'; fi
 fi
 
 if [ -n "${RECORD:-}" ]; then

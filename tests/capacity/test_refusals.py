@@ -173,8 +173,25 @@ def test_tenants_together_hold_a_bounded_number_of_bytes_and_a_small_newcomer_ge
     backlog, held = Backlog(Headcount()), 0
     with ExitStack() as holding:
         for tenant in (Tenant(str(n % 20), 1, Limits()) for n in range(200)):
-            if not backlog.check_bytes(tenant, 30 * MIB).violations:
+            if backlog.can_hold(tenant, 30 * MIB):
                 holding.enter_context(backlog.holding(tenant, 30 * MIB))
                 held += 30
         assert held == 240
-        assert not backlog.check_bytes(Tenant("new", 1, Limits()), MIB).violations
+        assert backlog.can_hold(Tenant("new", 1, Limits()), MIB)
+
+
+async def test_a_tenants_raised_limit_crowds_out_nobody_else(smol):
+    bench = Bench(smol, "tenants: {big: {limits: {queued_bytes: 536870912}}}", guard=True)
+    backlog, policy = bench.pipeline.backlog, bench.pipeline.policies.current
+    backlog.configure(policy)
+    with backlog.holding(policy.tenant("big"), 512 * MIB):
+        assert isinstance(await bench.check(SENT), Lease)
+
+
+async def test_an_observing_tenant_that_cannot_be_held_passes_unjudged(smol):
+    bench = Bench(smol, "tenants: {trial: {mode: observe}}", guard=True)
+    trial = bench.pipeline.policies.current.tenant("trial")
+    with bench.pipeline.backlog.holding(trial, 128 * MIB):
+        audited = (await bench.check(request(n=500), "trial")).admission.audited
+        assert [NAMES[each.bound] for each in audited] == ["queued_bytes"]
+        assert isinstance(await bench.check(SENT), Lease)

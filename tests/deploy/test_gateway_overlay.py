@@ -26,16 +26,16 @@ POLICY = "tenants: {search: {limits: {n: 2}}, '007': {limits: {n: 3}}}"
 
 
 @contextmanager
-def deployed(objects, **secrets):
+def deployed(objects, tls=None, host="127.0.0.1"):
     program("envoy")
     data = named(objects, "ConfigMap", "admission-policy")["data"]
     data["policy.yaml"] = data["policy.yaml"].replace("tenants: {}", POLICY)
-    secrets = {"admission-api-keys": KEYS, "admission-tls": secrets.get("tls")}
+    secrets = {"admission-api-keys": KEYS, "admission-tls": tls}
     with ExitStack() as stack:
         engine = stack.enter_context(Upstream())
         addresses = {ENGINE: f"127.0.0.1:{engine.server_port}"}
         guard = stack.enter_context(LocalPod(objects, secrets, addresses=addresses))
-        addresses[GUARD] = guard.start_all().replace("127.0.0.1", "localhost")
+        addresses[GUARD] = guard.start_all().replace("127.0.0.1", host)
         envoy = stack.enter_context(LocalPod(objects, secrets, "admission-gateway", addresses))
         envoy.address = envoy.start_all()
         yield engine, guard, envoy
@@ -103,14 +103,15 @@ def test_what_envoy_records_is_a_log_for_the_check_command(gateway):
     ]
 
 
-def test_tls_covers_clients_and_the_guard_and_is_renewed(build):
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.1"])
+def test_tls_covers_clients_and_the_guard_and_is_renewed(build, host):
     def answers(secret):
         client = httpx2.Client(verify=ssl.create_default_context(cadata=secret["ca.crt"]))
         with suppress(openai.APIConnectionError):
             return complete(f"https://{envoy.address}", "key-1", client).choices
 
     old, new = tls_secret(), tls_secret()
-    with deployed(build("gateway", "tls"), tls=old) as (_, guard, envoy):
+    with deployed(build("gateway", "tls"), old, host) as (_, guard, envoy):
         assert (bool(answers(old)), answers(new)) == (True, None)
         assert http_get(f"http://{envoy.address}/v1/models")[0] == 0
         for pod, (name, pem) in itertools.product((guard, envoy), new.items()):

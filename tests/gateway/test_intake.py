@@ -51,3 +51,13 @@ async def test_stragglers_go_on_until_memory_is_short(monkeypatch):
     for task in flood:
         with pytest.raises(CrowdedOut):
             await task
+
+
+async def test_a_tenant_may_leave_only_so_many_bytes_with_its_gateway():
+    door, never = Intake(), asyncio.Event().wait
+    uploads = [asyncio.create_task(door.read("a", 10**6, never, most=2e6)) for _ in range(3)]
+    other = asyncio.create_task(door.read("b", 10**7, never, most=2e6))
+    await settle()
+    assert isinstance(uploads[2].exception(), CrowdedOut)
+    assert await door.read("a", 999, lambda: asyncio.sleep(0, "small"), most=2e6) == "small"
+    assert all(task.cancel() for task in (*uploads[:2], other))

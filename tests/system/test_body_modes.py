@@ -77,15 +77,20 @@ def test_usage_is_settled(post, both):
     eventually(lambda: service.metric("admission_usage_tokens_total", kind="output") == before + 2)
 
 
-@pytest.mark.parametrize("mode", ["NONE", "BUFFERED_PARTIAL"])
-def test_an_unsafe_mode_is_refused_by_name(both, mode):
+@pytest.mark.parametrize(
+    ("key", "mode"),
+    [("request", "NONE"), ("request", "BUFFERED_PARTIAL"), ("response", "STREAMED")],
+)
+def test_an_unsafe_mode_is_refused_by_name(both, key, mode):
+    line = f"{key}_body_mode: {mode}"
+    edits = {MODE: line if key == "request" else f"{MODE}\n{' ' * 24}{line}"}
     engine, service = both
     ports = {50051: service.port, 8000: engine.server_port}
-    with Envoy("ext-proc.yaml", ports, {MODE: f"request_body_mode: {mode}"}) as envoy:
+    with Envoy("ext-proc.yaml", ports, edits) as envoy:
         connection = http.client.HTTPConnection("127.0.0.1", envoy.port, timeout=60)
         connection.request("POST", "/v1/completions", b'{"prompt": "Hi"}')
         reply = finish(connection)
-    assert (reply.status, f"request_body_mode {mode}," in reply.json["error"]["message"]) == (
+    assert (reply.status, f"{key}_body_mode {mode}," in reply.json["error"]["message"]) == (
         500,
         True,
     )

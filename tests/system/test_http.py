@@ -131,6 +131,13 @@ def test_a_quota_shows_in_the_headers_and_then_refuses(service):
     assert int(second.headers["retry-after"]) > 0
 
 
+def test_the_tenant_that_a_gateway_appends_wins(service):
+    before = service.metric("admission_refusals_total", tenant="metered", bound="n")
+    claims = {"x-tenant": "forged", "X-Tenant": "metered"}
+    assert finish(service.begin({"prompt": "Hi", "n": 0}, headers=claims)).status == 400
+    assert service.metric("admission_refusals_total", tenant="metered", bound="n") == before + 1
+
+
 @pytest.mark.parametrize(
     "start",
     [

@@ -137,3 +137,18 @@ def test_a_large_policys_idle_tenants_have_no_series():
         service.check(request(n=0), "t77")
         assert {each.labels.get("tenant") for each in service.samples()} == {None, "other", "t77"}
         assert service.metric("admission_refusals_total", tenant="t77") == 1
+
+
+def test_a_drain_waits_for_a_check_that_is_being_judged(tiny):
+    with guard("--model", tiny, "--context-tokens", 2**20, policy=POLICY) as service:
+        call = begin(service, request([("user", "#" * 3 * MIB)]), "flood")
+        eventually(lambda: service.metric("admission_queued_bytes"))
+        for judge in (paused := service.judges):
+            judge.suspend()
+        service.process.terminate()
+        with pytest.raises(psutil.TimeoutExpired):
+            service.process.wait(6)
+        for judge in paused:
+            judge.resume()
+        assert call.result().HasField("admission")
+        assert service.process.wait(60) == 0
