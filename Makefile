@@ -15,7 +15,7 @@ guard: $(INSTALLED)-guard
 	@exec $(BIN)/admission serve --sampler none $(ARGS)
 
 test: $(INSTALLED)-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

@@ -47,15 +47,17 @@ class Follower:
             load = await self._page.read()
             self._check_moving(load)
         except PageLost as error:
-            if self.up:
-                log.warning("Lost an engine's metrics page (%s). Its room stays as it is.", error)
-            self.up = False
             self._window.go_blind(self._most)
+            if self.up:
+                says = "Lost an engine's metrics page (%s). Its room is %d until that is back."
+                log.warning(says, error, round(self._window.size))
+            self.up = False
             return
+        used = queue.ledger.used.sequences
         if not self.up:
             log.info("The engine's metrics page is back.")
+            self._window.see_again(used)
         self.up = True
-        used = queue.ledger.used.sequences
         self._window.follow(load, used, queue.short_of_room, time.monotonic())
 
     def _check_moving(self, load: Load) -> None:

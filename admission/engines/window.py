@@ -66,3 +66,8 @@ class Window:
         self.growing = False
         if not self._seen_full:
             self.size = max(self.size, stated or BLIND)
+
+    def see_again(self, used: float) -> None:
+        """A guess must not outlast the blindness, as when a guard starts before its engine."""
+        if not self._seen_full:
+            self.size = max(FIRST, used)

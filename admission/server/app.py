@@ -120,7 +120,7 @@ class App:
             self._spawn(self._report_health(health_service, announce))
             await self._until(stop.asked)
 
-            log.info("Stopping.")
+            log.info("Stopping. What is running gets up to %g seconds.", settings.drain_seconds)
             pipeline.engine.drain()
             self._changed.set()
             await self._drain(services, stop, NOTICE_SECONDS if entrance.called else 0)

@@ -73,6 +73,16 @@ static_resources:
                             type: server_error
                             param: null
                             code: guard_unavailable
+                    - filter:
+                        response_flag_filter: {flags: [UF, UH, UC]}
+                      body_format_override:
+                        json_format:
+                          type: error
+                          error:
+                            message: The engine could not be reached. Try again.
+                            type: server_error
+                            param: null
+                            code: engine_unavailable
                     # A body can overflow the buffer before the guard has refused it.
                     - filter:
                         extension_filter:

@@ -6,6 +6,8 @@
 #   TLS                     a folder with tls.crt, tls.key and ca.crt, for clients and the guard
 #   RECORD                  a file that gets each request that has a body, for `admission check`
 set -eu
+# What it writes holds keys, and a record holds prompts.
+umask 077
 export LC_ALL=C
 : "${LISTEN:=127.0.0.1:8080}" "${GUARD:=127.0.0.1:50051}" "${ENGINE:=127.0.0.1:8000}"
 work=$(mktemp -d)

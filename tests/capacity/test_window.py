@@ -98,3 +98,11 @@ async def test_the_load_is_summed_over_every_address_of_the_name(monkeypatch):
         second.page = "gone"
         assert await page.read() == Load(1, 0)
         await page.close()
+
+
+def test_a_guess_ends_when_the_page_is_back():
+    window = Window()
+    window.go_blind(None)
+    assert window.size == 64
+    window.see_again(used=9)
+    assert window.size == 9

@@ -104,7 +104,7 @@ def test_duplicates_are_removed_on_the_way(envoy, received, chunked):
         (BAD, {"content_type": "text/plain"}, 400),
         (b"", {}, 400),
         ([BAD[:5], BAD[5:]], {}, 400),
-        (gzip.compress(BAD), {"content_encoding": "gzip"}, 400),
+        (gzip.compress(BAD, mtime=0), {"content_encoding": "gzip"}, 400),
         (BAD.decode().encode("utf-16"), {}, 400),
         ([b" " * (32 * MIB), BAD], {}, 413),
         ([b" " * (33 * MIB), BAD], {}, 413),
@@ -140,7 +140,15 @@ def test_an_oversized_body_has_its_code_whether_the_guard_or_envoy_answers_first
 def test_other_paths_pass_at_any_size_and_are_counted(envoy, service, received):
     before = service.metric("admission_unchecked_requests_total")
     assert send(envoy, None, "/v1/models", "GET")[0] == 200
-    assert send(envoy, b"x" * 40 * MIB, "/v1/audio/transcriptions")[0] == 200
+
+    def upload():
+        # Envoy buffers until the guard has answered, and loopback could fill that buffer first.
+        yield b"x" * MIB
+        eventually(lambda: service.metric("admission_unchecked_requests_total") - before == 2)
+        assert send(envoy, BAD)[0] == 400
+        yield b"x" * 39 * MIB
+
+    assert send(envoy, upload(), "/v1/audio/transcriptions")[0] == 200
     assert [len(each.body) for each in received] == [0, 40 * MIB]
     assert service.metric("admission_unchecked_requests_total") - before == 2
 
@@ -172,6 +180,15 @@ def test_a_stream_outlives_the_guard_and_new_requests_fail_closed(upstream, rece
             assert [event.choices[0].text for event in stream] == ["second"]
             assert len(received) == 1
             eventually(lambda: send(envoy, b'{"prompt": "Hi"}')[0] == 200)
+
+
+def test_an_engine_that_is_down_is_named(service):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        ports = {50051: service.port, 8000: unanswered.getsockname()[1]}
+        with Envoy("ext-proc.yaml", ports) as envoy:
+            status, answer = send(envoy, b'{"prompt": "Hi"}')
+    assert (status, json.loads(answer)["error"]["code"]) == (503, "engine_unavailable")
 
 
 def test_the_grpc_gateway_streams_and_keeps_refusals_typed(tiny):
