@@ -361,6 +361,8 @@ Global___HeaderValueOption: _TypeAlias = HeaderValueOption  # noqa: Y015
 
 @_typing.final
 class BodyMutation(_message.Message):
+    """Set one of these. In Envoy's own file they are a oneof, which is the same on the wire."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     BODY_FIELD_NUMBER: _builtins.int
@@ -377,13 +379,11 @@ class BodyMutation(_message.Message):
         clear_body: _builtins.bool = ...,
         streamed_response: Global___HttpBody | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "clear_body", b"clear_body", "mutation", b"mutation", "streamed_response", b"streamed_response"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["streamed_response", b"streamed_response"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "clear_body", b"clear_body", "mutation", b"mutation", "streamed_response", b"streamed_response"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "clear_body", b"clear_body", "streamed_response", b"streamed_response"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_mutation: _TypeAlias = _typing.Literal["body", "clear_body", "streamed_response"]  # noqa: Y015
-    _WhichOneofArgType_mutation: _TypeAlias = _typing.Literal["mutation", b"mutation"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_mutation) -> _WhichOneofReturnType_mutation | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BodyMutation: _TypeAlias = BodyMutation  # noqa: Y015
 
