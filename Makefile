@@ -15,7 +15,7 @@ guard: $(INSTALLED)-guard
 	@exec $(BIN)/admission serve --sampler none $(ARGS)
 
 test: $(INSTALLED)-dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

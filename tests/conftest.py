@@ -23,6 +23,11 @@ settings.load_profile("seeded")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 
+def pytest_collection_modifyitems(items):
+    # The longest file goes first, so that the other workers don't end long before it.
+    items.sort(key=lambda item: item.path.name != "test_install.py")
+
+
 @pytest.fixture(scope="session")
 def smol():
     return load_model(SMOL)

@@ -97,7 +97,7 @@ def test_an_images_install_steps_give_an_entry_point_that_serves(tmp_path, tiny,
         if instruction == "COPY":
             run("cp", "-r", *words[:-1], workdir, cwd=context)
         elif instruction == "RUN" and words[0] == "pip":
-            run(scripts / "pip", *words[1:], cwd=workdir)
+            run(scripts / "pip", *words[1:], "--no-compile", cwd=workdir)
         elif instruction == "ENV":
             variables |= dict(word.split("=") for word in words if word.startswith("ADMISSION_"))
     assert (last["USER"], last["ENTRYPOINT"], last["CMD"]) == (
