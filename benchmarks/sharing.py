@@ -21,6 +21,8 @@ from tests.support.models import SMOL
 ROUNDS = 3
 FLOOD = 200
 WARM_UP, WINDOW = 10, 25
+# The replies over which two tenants' shares are compared.
+WEIGHED = 300
 # The trace's token counts are divided by this, for an engine on a CPU.
 TRACE_SHRINK = 8
 TRACE_SECONDS, IN_TIME = 60, 5.0
@@ -80,17 +82,24 @@ async def flood(rig: Rig, **_: object) -> None:
         report(f"Throughput, {way} / direct", detail, rate[way] / rate["direct"], 0.9)
 
 
+async def next_served(clients: Clients, count: int) -> list[Outcome]:
+    clients.outcomes.clear()
+    async with asyncio.timeout(5 * count):
+        while len(done := [e for e in clients.outcomes if e.first_token is not None]) < count:
+            await asyncio.sleep(0.5)
+    return done
+
+
 async def weights(rig: Rig, **_: object) -> None:
     shapes = {"double": (range(16, 48), range(32, 64)), "single": (range(100, 200), range(4, 16))}
     for way in list(rig.ports)[1:]:
         clients = await rig.clients(way)
         callers = [name for name in shapes for _ in range(2 * rig.sequences)]
         tasks = [asyncio.create_task(clients.keep_calling(name, *shapes[name])) for name in callers]
-        await asyncio.sleep(WARM_UP)
-        clients.outcomes.clear()
-        await asyncio.sleep(2 * WINDOW)
+        # Whoever calls first fills the room. Counting replies gets past that at any engine's speed.
+        await next_served(clients, len(callers))
+        done = await next_served(clients, WEIGHED)
         await stop(tasks)
-        done = [each for each in clients.outcomes if each.first_token is not None]
         double, single = (sum(each.tokens for each in done if each.tenant == n) for n in shapes)
         report(f"Weights 2 and 1, {way}", f"{double} and {single} tokens", double / single)
 
