@@ -14,7 +14,6 @@ NICENESS = 10
 
 
 def main() -> None:
-    os.nice(NICENESS)
     link = socket.socket(fileno=0)
     incoming = link.makefile("rb")
 
@@ -26,6 +25,8 @@ def main() -> None:
     # The first message names the models and the code that requests need, and reading it loads them.
     pickle.load(incoming)
     gc.freeze()
+    # Not sooner: on busy CPUs, loading would outlast the patience of the requests that wait.
+    os.nice(NICENESS)
     answer(None)
     review = Review()
     while True:

@@ -1,6 +1,7 @@
 """One tenant's bodies, bursts or numbers never stop the others."""
 
 import asyncio
+import os
 import signal
 import subprocess
 from contextlib import suppress
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from admission.bounds.table import MIB, NAMES
+from admission.judging.judge import Judge
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.admission_pb2 import CheckRequest
 from admission.v1.admission_pb2_grpc import AdmissionServiceStub
@@ -97,6 +99,21 @@ def test_a_judges_death_is_typed_logged_and_counted_and_observing_lets_it_pass(s
     assert service.metric(counter, bound="judging", tenant=tenant) == 1
     eventually(lambda: service.log.count("Judging a request failed") > logged)
     assert service.check(LONG).HasField("admission")
+
+
+async def test_a_judge_gives_way_on_the_cpu_only_once_it_has_loaded(tmp_path):
+    class NotesItsNiceness:
+        def __reduce__(self):
+            return os.system, (f"nice > '{tmp_path}/loading'",)
+
+    ready = asyncio.get_running_loop().create_future()
+    life = asyncio.create_task(Judge([]).live(NotesItsNiceness(), ready.set_result))
+    judge = await ready
+    loaded = judge._process.nice()
+    judge.stop()
+    await life
+    assert int((tmp_path / "loading").read_text()) == os.nice(0)
+    assert loaded == min(os.nice(0) + 10, 19)
 
 
 def test_a_body_that_outgrows_a_judge_is_refused(service):
