@@ -23,7 +23,7 @@ lint: $(INSTALLED)-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/buf lint proto
-	$(BIN)/buf breaking proto --against proto/baseline.binpb
+	for release in tests/release/*/protos.binpb; do $(BIN)/buf breaking proto --against $$release || exit; done
 
 # NAME is a module of benchmarks/. docs/performance.md lists them.
 benchmark: $(INSTALLED)-dev

@@ -1,6 +1,6 @@
 """The one road that every request takes, and the only place that counts and logs verdicts.
 
-Dialect -> screen -> measure -> quota -> fair queue -> Lease -> Engine
+Dialect -> screen -> measure -> quota -> fair queue -> Lease -> engine -> Settlement
 """
 
 import asyncio
@@ -11,20 +11,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from admission.backends import Backend, Want
+from admission.bounds.config import ValidationConfig
 from admission.bounds.cost import Cost
 from admission.bounds.findings import NOTHING, Findings, in_order
-from admission.bounds.request import Purpose
-from admission.bounds.review import Measured, Review, Submission
-from admission.bounds.terms import Terms
+from admission.bounds.validation import Measured, Submission, Validation
 from admission.capacity.backlog import Backlog, crowded_out
-from admission.capacity.lease import Lease, Usage
-from admission.capacity.ledger import ENDLESS, NO_ROOM
+from admission.capacity.bill import Ending, Outcome
+from admission.capacity.lease import Lease, State
 from admission.capacity.quota import Quotas
-from admission.engines import Engine
-from admission.judging.desk import Desk, Unjudged
+from admission.capacity.room import ENDLESS, NO_ROOM, Room
+from admission.judging.executor import Executor, Unjudged
 from admission.judging.judges import Judges
 from admission.policy.policy import Tenant
 from admission.policy.source import PolicySource
+from admission.request import Purpose
+from admission.settlement import Settlement
 from admission.telemetry.metrics import Metrics
 from admission.telemetry.refusal_log import RefusalLog
 from admission.telemetry.tracing import Tracing, facts_of
@@ -37,19 +39,25 @@ class Caller(NamedTuple):
     rpc: str
     tenant: str
     request_id: str = ""
-    # The request waits for room, and its lease will be ended. Otherwise it is only judged.
-    waits: bool = False
+    wants: Want = Want.VERDICT
     # On the clock of time.monotonic.
     deadline: float | None = None
     # The headers that name the gateway's span.
     trace: Mapping[str, str] = {}
+    # Its gateway can take a usage event out of a stream.
+    hides_usage: bool = False
+
+    @property
+    def waits(self) -> bool:
+        """The request waits for room, and its lease will be settled."""
+        return self.wants is not Want.VERDICT
 
 
 class _Refused(Exception):
     pass
 
 
-class _Trail:
+class _Decision:
     """What the stages have found so far. A violation ends the road, unless the tenant observes."""
 
     def __init__(self, tenant: Tenant) -> None:
@@ -77,7 +85,7 @@ class _Trail:
 @dataclass
 class Pipeline:
     policies: PolicySource
-    engine: Engine
+    backend: Backend
     quotas: Quotas
     backlog: Backlog
     metrics: Metrics
@@ -85,112 +93,125 @@ class Pipeline:
     tracing: Tracing | None = None
     _log: RefusalLog = field(default_factory=RefusalLog)
 
+    def __post_init__(self) -> None:
+        self.settlement = Settlement(self.quotas, self.metrics)
+
     async def admit(self, caller: Caller, submission: Submission) -> Lease | pb.Refusal:
         # A request keeps the policy that it arrived under.
         policy = self.policies.current
-        trail = _Trail(tenant := policy.tenant(caller.tenant))
+        decision = _Decision(tenant := policy.tenant(caller.tenant))
+        config = self.backend.config(policy, tenant, caller.hides_usage)
         try:
-            await self._travel(caller, submission, self.engine.terms(policy, tenant), trail)
+            await self._travel(caller, submission, config, decision)
         except BaseException as error:
-            if trail.lease:
-                trail.lease.end()
+            if decision.lease:
+                self.settlement.settle(decision.lease, Outcome(Ending.NEVER_RAN))
             if isinstance(error, asyncio.CancelledError) and caller.waits:
                 self.metrics.abandoned.labels(tenant.name).inc()
-                self._trace(caller, trail, None)
+                self._trace(caller, decision, None)
             if not isinstance(error, _Refused):
                 raise
-        self._trace(caller, trail, verdict := self._verdict(caller, trail))
+        self._trace(caller, decision, verdict := self._verdict(caller, decision))
         return verdict
 
     def turn_away(self, caller: Caller, findings: Findings) -> pb.Refusal:
         """For a request that could not be received."""
-        trail = _Trail(self.tenant(caller))
-        trail.findings = findings
-        self._trace(caller, trail, refusal := self._verdict(caller, trail))
+        decision = _Decision(self.tenant(caller))
+        decision.findings = findings
+        self._trace(caller, decision, refusal := self._verdict(caller, decision))
         assert isinstance(refusal, pb.Refusal)
         return refusal
 
     def tenant(self, caller: Caller) -> Tenant:
         return self.policies.current.tenant(caller.tenant)
 
-    def terms(self, tenant: str) -> Terms:
+    def config(self, tenant: str) -> ValidationConfig:
         policy = self.policies.current
-        return self.engine.terms(policy, policy.tenant(tenant))
+        return self.backend.config(policy, policy.tenant(tenant))
 
-    def charge(self, tenant_name: str, model: str, usage: Usage) -> None:
-        """Settle a request whose lease was another replica's, or an earlier life's of this one."""
-        tenant = self.policies.current.tenant(tenant_name)
-        self.quotas.charge(tenant, sum(usage))
-        self.metrics.count_usage(tenant.name, model, usage)
+    def restore(self, tenant: str, measured: Measured, seconds_run: float) -> Lease:
+        """The lease of a late report, which was given up or is another guard's."""
+        queue = self.backend.queue(measured.model)
+        lease = Lease(self.policies.current.tenant(tenant), measured, State.RELEASED, queue=queue)
+        lease.seconds_run, lease.steps_run = seconds_run, seconds_run * queue.pace.tokens_per_second
+        return lease
 
     async def _travel(
-        self, caller: Caller, submission: Submission, terms: Terms, trail: _Trail
+        self, caller: Caller, submission: Submission, config: ValidationConfig, decision: _Decision
     ) -> None:
         # An oversized request is refused unread. It must not wait, or be told to retry.
-        size = 0 if submission.size > terms.limits.of(pb.BOUND_REQUEST_BYTES) else submission.size
-        trail.add(self.backlog.check_bytes(trail.tenant, size))
-        if not self.backlog.can_hold(trail.tenant, size):
-            trail.add(crowded_out())
+        size = 0 if submission.size > config.largest_read else submission.size
+        decision.add(self.backlog.check_bytes(decision.tenant, size))
+        if not self.backlog.can_hold(decision.tenant, size):
+            decision.add(crowded_out())
             # Its tenant observes. It goes on at once, since to judge it we would have to hold it.
-            trail.lease = Lease(trail.tenant, Measured(Cost()))
+            decision.lease = Lease(decision.tenant, Measured(Cost()))
             return
-        with self.backlog.holding(trail.tenant, size):
+        with self.backlog.holding(decision.tenant, size):
             with self.metrics.decision_seconds.time():
                 try:
-                    async with self.judges.desk(trail.tenant, size) as desk:
+                    async with self.judges.executor(decision.tenant, size) as executor:
                         measured, charged = await self._judge(
-                            caller, submission, terms, desk, trail
+                            caller, submission, config, executor, decision
                         )
                 except Unjudged as error:
-                    trail.add(error.findings())
+                    decision.add(error.findings())
                     measured, charged = Measured(Cost()), False
-                trail.lease = lease = Lease(trail.tenant, measured)
+                decision.lease = lease = Lease(decision.tenant, measured)
                 if charged:
-                    trail.add(await self.quotas.reserve(lease))
+                    decision.add(await self.quotas.reserve(lease, settles=caller.waits))
             if caller.waits and not measured.free:
-                await self._queue(caller, lease, trail)
+                await self._queue(caller, lease, decision)
 
     async def _judge(
-        self, caller: Caller, submission: Submission, terms: Terms, desk: Desk, trail: _Trail
+        self,
+        caller: Caller,
+        submission: Submission,
+        config: ValidationConfig,
+        executor: Executor,
+        decision: _Decision,
     ) -> tuple[Measured, bool]:
         """What was measured, and whether the quota pays for it."""
-        outline = trail.result(await desk.run(Review.screen, submission, terms))
-        if not outline:
+        summary = decision.result(await executor.run(Validation.screen, submission, config))
+        if not summary:
             return Measured(Cost()), False
-        model = outline.model
-        charged = (caller.waits or outline.charge_quota) and not outline.free
-        if outline.purpose is Purpose.UNKNOWN:
+        model = summary.model
+        charged = (caller.waits or summary.charge_quota) and not summary.free
+        if summary.purpose is Purpose.UNKNOWN:
             self.metrics.count_unchecked(may_run_a_model=True)
         # Tokenizing is the costly part, so what is sure to refuse later refuses now.
         if caller.waits:
-            trail.enforce(self.engine.turns_away(caller.rpc, NO_ROOM))
+            decision.enforce(self.backend.turns_away(caller.wants, NO_ROOM))
         if caller.waits and charged:
-            trail.add(self.backlog.look_ahead(trail.tenant, self.engine.queue(model)))
+            decision.add(self.backlog.look_ahead(decision.tenant, self.backend.queue(model)))
         if charged:
-            likely = partial(desk.run, Review.likely_tokens)
-            trail.add(await self.quotas.look_ahead(trail.tenant, outline.least_tokens, likely))
-        measured = trail.result(await desk.run(Review.measure))
+            likely = partial(executor.run, Validation.likely_tokens)
+            decision.add(
+                await self.quotas.look_ahead(decision.tenant, summary.least_tokens, likely)
+            )
+        measured = decision.result(await executor.run(Validation.measure))
         if not measured:
             return Measured(Cost(), model), False
-        if trail.tenant.observes:
-            measured = measured._replace(adjustments=(), adjusted=None)
         return measured, charged
 
-    async def _queue(self, caller: Caller, lease: Lease, trail: _Trail) -> None:
-        trail.enforce(self.engine.turns_away(caller.rpc, lease.measured.cost.room))
-        queue = self.engine.queue(lease.measured.model)
+    async def _queue(self, caller: Caller, lease: Lease, decision: _Decision) -> None:
+        decision.enforce(
+            self.backend.turns_away(caller.wants, Room.for_the_most(lease.measured.cost))
+        )
+        queue = self.backend.queue(lease.measured.model)
         began = time.monotonic()
         try:
-            trail.add(await self.backlog.wait_for_room(lease, queue, caller.deadline))
+            decision.add(await self.backlog.wait_for_room(lease, queue, caller.deadline))
         finally:
-            trail.queue_seconds = time.monotonic() - began
-            self.metrics.queue_seconds.observe(trail.queue_seconds)
-        if not queue.holds_room(lease):
-            # It was turned away. No engine that does so has endless room, so this says why.
-            trail.enforce(self.engine.turns_away(caller.rpc, ENDLESS))
+            decision.queue_seconds = time.monotonic() - began
+            self.metrics.queue_seconds.observe(decision.queue_seconds)
+        if lease.state is not State.RUNNING:
+            # The queue let it go because the engine has gone. Asking the backend for more room
+            # than any has gets the refusal that says so.
+            decision.enforce(self.backend.turns_away(caller.wants, ENDLESS))
 
-    def _verdict(self, caller: Caller, trail: _Trail) -> Lease | pb.Refusal:
-        tenant, findings, lease = trail.tenant, trail.findings, trail.lease
+    def _verdict(self, caller: Caller, decision: _Decision) -> Lease | pb.Refusal:
+        tenant, findings, lease = decision.tenant, decision.findings, decision.lease
         allowances = findings.allowances.values()
         self.metrics.count(caller.rpc, tenant.name, findings)
         if broken := in_order(findings.violations or findings.audited):
@@ -201,16 +222,17 @@ class Pipeline:
             if findings.retry_after is not None:
                 refusal.retry_after.FromMilliseconds(math.ceil(findings.retry_after * 1000))
             return refusal
-        cost, model, adjustments, *_ = lease.measured
+        cost, _, adjustments, *_ = lease.measured
         lease.admission = pb.Admission(
             cost=cost.as_message(), adjustments=adjustments, audited=broken, allowances=allowances
         )
-        lease.on_use.append(partial(self.metrics.count_usage, tenant.name, model))
         return lease
 
-    def _trace(self, caller: Caller, trail: _Trail, verdict: Lease | pb.Refusal | None) -> None:
+    def _trace(
+        self, caller: Caller, decision: _Decision, verdict: Lease | pb.Refusal | None
+    ) -> None:
         if self.tracing:
-            facts = facts_of(verdict, trail.lease)
+            facts = facts_of(verdict, decision.lease)
             facts |= {"rpc": caller.rpc, "request_id": caller.request_id}
-            facts |= {"tenant": trail.tenant.name, "queue_seconds": trail.queue_seconds}
-            self.tracing.record(caller.trace, trail.began_ns, facts)
+            facts |= {"tenant": decision.tenant.name, "queue_seconds": decision.queue_seconds}
+            self.tracing.record(caller.trace, decision.began_ns, facts)

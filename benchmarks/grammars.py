@@ -15,7 +15,7 @@ from admission.bounds.findings import judge
 from admission.bounds.grammar import check_grammars, schema
 from admission.bounds.grammar.shape import SECONDS, Shape
 from admission.bounds.limits import Limits
-from admission.bounds.request import Grammar
+from admission.request import Grammar
 from admission.v1.verdict_pb2 import BOUND_GRAMMAR, BOUND_GRAMMAR_SECONDS
 from benchmarks.measure import report
 from tests.support.models import SMOL

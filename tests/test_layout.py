@@ -1,4 +1,5 @@
 import ast
+from collections import Counter
 
 from tests.support.processes import run
 from tests.support.requests import ROOT
@@ -17,6 +18,17 @@ def test_the_committed_stubs_are_those_of_the_proto_files(tmp_path):
     assert stubs(tmp_path) == stubs(ROOT), "run `make stubs`"
 
 
+def test_no_name_means_two_classes():
+    files = [f for package in ("admission", "sampler") for f in (ROOT / package).rglob("*.py")]
+    names = Counter(
+        node.name
+        for file in files
+        for node in ast.parse(file.read_text()).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
 def test_there_is_one_road_to_the_sampler():
     callers = {"Lease": set(), "Job": set(), "submit": set()}
     for file in (ROOT / "admission").rglob("*.py"):
@@ -25,6 +37,6 @@ def test_there_is_one_road_to_the_sampler():
                 callers.get(ast.unparse(node.func).split(".")[-1], set()).add(file.name)
     assert callers == {
         "Lease": {"pipeline.py"},
-        "Job": {"sampler_rules.py"},
+        "Job": {"rules.py"},
         "submit": {"service.py", "http.py"},
     }

@@ -5,7 +5,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from admission.bounds.limits import Room
+from admission.capacity.room import Room
 from admission.model import load_model
 from tests.support.engines import run_all, shared_engine
 from tests.support.models import VOCABULARY

@@ -2,9 +2,9 @@
 
 from admission.bounds.findings import Checks, count, violation
 from admission.bounds.limits import Limits
-from admission.bounds.request import Params, Request
 from admission.bounds.vocabulary import check_ids
 from admission.model import Model
+from admission.request import Params, Request
 from admission.v1 import verdict_pb2 as pb
 
 Bans = list[tuple[int, ...]]

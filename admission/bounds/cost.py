@@ -2,17 +2,19 @@
 
 from typing import NamedTuple
 
+from admission.bounds.config import Output
 from admission.bounds.findings import Checks, Reading
-from admission.bounds.limits import Limits, Room
+from admission.bounds.limits import Limits
 from admission.bounds.prompts import Length
-from admission.bounds.request import Chat, Purpose, Request
 from admission.bounds.shape import width
-from admission.bounds.terms import Output
 from admission.model import Model
+from admission.request import Chat, Purpose, Request
 from admission.v1 import verdict_pb2 as pb
 
 # Keeps a cost within its 64-bit fields when no context is known to clamp it.
 ANY_CONTEXT = 2**31
+# The same for the sequences of a tenant that observes, whom no limit stops.
+MOST_SEQUENCES = 2**31
 # Longer than the context of any model that we are not told of.
 UNKNOWN_CONTEXT = 2**21
 
@@ -28,6 +30,10 @@ class Cost(NamedTuple):
     least: int = 0
     # More than this no engine can have read or made for it, whatever was estimated.
     ceiling: int = UNKNOWN_CONTEXT
+    # The caller set no max_tokens, so `output_tokens` is a default or a limit of ours.
+    output_is_ours: bool = False
+    # The engine will stop at `output_tokens`.
+    output_is_held: bool = False
 
     @property
     def tokens(self) -> int:
@@ -41,13 +47,18 @@ class Cost(NamedTuple):
             estimated=self.estimated,
         )
 
-    def reserved(self, per_minute: float) -> float:
-        """What it takes from a quota. A guess can empty the bucket, but leaves no debt."""
-        return max(self.least, min(self.tokens, per_minute)) if self.estimated else self.tokens
+    @property
+    def tokens_asked(self) -> int:
+        """What a quota must have left. A default of our own must not refuse a caller."""
+        return self.prompt_tokens if self.output_is_ours else self.tokens
 
     @property
-    def room(self) -> Room:
-        return Room(self.sequences, self.tokens)
+    def most_output(self) -> int:
+        return self.output_tokens if self.output_is_held else self.ceiling
+
+    def flat_charge(self, bucket: float) -> float:
+        """For a request that is never settled. A guess can empty the bucket, but leaves no debt."""
+        return max(self.least, min(self.tokens, bucket)) if self.estimated else self.tokens
 
 
 def wanted_output(request: Request, model: Model | None, limits: Limits) -> Output:
@@ -62,19 +73,26 @@ def wanted_output(request: Request, model: Model | None, limits: Limits) -> Outp
     return Output(min(wanted, context), context, context)
 
 
-def fitted_output(wanted: Output, lengths: list[Length]) -> Output:
+def fitted_output(wanted: Output, lengths: list[Length], sequences: int, limits: Limits) -> Output:
     """Clients send a large max_tokens as a ceiling, so it is lowered and not refused."""
-    left = wanted.left - max(length.least for length in lengths)
+    left = max(0, wanted.left - max(length.least for length in lengths))
     likely = wanted.left - max(length.most for length in lengths)
     # An estimate that fills the context says nothing of what is left.
-    return Output(min(wanted.max_tokens, left), left, likely if likely > 1 else left)
+    likely = likely if likely > 1 else left
+    allowed = min(limits.of(pb.BOUND_REQUEST_TOKENS), limits.of(pb.BOUND_CACHE_TOKENS))
+    each = (allowed - sum(length.most for length in lengths)) // sequences
+    return Output(min(wanted.max_tokens, left), left, int(min(likely, max(each, 1))))
+
+
+def sequences_of(request: Request) -> int:
+    return min(len(request.prompts) * width(request), MOST_SEQUENCES)
 
 
 def check_cost(
     request: Request, model: Model | None, lengths: list[Length], output: Output, held: bool
 ) -> Checks[Cost]:
     """`held` says that the engine will stop at the output's max_tokens."""
-    sequences = len(request.prompts) * width(request)
+    sequences = sequences_of(request)
     cost = Cost(
         prompt_tokens=sum(each.most for each in lengths),
         sequences=sequences,
@@ -83,6 +101,8 @@ def check_cost(
         # An engine may not serve a model that we don't know, and then nothing is used.
         least=sum(each.least for each in lengths) if model else 0,
         ceiling=sequences * (model.context_tokens if model else UNKNOWN_CONTEXT),
+        output_is_ours=not request.largest("max_tokens"),
+        output_is_held=held,
     )
     field = request.spell("max_tokens" if cost.output_tokens >= cost.prompt_tokens else "prompts")
     # The sampler keeps one copy of a prompt for all its sequences, so the two sums are equal.

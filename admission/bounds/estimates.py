@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from admission.bounds.images import pixels
-from admission.bounds.request import Chat, Embedded, Media, Prompt, Text
 from admission.model import Model
 from admission.model.model import USUAL_HIDDEN_SIZE
+from admission.request import Chat, Embedded, Media, Prompt, Text
 
 TOKENS_PER_MESSAGE = 6
 TOKENS_PER_CHAT = 32

@@ -10,8 +10,8 @@ from collections.abc import Generator, Mapping
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from admission.bounds.limits import Limits
-from admission.bounds.request import Malformed
 from admission.bounds.table import Bound
+from admission.request import Malformed
 from admission.v1 import verdict_pb2 as pb
 
 T = TypeVar("T")
@@ -66,8 +66,8 @@ class Findings(NamedTuple):
 NOTHING = Findings()
 
 
-def judge(checks: Checks[T], limits: Limits) -> tuple[Findings, T | None]:
-    """The result is None after a violation."""
+def judge(checks: Checks[T], limits: Limits, observes: bool = False) -> tuple[Findings, T | None]:
+    """The result is None after a violation, unless violations are only observed."""
     violations: dict[Bound, pb.Violation] = {}
     audited: dict[Bound, pb.Violation] = {}
     observed: dict[Bound, tuple[float, float | None]] = {}
@@ -91,7 +91,7 @@ def judge(checks: Checks[T], limits: Limits) -> tuple[Findings, T | None]:
     except Malformed as error:
         bound, result = pb.BOUND_REQUEST_FORMAT, None
         violations[bound] = violation(pb.REASON_MALFORMED, bound, error.field, str(error))
-    return Findings(violations, audited, observed), None if violations else result
+    return Findings(violations, audited, observed), None if violations and not observes else result
 
 
 def judge_one(reading: Reading, limits: Limits) -> Findings:

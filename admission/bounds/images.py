@@ -9,7 +9,7 @@ import imagesize
 
 from admission.bounds.findings import Checks, count
 from admission.bounds.limits import Limits
-from admission.bounds.request import Media
+from admission.request import Media
 from admission.v1 import verdict_pb2 as pb
 
 # Real headers need a few dozen reads, and little of the file.

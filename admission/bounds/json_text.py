@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from admission.bounds.findings import Checks, Reading
 from admission.bounds.limits import Limits
-from admission.bounds.request import Malformed
+from admission.request import Malformed
 from admission.v1 import verdict_pb2 as pb
 
 # Each costs a hundred bytes once parsed, and time with Python's lock held. The largest real

@@ -13,14 +13,6 @@ DEFAULT_MAX_TOKENS = 1024
 EMBEDDING_INPUTS = 2048
 
 
-class Room(NamedTuple):
-    """What an engine can hold at once, or what one request takes of that."""
-
-    # Either is infinite where it is not known.
-    sequences: float
-    cache_tokens: float
-
-
 class Limits(NamedTuple):
     # A bound that is absent has no limit.
     enforced: Mapping[Bound, float] = DEFAULTS
@@ -35,16 +27,12 @@ class Limits(NamedTuple):
     def of(self, bound: Bound) -> float:
         return self.enforced.get(bound, math.inf)
 
-    def within(self, model: Model | None, room: Room | None) -> "Limits":
+    def within(self, model: Model | None, room: Mapping[Bound, float]) -> "Limits":
         """These limits, lowered to what the model and the engine can hold."""
-        ceilings: dict[Bound, float] = {}
+        ceilings = dict(room)
         if model:
             ceilings[pb.BOUND_PROMPT_TOKENS] = longest_prompt(model, generates=True)
             ceilings[pb.BOUND_LOGPROBS] = model.vocabulary
-        if room:
-            ceilings[pb.BOUND_SEQUENCES] = room.sequences
-        if room and room.cache_tokens < math.inf:
-            ceilings[pb.BOUND_CACHE_TOKENS] = room.cache_tokens
         enforced = {**self.enforced}
         for bound, ceiling in ceilings.items():
             enforced[bound] = min(ceiling, enforced.get(bound, ceiling))

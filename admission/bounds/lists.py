@@ -5,10 +5,10 @@ from typing import Any
 
 from admission.bounds.findings import Checks, count, is_finite, violation
 from admission.bounds.limits import Limits
-from admission.bounds.request import Change, Entries, Params, Request
 from admission.bounds.table import Bound
 from admission.bounds.vocabulary import check_ids
 from admission.model import Model
+from admission.request import Change, Entries, Params, Request
 from admission.v1 import verdict_pb2 as pb
 
 # A list this many times over its limit is refused unread, even if it is all duplicates.

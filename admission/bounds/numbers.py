@@ -2,8 +2,8 @@
 
 from admission.bounds.findings import Checks, Reading, invalid, is_finite, show, violation
 from admission.bounds.limits import Limits
-from admission.bounds.request import Request
 from admission.bounds.table import Bound
+from admission.request import Request
 from admission.v1 import verdict_pb2 as pb
 
 INT64_MAX = 2**63 - 1

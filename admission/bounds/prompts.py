@@ -4,13 +4,16 @@ import math
 from typing import NamedTuple
 
 from admission.bounds import estimates
+from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import Checks, Reading, violation
 from admission.bounds.limits import Limits, longest_prompt
-from admission.bounds.request import Embedded, Prompt, Purpose, Request, Text, Tokens
-from admission.bounds.terms import Terms
+from admission.bounds.table import DEFAULTS
 from admission.bounds.vocabulary import check_ids
 from admission.model import Model
+from admission.model.chat import RenderError
+from admission.model.messages import render
 from admission.model.tokenizer import Encoded
+from admission.request import Chat, Embedded, Prompt, Purpose, Request, Text, Tokens
 from admission.v1 import verdict_pb2 as pb
 
 BOUND = pb.BOUND_PROMPT_TOKENS
@@ -28,23 +31,27 @@ class Length(NamedTuple):
 
 
 def count_prompts(
-    request: Request, model: Model | None, terms: Terms, limits: Limits
+    request: Request, model: Model | None, config: ValidationConfig, limits: Limits
 ) -> Checks[list[Length]]:
     lengths: list[Length] = []
-    like = model if model and model.tokenizer else terms.models.any()
+    like = model if model and model.tokenizer else config.models.any()
     fits = longest_prompt(model, request.purpose is Purpose.GENERATE)
     budget = min(limits.of(pb.BOUND_REQUEST_TOKENS), limits.of(pb.BOUND_CACHE_TOKENS))
+    longest = limits.of(BOUND)
+    if config.observes:
+        # The request runs whatever limit it passes, so all of it is counted.
+        budget, longest = max(budget, DEFAULTS[pb.BOUND_REQUEST_TOKENS]), fits
     # The most of a prompt that the engine keeps. -1 asks it to keep what fits beside the output.
     cut = request.params.truncate_prompt_tokens
     kept = math.inf if cut is None else min(cut, fits) if cut > 0 else fits
     unplaced = sum(estimates.of_text(estimates.as_text(each), like) for each in request.unplaced)
     for other in request.other_prompts:
-        if len(other.ids) <= min(limits.of(BOUND), budget):
+        if len(other.ids) <= min(longest, budget):
             yield from check_ids(other.field, list(other.ids), model)
 
     for prompt in request.prompts:
-        limit = int(min(limits.of(BOUND), kept, budget))
-        encoded = yield from _encode(request, prompt, limit, model, terms)
+        limit = int(min(longest, kept, budget))
+        encoded = yield from _encode(request, prompt, limit, model, config)
         least = encoded.length if encoded else 0
         most = least if encoded else estimates.estimate(prompt, like)
         most += unplaced
@@ -70,7 +77,7 @@ def count_prompts(
         lengths.append(length)
         budget -= length.most
         # Past the budget, the cost's own bounds refuse on what has been counted so far.
-        if reading.observed > limits.of(BOUND) or budget < 0:
+        if reading.observed > longest or budget < 0:
             break
     return lengths
 
@@ -93,7 +100,7 @@ def _reading(field: str, length: Length, limit: float, fits: float) -> Reading:
 
 
 def _encode(
-    request: Request, prompt: Prompt, limit: int, model: Model | None, terms: Terms
+    request: Request, prompt: Prompt, limit: int, model: Model | None, config: ValidationConfig
 ) -> Checks[Encoded | None]:
     """None where the engine's own count can't be known."""
     if isinstance(prompt, Tokens):
@@ -108,7 +115,35 @@ def _encode(
     if isinstance(prompt, Text):
         encoded = model.tokenizer.encode_within(prompt.text, limit, framed=prompt.framed)
     else:
-        encoded = yield from terms.rules.encode_chat(prompt, model, limit, terms.tenant)
+        encoded = yield from _encode_chat(prompt, model, limit, config)
     if encoded and model.tokenizer.size > model.vocabulary:
         yield from check_ids(prompt.field, encoded.ids, model)
     return encoded
+
+
+def _encode_chat(
+    chat: Chat, model: Model, limit: int, config: ValidationConfig
+) -> Checks[Encoded | None]:
+    tokenizer, ours = model.tokenizer, config.rules.takes_ids
+    assert tokenizer
+    reason, problem = (
+        pb.REASON_UNSUPPORTED,
+        "The model has no chat template. Send the prompt as text.",
+    )
+    if model.template and not chat.own_template:
+        try:
+            text = render(chat, model.template, tokenizer.controls if ours else None)
+        except RenderError as error:
+            reason = pb.REASON_INVALID_VALUE
+            problem = f"The model's chat template rejects {chat.field}: {error}"
+        else:
+            if ours:
+                return tokenizer.encode_chat(text, limit)
+            # Only the ids show whether one is past the model's vocabulary.
+            if chat.framed or tokenizer.size > model.vocabulary:
+                return tokenizer.encode_within(text, limit, framed=chat.framed)
+            return tokenizer.count_chat(text, limit, config.tenant)
+    # Another engine may have a template that works, so its count is estimated.
+    if ours:
+        yield violation(reason, pb.BOUND_CHAT_TEMPLATE, chat.field, problem)
+    return None

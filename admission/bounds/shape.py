@@ -2,7 +2,7 @@
 
 from admission.bounds.findings import Checks, Reading, count, invalid, show, violation
 from admission.bounds.limits import Limits
-from admission.bounds.request import Chat, Prompt, Purpose, Request
+from admission.request import Chat, Prompt, Purpose, Request
 from admission.v1 import verdict_pb2 as pb
 
 
@@ -55,10 +55,10 @@ def check_fields(request: Request, limits: Limits) -> Checks[None]:
         yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_UNSUPPORTED_FIELD, field, message)
 
 
-def read_prompts(request: Request, limits: Limits) -> Checks[list[Prompt]]:
+def read_prompts(request: Request, limits: Limits, observes: bool) -> Checks[list[Prompt]]:
     """The prompts with their messages read, or none if there are too many to read."""
     yield count(pb.BOUND_PROMPTS, request.spell("prompts"), len(request.prompts), "prompts")
-    if len(request.prompts) > limits.of(pb.BOUND_PROMPTS):
+    if len(request.prompts) > limits.of(pb.BOUND_PROMPTS) and not observes:
         return []
     prompts = list(request.prompts)
     chats = [prompt for prompt in prompts if isinstance(prompt, Chat)]
@@ -67,6 +67,6 @@ def read_prompts(request: Request, limits: Limits) -> Checks[list[Prompt]]:
     field = chats[0].field if len(chats) == 1 else request.spell("prompts")
     messages = sum(len(chat.messages) for chat in chats)
     yield count(pb.BOUND_MESSAGES, field, messages, "messages")
-    if messages > limits.of(pb.BOUND_MESSAGES):
+    if messages > limits.of(pb.BOUND_MESSAGES) and not observes:
         return []
     return [p._replace(messages=list(p.messages)) if isinstance(p, Chat) else p for p in prompts]

@@ -8,6 +8,7 @@ from admission.v1 import verdict_pb2 as pb
 Bound: TypeAlias = "pb.Bound.ValueType"
 
 MIB = 1 << 20
+MINUTE = 60
 # gRPC drops a larger message before any handler sees it, so it can't be typed or counted.
 TRANSPORT_BYTES = 64 * MIB
 
@@ -23,6 +24,8 @@ class Rule:
     least: float = 0
     most: float = 2**31 - 1
     whole: bool = True
+    # A quota's bucket refills in this many seconds.
+    period: float = 0
 
     @property
     def name(self) -> str:
@@ -109,7 +112,7 @@ TABLE = (
     Rule(pb.BOUND_SCORED_TOKENS, "Prompt tokens whose logprobs are asked for.", "tokens", 131_072),
 
     Rule(pb.BOUND_TOKENS_PER_MINUTE, "A tenant's quota, with a minute's worth as the burst.",
-         "tokens", least=1, most=2**53),
+         "tokens", least=1, most=2**53, period=MINUTE),
     Rule(pb.BOUND_QUEUED_REQUESTS, "A tenant's requests that wait for room.", "requests", 256),
     Rule(pb.BOUND_QUEUE_SECONDS, "The wait for room, or the call's deadline if that is sooner.",
          "seconds", 30, whole=False),
@@ -117,7 +120,7 @@ TABLE = (
     Rule(pb.BOUND_QUEUED_BYTES, "A tenant's requests that wait for a decision or for room.",
          "bytes", 128 * MIB, most=2**53),
     Rule(pb.BOUND_REQUESTS_PER_MINUTE, "A tenant's quota, with a minute's worth as the burst.",
-         "requests", least=1),
+         "requests", least=1, period=MINUTE),
     Rule(pb.BOUND_RUNNING_REQUESTS, "A tenant's requests that hold room. Further ones wait.",
          "requests", least=1),
     Rule(pb.BOUND_JUDGING_SECONDS, "The work of judging a request. It may wait 1.5 times as long "

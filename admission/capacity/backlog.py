@@ -76,7 +76,8 @@ class Backlog:
     async def wait_for_room(self, lease: Lease, queue: FairQueue, until: float | None) -> Findings:
         """If this refuses nothing and the lease has no room, the queue has turned it away."""
         tenant, woken, findings = lease.tenant, asyncio.Event(), NOTHING
-        queue.join(lease, woken.set)
+        lease.notify = woken.set
+        queue.join(lease)
         if not woken.is_set() and tenant.takes_turns:
             waiting = self.headcount.waiting[tenant.name]
             findings = self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting)

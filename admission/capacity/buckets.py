@@ -1,4 +1,4 @@
-"""Token buckets that hold a minute's worth and refill evenly.
+"""Token buckets that hold one period's worth and refill evenly.
 
 A request takes its whole cost or nothing. One that is larger than the bucket passes
 when the bucket is full, and leaves a debt.
@@ -6,11 +6,21 @@ when the bucket is full, and leaves a debt.
 
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+
+class Bucket(NamedTuple):
+    key: str
+    size: float
+    # The seconds that it takes to fill.
+    period: float
+
+    def seconds_to_gain(self, amount: float) -> float:
+        return amount * self.period / self.size
 
 
 class Buckets(Protocol):
-    async def take(self, key: str, per_minute: float, need: float, amount: float) -> float:
+    async def take(self, bucket: Bucket, need: float, amount: float) -> float:
         """Take `amount` if the bucket holds `need`, and return what it held before.
 
         An amount of 0 only looks, and a negative one gives back. A negative need takes
@@ -23,9 +33,9 @@ class LocalBuckets:
         self._clock = clock
         self._levels: dict[str, tuple[float, float]] = {}
 
-    async def take(self, key: str, per_minute: float, need: float, amount: float) -> float:
-        now = self._clock()
-        level, then = self._levels.get(key, (per_minute, now))
-        level = min(per_minute, level + (now - then) * per_minute / 60)
+    async def take(self, bucket: Bucket, need: float, amount: float) -> float:
+        now, (key, size, period) = self._clock(), bucket
+        level, then = self._levels.get(key, (size, now))
+        level = min(size, level + (now - then) * size / period)
         self._levels[key] = (level - amount if amount < 0 or level >= need else level, now)
         return level

@@ -1,12 +1,7 @@
 """Who gets an engine's room next.
 
-This is the virtual token counter of Sheng et al., "Fairness in Serving Large Language
-Models". Each tenant has a counter of the tokens that it has been served, divided by its
-weight. Among the waiting tenants of the highest priority, the one with the lowest counter
-goes next, oldest request first.
-
-A tenant that begins to wait has its counter lifted to the lowest among those waiting,
-or to that of the last one served. Time spent idle therefore buys no credit.
+Tenants take fair turns, and their service is the engine time of their bills. A request that
+starts is counted in advance, since a guard learns its output only at the end.
 
 The request whose turn it is may not fit yet. Making everyone wait for it would idle
 the engine, and letting everyone pass would starve it. So others may pass it until
@@ -16,18 +11,22 @@ meanwhile only to requests that must end before that room could be free anyway.
 
 import math
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
 from weakref import WeakSet
 
-from admission.bounds.limits import Room
-from admission.capacity.lease import Lease
-from admission.capacity.ledger import NO_ROOM, Ledger
-from admission.capacity.share import SMOOTHING, Share
+from admission.capacity.bill import Bill, Ending
+from admission.capacity.lease import Lease, State
+from admission.capacity.ledger import Ledger
+from admission.capacity.pace import SMOOTHING, Pace
+from admission.capacity.room import NO_ROOM, Room
 from admission.policy.policy import Tenant
+from admission.turns import FairTurns
 from admission.v1 import verdict_pb2 as pb
+
+# The most output that is counted in advance.
+ADVANCE_TOKENS = 128
 
 
 class Headcount:
@@ -40,15 +39,6 @@ class Headcount:
 
     def may_start(self, tenant: Tenant) -> bool:
         return self.running[tenant.name] < tenant.limits.of(pb.BOUND_RUNNING_REQUESTS)
-
-
-@dataclass(slots=True)
-class _Place:
-    """A lease's place in its tenant's line."""
-
-    # Called once it stops waiting, because it holds room or is turned away.
-    wake: Callable[[], None]
-    passed_by_tokens: float = 0
 
 
 class FairQueue:
@@ -64,13 +54,13 @@ class FairQueue:
         self._headcount = headcount
         headcount.queues.add(self)
         self._clock = clock
-        self._lines: dict[str, dict[Lease, _Place]] = {}
+        self.pace = Pace()
+        self._turns: FairTurns[Lease] = FairTurns()
         # Each tenant as its newest request found it in the policy.
         self._tenants: dict[str, Tenant] = {}
-        self._running_since: dict[Lease, float] = {}
-        self._shares: defaultdict[str, Share] = defaultdict(Share)
-        # By priority.
-        self._last_served: dict[int, str] = {}
+        # The tokens of the requests that have passed each one that waits.
+        self._passed_by: dict[Lease, float] = {}
+        self._running: set[Lease] = set()
         self._mean_hold: float | None = None
 
     def resize(self, room: Room) -> None:
@@ -81,42 +71,57 @@ class FairQueue:
         """The engine is gone, and all that it held with it."""
         self.ledger.total = NO_ROOM
         self.turn_away_waiting()
-        for lease in list(self._running_since):
-            lease.release()
+        for lease in list(self._running):
+            self.release(lease)
 
     def turn_away_waiting(self) -> None:
-        for lease in [lease for line in self._lines.values() for lease in line]:
-            self._remove(lease).wake()
+        for lease in list(self._passed_by):
+            self._remove(lease, State.RELEASED)
+            lease.notify()
 
-    def join(self, lease: Lease, wake: Callable[[], None]) -> None:
+    def join(self, lease: Lease) -> None:
         """The lease keeps its place, and then its room, until it is released."""
-        tenant = lease.tenant
-        self._tenants[tenant.name] = tenant
-        if tenant.name not in self._lines:
-            rivals = [each.name for each in self._in_turn() if each.priority == tenant.priority]
-            rival = rivals[0] if rivals else self._last_served.get(tenant.priority, "")
-            self._shares[tenant.name].lift_to(self._shares[rival])
-        self._lines.setdefault(tenant.name, {})[lease] = _Place(wake)
+        tenant, lease.queue = lease.tenant, self
+        self._tenants[tenant.name], self._passed_by[lease] = tenant, 0
+        self._turns.join(tenant.name, lease, weight=tenant.weight, priority=tenant.priority)
         self._headcount.waiting[tenant.name] += 1
-        lease.on_release.append(lambda: self._leave(lease))
         self._dispatch()
 
     def start(self, lease: Lease) -> None:
         """Give room to a lease that is in line, whether or not there is any."""
-        tenant, cost = lease.tenant, lease.measured.cost
-        place = self._remove(lease)
-        self.ledger.take(cost.room)
-        self._running_since[lease] = self._clock()
-        self._headcount.running[tenant.name] += 1
-        self._last_served[tenant.priority] = tenant.name
-        self._shares[tenant.name].count(lease)
-        place.wake()
+        name, cost = lease.tenant.name, lease.measured.cost
+        self._remove(lease, State.RUNNING)
+        self.ledger.take(Room.for_the_most(cost))
+        self._running.add(lease)
+        self._headcount.running[name] += 1
+        lease.started_at = self._clock()
+        lease.advance = cost.prompt_tokens + min(cost.output_tokens, ADVANCE_TOKENS)
+        self._turns.charge(name, 0, lease.advance)
+        lease.notify()
 
-    def holds_room(self, lease: Lease) -> bool:
-        return lease in self._running_since
+    def release(self, lease: Lease) -> None:
+        if lease.state is State.WAITING:
+            self._remove(lease, State.RELEASED)
+        elif lease.state is State.RUNNING:
+            lease.state, lease.seconds_run = State.RELEASED, self._clock() - lease.started_at
+            lease.steps_run = lease.steps_run or lease.seconds_run * self.pace.tokens_per_second
+            mean = lease.seconds_run if self._mean_hold is None else self._mean_hold
+            self._mean_hold = mean + SMOOTHING * (lease.seconds_run - mean)
+            self._running.remove(lease)
+            self.ledger.give_back(Room.for_the_most(lease.measured.cost))
+            self._headcount.running[lease.tenant.name] -= 1
+            self.departures += 1
+        # A tenant that was at its running_requests may wait for any engine.
+        for queue in self._headcount.queues:
+            queue._dispatch()
+
+    def settle(self, lease: Lease, bill: Bill) -> None:
+        self._turns.charge(lease.tenant.name, bill.engine_time, -lease.advance)
+        if bill.ending is Ending.FINISHED and bill.output_tokens:
+            self.pace.observe(bill.output_tokens / lease.measured.cost.sequences, lease.seconds_run)
 
     def has_line(self, tenant: str) -> bool:
-        return tenant in self._lines
+        return tenant in self._turns.waiting
 
     @property
     def short_of_room(self) -> bool:
@@ -125,71 +130,62 @@ class FairQueue:
 
     def seconds_to_clear(self, tenant: str) -> float:
         """How long the tenant's line should take to be served, at the present pace."""
-        if not self._running_since:
+        if not self._running:
             return 0.0
-        ages = [self._clock() - since for since in self._running_since.values()]
+        ages = [self._clock() - lease.started_at for lease in self._running]
         hold = max(self._mean_hold or 0.0, sum(ages) / len(ages))
-        weights = {name: self._tenants[name].weight for name in self._lines}
+        weights = {name: account.weight for name, account in self._turns.waiting.items()}
         share = (
             weights[tenant] / sum(weights.values()) if tenant in weights else 1 / (len(weights) + 1)
         )
-        return hold / len(ages) * (len(self._lines.get(tenant, ())) + 1) / share
-
-    def _leave(self, lease: Lease) -> None:
-        if lease in self._running_since:
-            held = self._clock() - self._running_since.pop(lease)
-            mean = held if self._mean_hold is None else self._mean_hold
-            self._mean_hold = mean + SMOOTHING * (held - mean)
-            self.ledger.give_back(lease.measured.cost.room)
-            self._headcount.running[lease.tenant.name] -= 1
-            self.departures += 1
-        elif lease in self._lines.get(lease.tenant.name, ()):
-            self._remove(lease)
-        # A tenant that was at its running_requests may wait for any engine.
-        for queue in self._headcount.queues:
-            queue._dispatch()
+        return hold / len(ages) * (self._headcount.waiting[tenant] + 1) / share
 
     def _dispatch(self) -> None:
         while lease := self._next():
             # Being held at running_requests buys no credit, as being idle buys none.
-            for held in map(self._tenants.__getitem__, self._lines):
+            for held in map(self._tenants.__getitem__, self._turns.waiting):
                 if held.priority == lease.tenant.priority and not self._headcount.may_start(held):
-                    self._shares[held.name].lift_to(self._shares[lease.tenant.name])
+                    self._turns.lift(held.name, self._turns.account(lease.tenant.name).served)
             self.start(lease)
 
     def _next(self) -> Lease | None:
         if self.ledger.full:
             return None
-        passed: list[_Place] = []
+        passed: list[Lease] = []
         most_steps = math.inf
-        for tenant in self._in_turn():
-            for lease, place in self._lines[tenant.name].items():
-                room = lease.measured.cost.room
+        for name in self._in_turn():
+            for lease in self._turns.waiting[name].lanes[0]:
+                room = Room.for_the_most(lease.measured.cost)
                 if not self.ledger.fits(room):
-                    passed.append(place)
-                    if place.passed_by_tokens >= room.cache_tokens and most_steps == math.inf:
+                    passed.append(lease)
+                    if self._passed_by[lease] >= room.cache_tokens and most_steps == math.inf:
                         most_steps = self._steps_until_free(room)
-                elif lease.steps_left < most_steps:
+                elif _steps_left(lease) < most_steps:
                     for blocked in passed:
-                        blocked.passed_by_tokens += room.cache_tokens
+                        self._passed_by[blocked] += room.cache_tokens
                     return lease
         return None
 
     def _steps_until_free(self, room: Room) -> float:
         """If every running request makes all the tokens that it may."""
         then = copy(self.ledger)
-        for lease in sorted(self._running_since, key=lambda each: each.steps_left):
-            then.give_back(lease.measured.cost.room)
+        for lease in sorted(self._running, key=_steps_left):
+            then.give_back(Room.for_the_most(lease.measured.cost))
             if then.fits(room):
-                return lease.steps_left
+                return _steps_left(lease)
         return 0
 
-    def _in_turn(self) -> list[Tenant]:
-        able = filter(self._headcount.may_start, map(self._tenants.__getitem__, self._lines))
-        return sorted(able, key=lambda each: (-each.priority, self._shares[each.name].counter))
+    def _in_turn(self) -> list[str]:
+        able = self._headcount.may_start
+        return [name for name in self._turns.in_order() if able(self._tenants[name])]
 
-    def _remove(self, lease: Lease) -> _Place:
-        name = lease.tenant.name
-        self._headcount.waiting[name] -= 1
-        line = self._lines.pop(name) if len(self._lines[name]) == 1 else self._lines[name]
-        return line.pop(lease)
+    def _remove(self, lease: Lease, state: State) -> None:
+        lease.state = state
+        del self._passed_by[lease]
+        self._headcount.waiting[lease.tenant.name] -= 1
+        self._turns.leave(lease.tenant.name, lease)
+
+
+def _steps_left(lease: Lease) -> float:
+    cost = lease.measured.cost
+    return cost.output_tokens / cost.sequences - lease.steps_run

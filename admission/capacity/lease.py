@@ -1,52 +1,50 @@
-"""All that an admitted request holds: quota, room, and its place in the fair share."""
+"""The record of one admitted request: whose it is, what it holds, and how far it has come."""
 
+import asyncio
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
-from admission.bounds.review import Measured
+from admission.bounds.findings import Findings
+from admission.bounds.validation import Measured
 from admission.policy.policy import Tenant
 from admission.v1 import verdict_pb2 as pb
 
+if TYPE_CHECKING:
+    from admission.capacity.fair_queue import FairQueue
+    from admission.capacity.quota import Reservation
 
-class Usage(NamedTuple):
-    prompt_tokens: int = 0
-    output_tokens: int = 0
+
+class State(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    # It holds no room any more, but what it used may not be known yet.
+    RELEASED = auto()
+    SETTLED = auto()
 
 
+@dataclass(eq=False, slots=True)
 class Lease:
-    """A stage that gives a request something adds here the way to take it back."""
+    """Only the pipeline makes one, and only `Settlement.settle` ends it."""
 
-    def __init__(self, tenant: Tenant, measured: Measured) -> None:
-        self.tenant = tenant
-        self.measured = measured
-        self.admission = pb.Admission()
-        self.on_use: list[Callable[[Usage], None]] = []
-        self.on_release: list[Callable[[], None]] = []
-        self.on_end: list[Callable[[int], object]] = []
-        self._used = 0
+    tenant: Tenant
+    measured: Measured
+    state: State = State.WAITING
+    admission: pb.Admission = field(default_factory=pb.Admission)
+    # What it takes from quotas. It is a task, since a store may answer after the caller has left.
+    reserving: "asyncio.Task[tuple[Findings, list[Reservation]]] | None" = None
+    queue: "FairQueue | None" = None
+    # Tells its holder that the queue has changed its state.
+    notify: Callable[[], None] = lambda: None
 
-    @property
-    def steps_left(self) -> float:
-        """The most tokens that each of its sequences has yet to make, as far as we are told."""
-        cost = self.measured.cost
-        return (cost.tokens - max(self._used, cost.prompt_tokens)) / cost.sequences
-
-    def use(self, more: Usage) -> None:
-        self._used += sum(more)
-        for count in self.on_use:
-            count(more)
-
-    def release(self) -> None:
-        """The engine has let go of the request, though what it used may not be known yet."""
-        while self.on_release:
-            self.on_release.pop()()
-
-    def end(self) -> None:
-        """Settle on the tokens used so far. Only the first call does anything."""
-        self.on_use = []
-        while self.on_end:
-            self.on_end.pop()(self._used)
-        self.release()
+    # On the queue's clock.
+    started_at: float = 0
+    seconds_run: float = 0
+    # The tokens that each of its sequences has made, as far as the queue can tell.
+    steps_run: float = 0
+    # The engine time that its tenant's share has been promised for it.
+    advance: float = 0
 
     def forget_input(self) -> None:
         """Once the request is sent on, a long reply must not keep its megabytes in memory."""

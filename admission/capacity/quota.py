@@ -1,7 +1,8 @@
-"""A tenant's tokens and requests a minute: reserved at admission, and settled on what was used."""
+"""A tenant's quotas of tokens and requests: reserved at admission, and settled on the bill."""
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from admission.bounds.cost import Cost
 from admission.bounds.findings import NOTHING, Findings, refusing, show, violation
 from admission.bounds.table import RULES, Bound
-from admission.capacity.buckets import Buckets, LocalBuckets
+from admission.capacity.bill import Bill
+from admission.capacity.buckets import Bucket, Buckets, LocalBuckets
 from admission.capacity.lease import Lease
 from admission.capacity.shared_buckets import SharedBuckets, StoreDown
 from admission.policy.policy import Tenant
@@ -21,37 +23,40 @@ TOKENS, REQUESTS = pb.BOUND_TOKENS_PER_MINUTE, pb.BOUND_REQUESTS_PER_MINUTE
 KEY_PREFIXES = {REQUESTS: "requests:", TOKENS: ""}
 # As a bucket's `need`: what was used is taken however deep the debt.
 NO_NEED = -1e18
+# The wait that is advised when only the reservations of running requests are in the way.
+REFUND_SECONDS = 2.0
 
 
 class Quota(NamedTuple):
     bound: Bound
     audited: bool
-    per_minute: float
-    key: str
+    bucket: Bucket
 
-    def amount(self, tokens: float) -> float:
-        """A request that used no tokens never ran, or failed, and doesn't count as one."""
-        return tokens if self.bound == TOKENS else min(tokens, 1)
+    def amount(self, tokens: float, requests: int = 1) -> float:
+        return tokens if self.bound == TOKENS else requests
 
     def allowance(self, level: float) -> pb.Allowance:
-        left = pb.Allowance(
-            bound=self.bound, limit=int(self.per_minute), remaining=int(max(0, level))
-        )
-        left.full_after.FromMilliseconds(math.ceil((1 - level / self.per_minute) * 60_000))
+        size = self.bucket.size
+        left = pb.Allowance(bound=self.bound, limit=int(size), remaining=int(max(0, level)))
+        seconds = self.bucket.seconds_to_gain(size - level)
+        left.full_after.FromMilliseconds(math.ceil(seconds * 1000))
         return left
 
-    def exhausted(self, level: float, amount: float) -> Findings:
-        limit, unit = self.per_minute, RULES[self.bound].unit
+    def exhausted(self, level: float, amount: float, refundable: float) -> Findings:
+        """`refundable` is what running requests have reserved and may yet give back."""
+        size, rule = self.bucket.size, RULES[self.bound]
         needs = f"needs about {show(amount)} tokens" if self.bound == TOKENS else "is one too many"
         message = (
             f"The request {needs}: {max(0, math.floor(level))} of this tenant's "
-            f"{show(limit)} {unit} a minute are left."
+            f"{show(size)} {rule.name.replace('_', ' ')} are left."
         )
-        observed = math.ceil(limit - level + amount)
-        found = violation(pb.REASON_QUOTA_EXHAUSTED, self.bound, "", message, limit, observed)
+        observed = math.ceil(size - level + amount)
+        found = violation(pb.REASON_QUOTA_EXHAUSTED, self.bound, "", message, size, observed)
         if self.audited:
             return Findings(audited={self.bound: found})
-        refused = refusing(found, (min(amount, limit) - level) * 60 / limit)
+        lacking = min(amount, size) - level
+        latest, soonest = map(self.bucket.seconds_to_gain, (lacking, lacking - refundable))
+        refused = refusing(found, min(latest, max(soonest, REFUND_SECONDS)))
         return refused._replace(allowances={self.bound: self.allowance(level)})
 
 
@@ -59,17 +64,19 @@ class Reservation(NamedTuple):
     quota: Quota
     buckets: Buckets
     amount: float
+    # The part that is for output which may never be made.
+    refundable: int
 
 
 def quotas_of(tenant: Tenant) -> list[Quota]:
     return [
-        Quota(bound, kind == "audited", limits[bound], f"{prefix}{kind}:{tenant.name}")
-        for kind, limits in (
-            ("enforced", tenant.limits.enforced),
-            ("audited", tenant.limits.audited),
+        Quota(bound, audited, Bucket(f"{prefix}{kind}:{tenant.name}", size, RULES[bound].period))
+        for kind, audited, limits in (
+            ("enforced", False, tenant.limits.enforced),
+            ("audited", True, tenant.limits.audited),
         )
         for bound, prefix in KEY_PREFIXES.items()
-        if bound in limits
+        if (size := limits.get(bound))
     ]
 
 
@@ -77,6 +84,7 @@ class Quotas:
     def __init__(self, local: LocalBuckets, shared: SharedBuckets | None = None) -> None:
         self._local = local
         self._shared = shared
+        self._refundable: Counter[str] = Counter()
         self._in_flight: set[asyncio.Task[Any]] = set()
 
     async def look_ahead(
@@ -85,62 +93,78 @@ class Quotas:
         """Refuses if a quota can't cover even the least that the request could cost."""
         for quota in (each for each in quotas_of(tenant) if not each.audited):
             level, _ = await self._take(quota, 0, 0)
-            if level < min(quota.amount(least), quota.per_minute):
-                return quota.exhausted(level, quota.amount(await likely()))
+            if level < min(quota.amount(least), quota.bucket.size):
+                return self._exhausted(quota, level, quota.amount(await likely()))
         return NOTHING
 
-    async def reserve(self, lease: Lease) -> Findings:
-        """Take a request's cost from each quota, or refuse it and take nothing."""
+    async def reserve(self, lease: Lease, settles: bool) -> Findings:
+        """Take a request's cost from each quota, or refuse it and take nothing.
+
+        Unless the lease `settles`, nobody will say what it used, and this is all that it pays.
+        """
         if not (quotas := quotas_of(lease.tenant)):
             return NOTHING
-        # A task, since the store may take the tokens after the caller has left.
-        reserving = self._spawn(self._reserve(quotas, lease.measured.cost))
+        lease.reserving = self._spawn(self._reserve(quotas, lease.measured.cost, settles))
+        return (await asyncio.shield(lease.reserving))[0]
 
-        async def settle(used: int) -> None:
-            await self._settle((await reserving)[1], used)
-
-        lease.on_end.append(lambda used: self._spawn(settle(used)))
-        return (await asyncio.shield(reserving))[0]
-
-    def charge(self, tenant: Tenant, tokens: int) -> None:
-        """For a request whose reservation another replica has given back."""
-        for quota in quotas_of(tenant):
-            self._spawn(self._take(quota, NO_NEED, quota.amount(tokens)))
+    def settle(self, lease: Lease, bill: Bill) -> None:
+        if quotas := quotas_of(lease.tenant):
+            self._spawn(self._settle(lease, bill, quotas))
 
     async def flush(self) -> None:
         while self._in_flight:
             await asyncio.wait(self._in_flight)
 
-    async def _reserve(self, quotas: list[Quota], cost: Cost) -> tuple[Findings, list[Reservation]]:
-        findings, taken = NOTHING, []
+    async def _reserve(
+        self, quotas: list[Quota], cost: Cost, settles: bool
+    ) -> tuple[Findings, list[Reservation]]:
+        findings, taken = NOTHING, list[Reservation]()
         for quota in quotas:
-            bound, limit = quota.bound, quota.per_minute
-            amount = cost.reserved(limit) if bound == TOKENS else 1
-            level, buckets = await self._take(quota, min(amount, limit), amount)
+            bound, size = quota.bound, quota.bucket.size
+            asked = quota.amount(cost.tokens_asked)
+            # A lease's reservation leaves no debt. Its bill does, if that many tokens are used.
+            amount = min(asked, size) if settles else quota.amount(cost.flat_charge(size))
+            level, buckets = await self._take(quota, min(asked, size), amount)
             if not quota.audited:
-                observed = {bound: (limit - level + amount, limit)}
+                observed = {bound: (size - level + amount, size)}
                 left = {bound: quota.allowance(level - amount)}
                 findings |= Findings(observed=observed, allowances=left)
-            if level >= min(amount, limit):
-                taken.append(Reservation(quota, buckets, amount))
-            elif (findings := findings | quota.exhausted(level, amount)).violations:
-                await self._settle(taken, used=0)
-                return findings, []
+            if level >= min(asked, size):
+                refundable = int(max(0, amount - quota.amount(cost.least))) if settles else 0
+                self._refundable[quota.bucket.key] += refundable
+                taken.append(Reservation(quota, buckets, amount, refundable))
+            elif (findings := findings | self._exhausted(quota, level, asked)).violations:
+                while taken:
+                    await self._correct(taken.pop(), used=0)
+                break
         return findings, taken
 
-    async def _settle(self, reservations: list[Reservation], used: int) -> None:
-        for quota, buckets, amount in reservations:
-            if more := quota.amount(used) - amount:
-                # A store that is down refills by itself meanwhile.
-                with suppress(StoreDown):
-                    await buckets.take(quota.key, quota.per_minute, NO_NEED, more)
+    async def _settle(self, lease: Lease, bill: Bill, quotas: list[Quota]) -> None:
+        used = bill.tokens_at(lease.tenant.cached_token_price), bill.served
+        if lease.reserving:
+            for reservation in (await lease.reserving)[1]:
+                await self._correct(reservation, reservation.quota.amount(*used))
+        elif bill.served:
+            # It was admitted unjudged, or its report came after its reservation had gone back.
+            for quota in quotas:
+                await self._take(quota, NO_NEED, quota.amount(*used))
+
+    def _exhausted(self, quota: Quota, level: float, amount: float) -> Findings:
+        return quota.exhausted(level, amount, self._refundable[quota.bucket.key])
+
+    async def _correct(self, reservation: Reservation, used: float) -> None:
+        quota, buckets, amount, refundable = reservation
+        self._refundable[quota.bucket.key] -= refundable
+        if used != amount:
+            # A store that is down refills by itself meanwhile.
+            with suppress(StoreDown):
+                await buckets.take(quota.bucket, NO_NEED, used - amount)
 
     async def _take(self, quota: Quota, need: float, amount: float) -> tuple[float, Buckets]:
         if self._shared:
             with suppress(StoreDown):
-                level = await self._shared.take(quota.key, quota.per_minute, need, amount)
-                return level, self._shared
-        return await self._local.take(quota.key, quota.per_minute, need, amount), self._local
+                return await self._shared.take(quota.bucket, need, amount), self._shared
+        return await self._local.take(quota.bucket, need, amount), self._local
 
     def _spawn(self, work: Coroutine[None, None, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)

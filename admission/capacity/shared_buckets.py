@@ -9,6 +9,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import MovedError, RedisClusterException
 
+from admission.capacity.buckets import Bucket
 from admission.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -24,17 +25,18 @@ CONNECTIONS = 16
 
 # LocalBuckets.take as one atomic step, on the store's clock so that replicas' needn't agree.
 TAKE = """
-local per_minute, need, amount = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+local size, period = tonumber(ARGV[1]), tonumber(ARGV[2])
+local need, amount = tonumber(ARGV[3]), tonumber(ARGV[4])
 local time = redis.call('TIME')
 local now = time[1] * 1e6 + time[2]
 local stored = redis.call('HMGET', KEYS[1], 'level', 'at')
 local elapsed = math.max(0, now - (tonumber(stored[2]) or now))
-local level = math.min(per_minute, (tonumber(stored[1]) or per_minute) + elapsed * per_minute / 6e7)
+local level = math.min(size, (tonumber(stored[1]) or size) + elapsed / 1e6 * size / period)
 local left = level
 if amount < 0 or level >= need then left = level - amount end
 redis.call('HSET', KEYS[1], 'level', left, 'at', now)
 -- A full bucket is the same as none.
-redis.call('EXPIRE', KEYS[1], math.ceil(math.min((per_minute - left) * 60 / per_minute, 1e9)) + 1)
+redis.call('EXPIRE', KEYS[1], math.ceil(math.min((size - left) * period / size, 1e9)) + 1)
 return string.format('%.17g', level)
 """
 
@@ -59,12 +61,12 @@ class SharedBuckets:
         self._turns = asyncio.Semaphore(CONNECTIONS)
         self.up = True
 
-    async def take(self, key: str, per_minute: float, need: float, amount: float) -> float:
+    async def take(self, bucket: Bucket, need: float, amount: float) -> float:
         # The clock starts at a call's turn, so that a burst here isn't blamed on the store.
         async with self._turns:
             if not self.up:
                 raise StoreDown
-            return await self._ask(KEY_PREFIX + key, per_minute, need, amount)
+            return await self._ask(KEY_PREFIX + bucket.key, *bucket[1:], need, amount)
 
     async def watch(self) -> None:
         """Find out, with or without traffic, when the store goes and when it is back."""
@@ -78,7 +80,7 @@ class SharedBuckets:
                 with suppress(StoreDown):
                     # A real write: a read-only replica answers PING too.
                     async with self._turns:
-                        await self._ask(KEY_PREFIX + "probe", 1, 0, 0)
+                        await self._ask(KEY_PREFIX + "probe", 1, 1, 0, 0)
                     if not self.up:
                         log.info("The quota store is back.")
                     self.up = True

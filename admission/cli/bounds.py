@@ -28,8 +28,8 @@ def bounds(policy: Path | None, tenant: str, as_json: bool, **flags: Any) -> Non
     offline = Offline(**flags)
     loaded = offline.load(policy)
     require_tenant(loaded.tenants, tenant)
-    terms = offline.terms(loaded, tenant)
-    limits = terms.limits_for(terms.models.default)
+    config = offline.config(loaded, tenant)
+    limits = config.limits_for(config.models.default)
     idle: Collection[Bound] = ()
     when = keys = ""
     if flags["sampler"] != "none":

@@ -12,9 +12,9 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
+from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import NOTHING, Findings
-from admission.bounds.review import measure, screen
-from admission.bounds.terms import Terms
+from admission.bounds.validation import measure, screen
 from admission.cli.offline import Offline, require_tenant
 from admission.cli.options import model_and_policy, sampler_option
 from admission.cli.report import Report
@@ -61,8 +61,8 @@ def check(
     report = Report(compares=bool(old))
     for entry in _with_progress(file):
         name = entry.tenant or tenant
-        judged = _judge(deepcopy(entry) if old else entry, offline.terms(new, name))
-        before = old and _judge(entry, offline.terms(old, name))
+        judged = _judge(deepcopy(entry) if old else entry, offline.config(new, name))
+        before = old and _judge(entry, offline.config(old, name))
         if not (judged or before):
             report.totals["unchecked"] += 1
             continue
@@ -80,11 +80,11 @@ def check(
     sys.exit(1 if report.totals["newly_refused"] else 0)
 
 
-def _judge(entry: Entry, terms: Terms) -> tuple[Findings, bool] | None:
+def _judge(entry: Entry, config: ValidationConfig) -> tuple[Findings, bool] | None:
     """The findings, and whether they were reached without knowing the model. None if unchecked."""
-    if not (entry.submission or is_barred(entry.method, entry.path, terms.limits)):
+    if not (entry.submission or is_barred(entry.method, entry.path, config.limits)):
         return None
-    findings, screened = screen(entry.submission or unknown_path(), terms)
+    findings, screened = screen(entry.submission or unknown_path(), config)
     return (
         (findings | measure(screened)[0], not (screened.model or screened.free))
         if screened

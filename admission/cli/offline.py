@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from admission.bounds.terms import Terms
-from admission.engines import External, Sampler
-from admission.engines.external import stated_rooms
+from admission.backends import External, Sampler
+from admission.backends.external.backend import stated_rooms
+from admission.bounds.config import ValidationConfig
 from admission.errors import SetupError
 from admission.model import Catalog, Model, load_model
 from admission.policy.policy import Policy, Tenant
@@ -24,9 +24,9 @@ class Offline:
     def load(self, path: Path | None) -> Policy:
         return PolicySource(path, self._kind).current
 
-    def terms(self, policy: Policy, tenant: str) -> Terms:
+    def config(self, policy: Policy, tenant: str) -> ValidationConfig:
         models = Catalog(self._model, policy.models)
-        return Terms(
+        return ValidationConfig(
             tenant, policy.tenant(tenant).limits, models, self._kind.rules, stated_rooms(policy)
         )
 

@@ -46,15 +46,15 @@ async def _rows(url: str, tenant: Tenant, reset: bool) -> list[dict[str, Any]]:
     rows, store = [], SharedBuckets(url, TIMEOUT_SECONDS)
     try:
         for each in quotas_of(tenant):
-            level = await store.take(each.key, each.per_minute, 0, 0)
+            level = await store.take(each.bucket, 0, 0)
             if reset:
-                await store.take(each.key, each.per_minute, 0, level - each.per_minute)
-                level = each.per_minute
+                await store.take(each.bucket, 0, level - each.bucket.size)
+                level = each.bucket.size
             rows.append(
                 {
                     "bound": NAMES[each.bound],
                     "kind": "audited" if each.audited else "enforced",
-                    "limit": each.per_minute,
+                    "limit": each.bucket.size,
                     "left": int(level // 1),
                     "seconds_until_full": each.allowance(level).full_after.ToSeconds(),
                 }

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
-from admission.bounds.review import Submission
 from admission.bounds.table import TRANSPORT_BYTES
+from admission.bounds.validation import Submission
 from admission.dialects.table import (
     CHAT,
     COMPLETIONS,

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from admission.bounds.conversation import BILLING_LINE
-from admission.bounds.request import Lazy, Malformed, Media, Message, Request
 from admission.dialects import reading, values
 from admission.dialects.document import Document
+from admission.model.messages import BILLING_LINE
+from admission.request import Lazy, Malformed, Media, Message, Request
 
 # Blocks that reach no model.
 SILENT = ("redacted_thinking",)

@@ -10,8 +10,8 @@ from pydantic_core import from_json
 from admission.bounds.findings import Checks
 from admission.bounds.json_text import check_structure
 from admission.bounds.limits import Limits
-from admission.bounds.request import Malformed
 from admission.dialects.fields import KNOWN, NUMERIC
+from admission.request import Malformed
 
 SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 SURROGATE_PAIR = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from admission.bounds.request import Grammar
+from admission.request import Grammar
 
 FORMATS = ("response_format", "text.format", "output_config.format", "output_format")
 # The keys of vLLM's structured_outputs, and the kind of grammar that each holds.

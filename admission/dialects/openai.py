@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from admission.bounds.request import Entries, Malformed, Prompt, Purpose, Request
 from admission.dialects import reading, values
 from admission.dialects.document import Document
 from admission.dialects.prompts import read_messages, read_prompt, with_embeddings
+from admission.request import Entries, Malformed, Prompt, Purpose, Request
 
 COMPLETIONS_MAX_TOKENS = 16
 
@@ -18,12 +18,12 @@ def read_completions(document: Document) -> Request:
     if "prompt_embeds" in sent:
         prompts = with_embeddings(prompts, "prompt_embeds", sent["prompt_embeds"])
     request = reading.request(document, sent, prompts, prompts="prompt")
-    return request._replace(default_max_tokens=COMPLETIONS_MAX_TOKENS)
+    return _metered(request, sent)._replace(default_max_tokens=COMPLETIONS_MAX_TOKENS)
 
 
 def read_chat(document: Document) -> Request:
     sent = reading.known(document)
-    return _chats(document, sent, "messages", sent.get("messages"), several=False)
+    return _metered(_chats(document, sent, "messages", sent.get("messages"), several=False), sent)
 
 
 def read_batch(document: Document) -> Request:
@@ -62,6 +62,16 @@ def read_tokenize(document: Document) -> Request:
         return read_chat(document)
     # Engines differ on the key for plain text, and no bound but the size applies to it.
     return reading.request(document, reading.known(document), ())
+
+
+def _metered(request: Request, sent: dict[str, Any]) -> Request:
+    """A stream of chat or completions has no usage unless it is asked for."""
+    if not request.delivery.streams or request.delivery.reports_usage:
+        return request
+    options = sent.get("stream_options", {}) | {"include_usage": True}
+    # This one does nothing without include_usage. With it, it would change every event.
+    options.pop("continuous_usage_stats", None)
+    return request._replace(asking_usage=options)
 
 
 def _chats(

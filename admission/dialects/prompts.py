@@ -3,7 +3,8 @@
 from itertools import chain
 from typing import Any
 
-from admission.bounds.request import (
+from admission.dialects import values
+from admission.request import (
     Embedded,
     Entries,
     Lazy,
@@ -14,7 +15,6 @@ from admission.bounds.request import (
     Text,
     Tokens,
 )
-from admission.dialects import values
 
 # Keys of a message that chat templates read.
 TEMPLATE_KEYS = (

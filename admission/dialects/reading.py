@@ -4,7 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from admission.bounds.request import (
+from admission.dialects import fields, values
+from admission.dialects.document import Document
+from admission.dialects.grammars import read_grammars
+from admission.request import (
     Chat,
     Delivery,
     Entries,
@@ -15,9 +18,6 @@ from admission.bounds.request import (
     Synonym,
     Tokens,
 )
-from admission.dialects import fields, values
-from admission.dialects.document import Document
-from admission.dialects.grammars import read_grammars
 
 # Set by a field of the body, or else by `chat_template_kwargs`.
 TEMPLATE_FIELDS = ("documents", "reasoning_effort", "chat_template")
@@ -71,7 +71,7 @@ def request(
         spell=partial(_spell, spellings),
         rewrite=partial(document.rewritten, spellings),
         is_set=document.has,
-        delivery=_delivery(sent),
+        delivery=_delivery(document, sent),
         foreign=foreign,
         synonyms=[
             Synonym(name, key, values.integer(key, sent[key]))
@@ -90,10 +90,12 @@ def _spell(spellings: Mapping[str, str], name: str) -> str:
     return spellings.get(name) or spellings.get(parameter, parameter) + bracket + entry
 
 
-def _delivery(sent: Mapping[str, Any]) -> Delivery:
+def _delivery(document: Document, sent: Mapping[str, Any]) -> Delivery:
     asked = values.mapping("stream_options", sent.get("stream_options", {})).get("include_usage")
     reports_usage = asked is not None and values.boolean("stream_options.include_usage", asked)
-    return Delivery(sent.get("stream", False), reports_usage)
+    shown = document.fields.get("include_reasoning")
+    hides_output = shown is not None and not values.boolean("include_reasoning", shown)
+    return Delivery(sent.get("stream", False), reports_usage, hides_output)
 
 
 def _tools(sent: Mapping[str, Any]) -> Sequence[Any]:

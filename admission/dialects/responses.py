@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from admission.bounds.request import Lazy, Media, Message, Request
 from admission.dialects import reading, values
 from admission.dialects.document import Document
 from admission.dialects.prompts import read_content, read_message
+from admission.request import Lazy, Media, Message, Request
 
 # The engine adds a stored history that we never see.
 STORED = ("previous_response_id", "conversation", "prompt", "previous_input_messages")

@@ -1,7 +1,4 @@
-"""One row for each wire API.
-
-Where each reports its usage is known to the meter in deploy/envoy/ext-proc.yaml.
-"""
+"""One row for each wire API."""
 
 import posixpath
 import re
@@ -12,10 +9,10 @@ from urllib.parse import unquote
 
 from admission.bounds.findings import Checks
 from admission.bounds.limits import Limits
-from admission.bounds.request import Malformed, Params, Purpose, Request
-from admission.bounds.review import Submission
+from admission.bounds.validation import Submission
 from admission.dialects import anthropic, errors, openai, responses
 from admission.dialects.document import Document, parse
+from admission.request import Malformed, Params, Purpose, Request
 from admission.v1 import verdict_pb2 as pb
 
 
@@ -26,6 +23,8 @@ class Dialect(NamedTuple):
     read: Callable[[Document], Request]
     error: Callable[[pb.Refusal], errors.HttpError] = errors.openai_error
     only_counts: bool = False
+    # Whose spelling its replies have for their usage. See usage.py.
+    usage: str = "openai"
 
     def decode(self, body: bytes, limits: Limits) -> Checks[Request | None]:
         if (document := (yield from parse(body, limits))) is None:
@@ -56,8 +55,8 @@ DIALECTS = (
     Dialect("/chat/completions/batch", openai.read_batch),
     EMBEDDINGS := Dialect("/embeddings", openai.read_embeddings),
     Dialect("/invocations", openai.read_invocation),
-    RESPONSES := Dialect("/responses", responses.read, errors.responses_error),
-    MESSAGES := Dialect("/v1/messages", anthropic.read, errors.anthropic_error),
+    RESPONSES := Dialect("/responses", responses.read, errors.responses_error, usage="responses"),
+    MESSAGES := Dialect("/v1/messages", anthropic.read, errors.anthropic_error, usage="messages"),
     Dialect("/tokenize", openai.read_tokenize, only_counts=True),
     Dialect("/responses/input_tokens", responses.read, only_counts=True),
     Dialect("/messages/count_tokens", anthropic.read, errors.anthropic_error, only_counts=True),

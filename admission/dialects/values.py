@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from admission.bounds.request import Entries, Lazy, Malformed
+from admission.request import Entries, Lazy, Malformed
 
 T = TypeVar("T")
 # Takes a field's name, for the error, and its value.

@@ -6,6 +6,7 @@ reply never passes through here, so a restart can't cut it.
 """
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -13,14 +14,16 @@ from typing import Any
 
 import grpc
 
-from admission.bounds.review import Submission
+from admission.backends import Want
 from admission.bounds.table import TRANSPORT_BYTES
+from admission.bounds.validation import Submission
+from admission.capacity.bill import Ending, Outcome
 from admission.capacity.lease import Lease
 from admission.dialects.errors import HttpError, openai_error, other_error, rate_limit_headers
 from admission.dialects.table import Dialect, dialect_of, is_barred, is_harmless, unknown_path
 from admission.gateway import envoy
 from admission.gateway.bodies import MODES, Buffered, CannotRelease, StreamClosed
-from admission.gateway.entrance import Entrance, caller_of, trace_of
+from admission.gateway.frontend import Frontend, caller_of, trace_of
 from admission.gateway.intake import next_message
 from admission.gateway.reports import Reports
 from admission.gateway.service import Context
@@ -31,14 +34,16 @@ from admission.v1 import verdict_pb2 as pb
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 # With this in its metadata, a stream asks for a lease. Its value is the most seconds to wait.
 LEASE_KEY = "x-admission-lease"
+# With this, it says that it has the filters of our own file, which can hide a usage event.
+PROTOCOL_KEY = "x-admission-protocol"
 # Envoy's health check notices a drain sooner than this.
 QUIET_SECONDS = 2.0
 
 
 class ExternalProcessor:
-    def __init__(self, entrance: Entrance, reports: Reports) -> None:
-        self._pipeline = entrance.pipeline
-        self._entrance = entrance
+    def __init__(self, frontend: Frontend, reports: Reports) -> None:
+        self._pipeline = frontend.pipeline
+        self._frontend = frontend
         self._reports = reports
         self._open_streams = 0
         self._quiet_at = 0.0
@@ -94,10 +99,8 @@ class ExternalProcessor:
             return _misconfigured(problem)
 
         length, encoding = headers.get("content-length", ""), headers.get("content-encoding", "")
-        declared, most = (
-            int(length) if length.isdecimal() else None,
-            tenant.limits.of(pb.BOUND_REQUEST_BYTES),
-        )
+        declared = int(length) if length.isdecimal() else None
+        most = self._pipeline.config(caller.tenant).largest_read
         # An empty body has no phase of its own, and an oversized one needs no upload.
         if not has_body or (declared or 0) > most:
             unread = dialect.received(b"", encoding, declared or 0)
@@ -110,8 +113,10 @@ class ExternalProcessor:
 
         if patience := metadata.get(LEASE_KEY):
             deadline = time.monotonic() + int(patience) if patience.isdecimal() else None
-            caller = caller._replace(waits=True, deadline=deadline)
-        received = await self._entrance.receive(caller, declared, read)
+            caller = caller._replace(
+                wants=Want.LEASE, deadline=deadline, hides_usage=PROTOCOL_KEY in metadata
+            )
+        received = await self._frontend.receive(caller, declared, read)
         if isinstance(received, pb.Refusal):
             return dialect.error(received)
         return await self._judge_body(caller, received, dialect, body)
@@ -137,28 +142,35 @@ class ExternalProcessor:
             if isinstance(verdict, pb.Refusal):
                 return dialect.error(verdict)
             try:
-                leased = caller.waits and not verdict.measured.free
-                await self._send_on(verdict, leased, body)
-                if leased:
-                    await closed
+                answers = list(body.release(verdict.measured.adjusted_body))
             except CannotRelease as error:
-                verdict.end()
+                self._pipeline.settlement.settle(verdict, Outcome(Ending.NEVER_RAN))
                 return other_error(400, "request_format", str(error), retry=False)
-            finally:
-                verdict.release()
+            verdict.forget_input()
+            if caller.waits and not verdict.measured.free:
+                await self._hold(verdict, dialect, body.context, answers, closed)
+            else:
+                envoy.stamped(answers[0])
+                await _write(body.context, answers)
         return None
 
-    async def _send_on(self, lease: Lease, leased: bool, body: Buffered) -> None:
-        adjusted = lease.measured.adjusted
-        lease.forget_input()
-        answers = body.release(adjusted if isinstance(adjusted, bytes) else None)
-        first, stamp = next(answers), {}
-        if leased:
+    async def _hold(
+        self,
+        lease: Lease,
+        dialect: Dialect,
+        context: Context,
+        answers: list[wire.ProcessingResponse],
+        closed: asyncio.Task[None],
+    ) -> None:
+        stamp = self._reports.expect(lease, dialect.usage)
+        try:
             headers = rate_limit_headers(lease.admission.allowances)
-            stamp = {"lease": self._reports.expect(lease), "headers": headers}
-        await body.context.write(envoy.stamped(first, **stamp))
-        for answer in answers:
-            await body.context.write(answer)
+            hides = lease.measured.hides_usage
+            envoy.stamped(answers[0], lease=json.dumps(stamp), headers=headers, hide_usage=hides)
+            await _write(context, answers)
+            await closed
+        finally:
+            self._reports.release(stamp)
 
     @asynccontextmanager
     async def _while_open(self, context: Context) -> AsyncIterator[asyncio.Task[None]]:
@@ -183,6 +195,12 @@ class ExternalProcessor:
 async def _read(context: Context) -> wire.ProcessingRequest | None:
     message = await next_message(context)
     return None if message is None else wire.ProcessingRequest.FromString(message)
+
+
+async def _write(context: Context, answers: list[wire.ProcessingResponse]) -> None:
+    """Empties the list, so that a long reply does not keep its request's body in memory."""
+    while answers:
+        await context.write(answers.pop(0))
 
 
 async def _let_pass(body: Buffered, has_body: bool) -> HttpError | None:

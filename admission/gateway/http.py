@@ -10,28 +10,29 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic_core import to_json
 
-from admission.bounds.review import Submission
+from admission.backends import Sampler, Want
+from admission.backends.sampler.generation import FAULTS, Generation
+from admission.bounds.validation import Submission
+from admission.capacity.bill import Ending
 from admission.dialects.errors import HttpError, other_error, rate_limit_headers
 from admission.dialects.replies import ChatCompletion, Completion, Json, Reply
 from admission.dialects.table import CHAT, COMPLETIONS, Dialect
-from admission.engines import Sampler
-from admission.gateway.entrance import Entrance, caller_of
+from admission.gateway.frontend import Frontend, caller_of
 from admission.gateway.responses import by_choice
 from admission.pipeline import Caller
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.generation_pb2 import ChoiceDelta
-from admission.worker.generation import Ending, Generation
 
-FAULTS = {
-    Ending.SAMPLER_LOST: other_error(503, "sampler_lost", Ending.SAMPLER_LOST.value),
-    Ending.FAILED: other_error(500, "sampler_failed", Ending.FAILED.value),
+ERRORS = {
+    Ending.ENGINE_LOST: other_error(503, "sampler_lost", FAULTS[Ending.ENGINE_LOST]),
+    Ending.FAILED: other_error(500, "sampler_failed", FAULTS[Ending.FAILED]),
 }
 
 
 class HttpService:
-    def __init__(self, entrance: Entrance, sampler: Sampler, slow_reader_seconds: float) -> None:
+    def __init__(self, frontend: Frontend, sampler: Sampler, slow_reader_seconds: float) -> None:
         assert sampler.model
-        self._entrance, self._pipeline, self._sampler = entrance, entrance.pipeline, sampler
+        self._frontend, self._pipeline, self._sampler = frontend, frontend.pipeline, sampler
         self._slow_reader_seconds = slow_reader_seconds
         self._model = {
             "id": sampler.model.name,
@@ -68,14 +69,16 @@ class HttpService:
         """A hang-up cancels this, wherever it waits."""
         # A gateway that appends to a client's header comes last, and wins.
         sent = {name.lower(): value for name, value in request.headers.items()}
-        caller = caller_of("Http", sent)._replace(waits=True)
+        caller = caller_of("Http", sent)._replace(wants=Want.OUTPUT)
         read = partial(self._read, request, dialect, caller)
-        lease = await self._entrance.admit(caller, request.content_length, read)
+        lease = await self._frontend.admit(caller, request.content_length, read)
         if isinstance(lease, pb.Refusal):
             refused = _error(dialect.error(lease))
             refused.headers["x-request-id"] = caller.request_id
             return refused
-        generation = self._sampler.client.submit(lease, caller.tenant)
+        generation = self._sampler.client.submit(
+            lease, caller.tenant, self._pipeline.settlement.settle
+        )
         reply, delivery = shape(lease.measured.model), lease.measured.delivery
         headers = rate_limit_headers(lease.admission.allowances)
         self._open_calls += 1
@@ -85,8 +88,8 @@ class HttpService:
                 pieces = _events(generation, reply, delivery.reports_usage)
             else:
                 deltas, ending = await _all_of(generation)
-                if ending in FAULTS:
-                    return _error(FAULTS[ending])
+                if ending in ERRORS:
+                    return _error(ERRORS[ending])
                 headers |= {"content-type": "application/json"}
                 pieces = _whole(generation, reply, deltas)
             async with aclosing(pieces):
@@ -97,7 +100,7 @@ class HttpService:
 
     async def _read(self, request: web.Request, dialect: Dialect, caller: Caller) -> Submission:
         """Stops as soon as the body is known to be too large."""
-        limit = self._pipeline.terms(caller.tenant).limits.of(pb.BOUND_REQUEST_BYTES)
+        limit = self._pipeline.config(caller.tenant).limits.of(pb.BOUND_REQUEST_BYTES)
         encoding = request.headers.get("content-encoding", "")
         if (declared := request.content_length or 0) > limit:
             return dialect.received(b"", encoding, declared)
@@ -148,8 +151,8 @@ async def _events(
         deltas, ending = await generation.take()
         nothing_yet: Json = {"usage": None} if reports_usage else {}
         events = [to_json(reply.chunk(delta) | nothing_yet) for delta in by_choice(deltas)]
-        if ending in FAULTS:
-            events.append(FAULTS[ending].body)
+        if ending in ERRORS:
+            events.append(ERRORS[ending].body)
         elif ending:
             events += [to_json(reply.usage_chunk(generation.usage))] if reports_usage else []
             events.append(b"[DONE]")

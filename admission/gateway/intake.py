@@ -10,14 +10,15 @@ once the process's memory shows that they are not.
 
 import asyncio
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import grpc
-import psutil
 
 from admission.bounds.table import MIB, TRANSPORT_BYTES
+from admission.turns import FairTurns
+from admission.watchdog import MemoryWatchdog
 
 T = TypeVar("T")
 
@@ -29,7 +30,6 @@ TENANT_BYTES = BUDGET_BYTES - UNKNOWN_SIZE
 TURN_SECONDS = 0.2
 # Stragglers are refused while the process has grown by more than this.
 MOST_GROWTH = 448 * MIB
-LOOK_SECONDS = 0.02
 # Flow control lets this much of a message in unasked, so a smaller one needs no turn.
 LOOKAHEAD_BYTES = 64 * 1024
 
@@ -54,16 +54,11 @@ class Intake:
     def __init__(self) -> None:
         self._reading: Counter[str] = Counter()
         self._declared: Counter[str] = Counter()
-        # A tenant that gets a turn goes to the back.
-        self._lines: dict[str, deque[tuple[int, asyncio.Future[None]]]] = {}
+        # Each waits with the size of its message. A tenant's service is the bytes that it sent.
+        self._turns: FairTurns[tuple[int, asyncio.Future[None]]] = FairTurns()
         self._stragglers: dict[asyncio.Timeout, str] = {}
-        self._watching = False
-        self._process = psutil.Process()
-        self.rebase()
-
-    def rebase(self) -> None:
-        """Call it when models have been loaded, which is not the senders' doing."""
-        self._loaded_bytes = self._process.memory_info().rss
+        self._watching: asyncio.Task[None] | None = None
+        self.memory = MemoryWatchdog()
 
     async def read(
         self,
@@ -93,8 +88,7 @@ class Intake:
         def straggle() -> None:
             self._stragglers[scope] = tenant
             self._end_turn(tenant, size)
-            if not self._watching:
-                self._watch()
+            self._watching = self._watching or asyncio.create_task(self._shed_stragglers())
 
         overdue = asyncio.get_running_loop().call_later(TURN_SECONDS, straggle)
         try:
@@ -106,10 +100,13 @@ class Intake:
             overdue.cancel()
             if self._stragglers.pop(scope, None) is None:
                 self._end_turn(tenant, size)
+            elif self._watching and not self._stragglers:
+                self._watching.cancel()
+                self._watching = None
 
     async def _wait_for_turn(self, tenant: str, size: int) -> None:
         turn = asyncio.get_running_loop().create_future()
-        self._lines.setdefault(tenant, deque()).append((size, turn))
+        self._turns.join(tenant, (size, turn))
         self._dispatch()
         try:
             await turn
@@ -123,26 +120,23 @@ class Intake:
         self._dispatch()
 
     def _dispatch(self) -> None:
-        def within_its_share(tenant: str) -> bool:
-            return self._reading[tenant] + self._lines[tenant][0][0] <= TENANT_BYTES
-
-        while (tenant := next(filter(within_its_share, self._lines), None)) is not None:
-            if self._reading.total() + self._lines[tenant][0][0] > BUDGET_BYTES:
+        while found := next(filter(self._within_its_share, self._turns.heads()), None):
+            tenant, (size, turn) = found
+            if self._reading.total() + size > BUDGET_BYTES:
                 return
-            line = self._lines.pop(tenant)
-            size, turn = line.popleft()
-            if line:
-                self._lines[tenant] = line
+            self._turns.leave(*found)
             if not turn.cancelled():
+                self._turns.charge(tenant, size)
                 self._reading[tenant] += size
                 turn.set_result(None)
 
-    def _watch(self) -> None:
-        self._watching = bool(self._stragglers)
-        if not self._watching:
-            return
-        asyncio.get_running_loop().call_later(LOOK_SECONDS, self._watch)
-        if self._process.memory_info().rss > self._loaded_bytes + MOST_GROWTH:
+    def _within_its_share(self, waiter: tuple[str, tuple[int, object]]) -> bool:
+        tenant, (size, _) = waiter
+        return self._reading[tenant] + size <= TENANT_BYTES
+
+    async def _shed_stragglers(self) -> None:
+        while True:
+            await self.memory.until_grown_by(MOST_GROWTH)
             ((most, _),) = Counter(self._stragglers.values()).most_common(1)
             for scope, tenant in self._stragglers.items():
                 if tenant == most and not scope.expired():

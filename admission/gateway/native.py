@@ -12,7 +12,10 @@ from google.protobuf.message import DecodeError
 
 from admission.bounds.findings import Checks
 from admission.bounds.limits import Limits
-from admission.bounds.request import (
+from admission.bounds.validation import Submission
+from admission.capacity.bill import Ending, Outcome
+from admission.dialects.table import CHAT, COMPLETIONS, dialect_of, unknown_path
+from admission.request import (
     Chat,
     Lazy,
     Malformed,
@@ -23,9 +26,6 @@ from admission.bounds.request import (
     Text,
     Tokens,
 )
-from admission.bounds.review import Submission
-from admission.capacity.lease import Usage
-from admission.dialects.table import CHAT, COMPLETIONS, dialect_of, unknown_path
 from admission.v1 import generation_pb2
 from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest
 from admission.v1.generation_pb2 import GenerationRequest
@@ -38,13 +38,15 @@ def submission(kind: Envelope, wire: bytes) -> Submission:
     return Submission(len(wire), partial(_decode, kind, [wire]))
 
 
-def reported_usage(wire: bytes) -> Usage | None:
+def reported_usage(wire: bytes) -> Outcome | None:
     try:
         sent = AcquireRequest.FromString(wire)
     except DecodeError:
         return None
-    usage = Usage(sent.usage.prompt_tokens, sent.usage.completion_tokens)
-    return usage if sent.HasField("usage") and min(usage) >= 0 else None
+    figures = sent.usage.prompt_tokens, sent.usage.completion_tokens, sent.usage.cached_tokens
+    if not sent.HasField("usage") or min(figures) < 0:
+        return None
+    return Outcome(Ending.FINISHED if any(figures) else Ending.FAILED, *figures)
 
 
 def _decode(kind: Envelope, wire: list[bytes], limits: Limits) -> Checks[Request | None]:

@@ -1,6 +1,6 @@
 """What a leased request used, as Envoy reports it once the request has ended in any way.
 
-The meter in deploy/envoy/ext-proc.yaml reads the reply. Envoy's rate limit filter then sends
+The meter, admission/envoy/meter.lua, reads the reply. Envoy's rate limit filter then sends
 its figures here, with the stamp that the guard gave the request. The stamp says all that
 settling needs, so a report that finds another replica is still charged.
 """
@@ -8,13 +8,19 @@ settling needs, so a report that finds another replica is still charged.
 import asyncio
 import json
 import secrets
+import time
 from typing import Any, NamedTuple
 
 import grpc
 
-from admission.capacity.lease import Lease, Usage
+from admission.bounds.cost import Cost
+from admission.bounds.validation import Measured
+from admission.capacity.bill import Ending, Outcome
+from admission.capacity.lease import Lease
+from admission.dialects.usage import Metered, read_report
 from admission.internal.v1.rate_limit_pb2 import RateLimitRequest
 from admission.pipeline import Pipeline
+from admission.request import Delivery
 
 SERVICE = "envoy.service.ratelimit.v3.RateLimitService"
 # A RateLimitResponse whose overall_code is OK. Envoy acts on no answer to a report.
@@ -22,8 +28,6 @@ OK = b"\x08\x01"
 # A report follows its request's end at once, unless it went elsewhere or Envoy has died.
 PATIENCE_SECONDS = 2.0
 
-# OpenAI's names and Anthropic's, whose input_tokens leaves the cached ones out.
-PROMPT_KEYS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 # Envoy's words for a reply that the engine broke off or left hanging.
 ENGINE_FAULTS = ("upstream_", "stream_idle_timeout")
 
@@ -35,28 +39,38 @@ class Stamp(NamedTuple):
     # As they were reserved.
     prompt_tokens: int
     output_tokens: int
-    # No report is believed past this many tokens, whatever a reply's own text imitates.
+    # No report is believed past this many tokens.
     ceiling: int
+    # Stamps of the last release end here.
+    api: str = "openai"
+    sequences: int = 1
+    output_is_held: bool = False
+    hides_output: bool = False
+    # By the wall clock, which guards share.
+    started_at: float | None = None
 
-    def usage(self, metered: dict[str, int], ending: str) -> Usage:
-        if metered.get("failed") or ending.startswith(ENGINE_FAULTS):
-            return Usage()
-        prompt = max(
-            metered.get("prompt_tokens", 0), sum(metered.get(key, 0) for key in PROMPT_KEYS)
+    def measured(self) -> Measured:
+        cost = Cost(self.prompt_tokens, self.sequences, self.output_tokens, ceiling=self.ceiling)
+        delivery = Delivery(hides_output=self.hides_output)
+        return Measured(
+            cost._replace(output_is_held=self.output_is_held), self.model, delivery=delivery
         )
-        output = max(metered.get("completion_tokens", 0), metered.get("output_tokens", 0))
-        if not prompt and "unreported" not in metered and ending == "via_upstream":
-            # A whole reply that says nothing of its usage.
-            return Usage(self.prompt_tokens, self.output_tokens)
-        if not prompt or metered.get("unreported"):
-            prompt = max(prompt, self.prompt_tokens)
-        prompt = min(prompt, self.ceiling)
-        return Usage(prompt, min(output + metered.get("unreported", 0), self.ceiling))
+
+
+def outcome_of(metered: Metered, details: str) -> Outcome:
+    """`details` is Envoy's word for how the request ended."""
+    if details.startswith(ENGINE_FAULTS):
+        return Outcome(Ending.ENGINE_LOST)
+    if metered.failed:
+        return Outcome(Ending.FAILED)
+    # OpenAI's SDK leaves at `[DONE]`, which can be before the reply's last byte.
+    ending = Ending.FINISHED if metered.final or details == "via_upstream" else Ending.ABANDONED
+    return Outcome(ending, metered.prompt_tokens, metered.output_tokens, metered.cached_tokens)
 
 
 class Reports:
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+        self._pipeline, self._settlement = pipeline, pipeline.settlement
         self._awaited: dict[str, Lease] = {}
 
     @property
@@ -69,26 +83,33 @@ class Reports:
         )
         return grpc.method_handlers_generic_handler(SERVICE, {"ShouldRateLimit": report})
 
-    def expect(self, lease: Lease) -> str:
-        """The stamp for a lease, which will end with its report or soon after it is released."""
-        id_, (cost, model, *_) = secrets.token_hex(8), lease.measured
-        self._awaited[id_] = lease
-        later = asyncio.get_running_loop().call_later
-
-        def wait_for_report() -> None:
-            if id_ in self._awaited:
-                later(PATIENCE_SECONDS, self._give_up, id_)
-
-        lease.on_release.append(wait_for_report)
-        tenant, ceiling = lease.tenant.name, cost.ceiling
-        return json.dumps(
-            Stamp(id_, tenant, model, cost.prompt_tokens, cost.output_tokens, ceiling)
+    def expect(self, lease: Lease, api: str) -> Stamp:
+        cost, model, *_ = measured = lease.measured
+        self._awaited[id_ := secrets.token_hex(8)] = lease
+        return Stamp(
+            id=id_,
+            tenant=lease.tenant.name,
+            model=model,
+            prompt_tokens=cost.prompt_tokens,
+            output_tokens=cost.output_tokens,
+            ceiling=cost.ceiling,
+            api=api,
+            sequences=cost.sequences,
+            output_is_held=cost.output_is_held,
+            hides_output=measured.delivery.hides_output,
+            started_at=time.time(),
         )
 
+    def release(self, stamp: Stamp) -> None:
+        """Envoy has closed the request's stream, so its report should follow at once."""
+        if lease := self._awaited.get(stamp.id):
+            self._settlement.release(lease)
+            asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._give_up, stamp.id)
+
     def give_up_all(self) -> None:
-        """This replica is stopping, so another will get the reports."""
+        """This guard is stopping, so another will get the reports."""
         while self._awaited:
-            self._awaited.popitem()[1].end()
+            self._settlement.settle(self._awaited.popitem()[1], Outcome(Ending.UNREPORTED))
 
     async def report(
         self, sent: RateLimitRequest, context: grpc.aio.ServicerContext[Any, Any]
@@ -96,19 +117,16 @@ class Reports:
         entries = {entry.key: entry.value for each in sent.descriptors for entry in each.entries}
         try:
             stamp = Stamp(*json.loads(entries["lease"]))
-            pairs = (pair.split("=") for pair in entries.get("used", "").split())
-            metered = {key: int(tokens) for key, tokens in pairs}
+            metered = read_report(entries, stamp.api)
         except (KeyError, TypeError, ValueError):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "This is no report of a lease.")
-        usage = stamp.usage(metered, entries.get("ending", ""))
-        if lease := self._awaited.pop(stamp.id, None):
-            lease.use(usage)
-            lease.end()
-        else:
-            self._pipeline.charge(stamp.tenant, stamp.model, usage)
+        if not (lease := self._awaited.pop(stamp.id, None)):
+            seconds = max(0, time.time() - stamp.started_at) if stamp.started_at else 0
+            lease = self._pipeline.restore(stamp.tenant, stamp.measured(), seconds)
+        self._settlement.settle(lease, outcome_of(metered, entries.get("ending", "")))
         return OK
 
     def _give_up(self, id_: str) -> None:
         if lease := self._awaited.pop(id_, None):
             self._pipeline.metrics.unreported.inc()
-            lease.end()
+            self._settlement.settle(lease, Outcome(Ending.UNREPORTED))

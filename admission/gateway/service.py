@@ -8,27 +8,34 @@ from typing import Any, TypeAlias
 import grpc
 from google.protobuf.message import DecodeError
 
-from admission.bounds.review import Submission
+from admission.backends import Want
+from admission.backends.sampler.client import SamplerClient
+from admission.backends.sampler.generation import FAULTS, Generation
 from admission.bounds.table import TABLE
-from admission.capacity.lease import Lease, Usage
-from admission.engines import Sampler
+from admission.bounds.validation import Submission
+from admission.capacity.bill import Ending, Outcome
+from admission.capacity.lease import Lease
 from admission.gateway import native, responses, status
-from admission.gateway.entrance import Entrance, caller_of
+from admission.gateway.frontend import Frontend, caller_of
 from admission.gateway.intake import CrowdedOut, next_message
 from admission.pipeline import Caller
 from admission.v1 import admission_pb2 as api
 from admission.v1 import verdict_pb2 as pb
-from admission.worker.generation import Ending, Generation
 
 SERVICE = api.DESCRIPTOR.services_by_name["AdmissionService"].full_name
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, Any]"
 
+CODES = {Ending.ENGINE_LOST: grpc.StatusCode.UNAVAILABLE, Ending.FAILED: grpc.StatusCode.INTERNAL}
+
 
 class AdmissionService:
-    def __init__(self, entrance: Entrance, slow_reader_seconds: float) -> None:
-        self._pipeline = entrance.pipeline
-        self._entrance = entrance
+    def __init__(
+        self, frontend: Frontend, sampler: SamplerClient | None, slow_reader_seconds: float
+    ) -> None:
+        self._sampler, self._settle = sampler, frontend.pipeline.settlement.settle
+        self._pipeline = frontend.pipeline
+        self._frontend = frontend
         self._slow_reader_seconds = slow_reader_seconds
         self._open_streams = 0
 
@@ -54,7 +61,7 @@ class AdmissionService:
         self._open_streams += 1
         try:
             verdict = await self._admit(
-                _waiting_caller("Acquire", context), api.AcquireRequest, context
+                _waiting_caller("Acquire", Want.LEASE, context), api.AcquireRequest, context
             )
             if isinstance(verdict, pb.Refusal):
                 await context.write(api.AcquireResponse(refusal=verdict))
@@ -64,14 +71,13 @@ class AdmissionService:
             self._open_streams -= 1
 
     async def generate(self, _: object, context: Context) -> None:
-        caller = _waiting_caller("Generate", context)
+        caller = _waiting_caller("Generate", Want.OUTPUT, context)
         verdict = await self._admit(caller, api.GenerateRequest, context)
         if isinstance(verdict, pb.Refusal):
             code, message, trailers = status.as_grpc(verdict)
             await context.abort(code, message, (*trailers, ("x-request-id", caller.request_id)))
-        engine = self._pipeline.engine
-        assert isinstance(engine, Sampler)
-        generation = engine.client.submit(verdict, caller.tenant)
+        assert self._sampler, "A guard's backend refuses a call that wants output."
+        generation = self._sampler.submit(verdict, caller.tenant, self._settle)
         self._open_streams += 1
         try:
             ending = await self._stream(verdict.admission, generation, context)
@@ -84,23 +90,21 @@ class AdmissionService:
         if ending is None:
             self._pipeline.metrics.slow_readers.inc()
             await context.abort(grpc.StatusCode.CANCELLED, "The stream was not read in time.")
-        if ending is Ending.SAMPLER_LOST:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, ending.value)
-        if ending is Ending.FAILED:
-            await context.abort(grpc.StatusCode.INTERNAL, ending.value)
+        if ending in FAULTS:
+            await context.abort(CODES[ending], FAULTS[ending])
 
     async def list_bounds(self, _: object, context: Context) -> api.ListBoundsResponse:
         tenant = self._pipeline.tenant(_caller("ListBounds", context)).name
         try:
-            wire = await self._entrance.intake.read(tenant, None, partial(self._read, context))
+            wire = await self._frontend.intake.read(tenant, None, partial(self._read, context))
             name = api.ListBoundsRequest.FromString(wire).model
         except CrowdedOut:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The message came too slowly.")
         except DecodeError:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "This is no ListBoundsRequest.")
-        terms = self._pipeline.terms(tenant)
-        limits = terms.limits_for(model := terms.models.find(name))
-        if not model and isinstance(self._pipeline.engine, Sampler):
+        config = self._pipeline.config(tenant)
+        limits = config.limits_for(model := config.models.find(name))
+        if not model and config.rules.takes_ids:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "model is not served here.")
         bounds = [
             api.BoundInfo(
@@ -120,7 +124,7 @@ class AdmissionService:
         async def read() -> Submission:
             return native.submission(kind, await self._read(context))
 
-        return await self._entrance.admit(caller, None, read)
+        return await self._frontend.admit(caller, None, read)
 
     async def _read(self, context: Context) -> bytes:
         wire = await next_message(context)
@@ -129,20 +133,19 @@ class AdmissionService:
         return wire
 
     async def _hold(self, lease: Lease, context: Context) -> None:
-        usage = Usage()
+        outcome = Outcome(Ending.NEVER_RAN)
         try:
             await context.write(api.AcquireResponse(**_fields(lease)))
             lease.forget_input()
             # A gateway that goes away without a word has probably sent the prompt on.
-            usage = Usage(prompt_tokens=lease.measured.cost.prompt_tokens)
+            outcome = Outcome(Ending.ABANDONED, output_tokens=0)
             if (wire := await next_message(context)) is not None:
                 if not (reported := native.reported_usage(wire)):
                     problem = "The second message must be a usage, with no number below 0."
                     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
-                usage = reported
+                outcome = reported
         finally:
-            lease.use(usage)
-            lease.end()
+            self._settle(lease, outcome)
 
     async def _stream(
         self, admission: pb.Admission, generation: Generation, context: Context
@@ -170,10 +173,10 @@ def _caller(rpc: str, context: Context) -> Caller:
     return caller_of(rpc, metadata)
 
 
-def _waiting_caller(rpc: str, context: Context) -> Caller:
+def _waiting_caller(rpc: str, wants: Want, context: Context) -> Caller:
     remaining = context.time_remaining()
     deadline = None if remaining is None else time.monotonic() + remaining
-    return _caller(rpc, context)._replace(waits=True, deadline=deadline)
+    return _caller(rpc, context)._replace(wants=wants, deadline=deadline)
 
 
 def _fields(verdict: Lease | pb.Refusal) -> dict[str, Any]:

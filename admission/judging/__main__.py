@@ -6,8 +6,8 @@ import pickle
 import socket
 from contextlib import suppress
 
-from admission.bounds.review import Review
-from admission.judging.desk import LENGTH, JudgingFailed, attempt
+from admission.bounds.validation import Validation
+from admission.judging.executor import LENGTH, JudgingFailed, attempt
 
 # The event loop, which answers everyone, goes first when the CPUs are all busy.
 NICENESS = 10
@@ -28,10 +28,10 @@ def main() -> None:
     # Not sooner: on busy CPUs, loading would outlast the patience of the requests that wait.
     os.nice(NICENESS)
     answer(None)
-    review = Review()
+    validation = Validation()
     while True:
         try:
-            answer(attempt(review, *pickle.load(incoming)))
+            answer(attempt(validation, *pickle.load(incoming)))
         except JudgingFailed as failure:
             answer(failure)
 

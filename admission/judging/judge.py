@@ -15,10 +15,11 @@ from typing import Any
 import psutil
 
 from admission.bounds.findings import show
-from admission.bounds.review import Review, Submission
 from admission.bounds.table import MIB
-from admission.judging.desk import LENGTH, Arguments, JudgingFailed, T, TooLarge, TooSlow
+from admission.bounds.validation import Submission, Validation
+from admission.judging.executor import LENGTH, Arguments, JudgingFailed, T, TooLarge, TooSlow
 from admission.model import Model
+from admission.watchdog import MemoryWatchdog
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 MOST_GROWTH = 448 * MIB
 # One that has kept this much, in a tokenizer's cache or the allocator's, is replaced.
 MOST_KEPT = 128 * MIB
-LOOK_SECONDS = 0.02
 # Judges share the CPUs out by their number, and not by threads of their own.
 ONE_THREAD = {"FASTOKENS_BPE_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -55,8 +55,7 @@ class Judge:
         try:
             with suppress(OSError, psutil.Error):
                 await self._exchange(self.models, preloaded)
-                self._process = psutil.Process(self._child.pid)
-                self._loaded_bytes, self._sound = self._process.memory_info().rss, True
+                self._memory, self._sound = MemoryWatchdog(self._child.pid), True
                 on_ready(self)
             assert self._child.stderr
             while said := await self._child.stderr.read(4096):
@@ -73,7 +72,7 @@ class Judge:
 
     @property
     def fit(self) -> bool:
-        return self._sound and self._growth() < MOST_KEPT
+        return self._sound and self._memory.growth < MOST_KEPT
 
     def begin(self, seconds: float) -> None:
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
@@ -83,7 +82,7 @@ class Judge:
         with suppress(ProcessLookupError):
             self._child.kill()
 
-    async def run(self, stage: Callable[[Review, *Arguments], T], *arguments: *Arguments) -> T:
+    async def run(self, stage: Callable[[Validation, *Arguments], T], *arguments: *Arguments) -> T:
         self.work = asyncio.create_task(self._watch(stage, arguments))
         answer: T | Exception = await asyncio.shield(self.work)
         self.work = None
@@ -93,19 +92,21 @@ class Judge:
 
     async def _watch(self, stage: object, arguments: tuple[object, ...]) -> Any:
         exchange = asyncio.create_task(self._exchange(stage, *arguments))
-        fault: Exception | None = None
-        while not (fault or (await asyncio.wait([exchange], timeout=LOOK_SECONDS))[0]):
-            if self._growth() > MOST_GROWTH:
-                fault = TooLarge()
-            elif time.monotonic() > self._deadline:
-                fault = TooSlow(
-                    f"The request could not be checked in {show(self._seconds)} seconds."
-                )
-        if not (fault or exchange.exception()):
+        bloated = asyncio.create_task(self._memory.until_grown_by(MOST_GROWTH))
+        patience = self._deadline - time.monotonic()
+        done, _ = await asyncio.wait(
+            [exchange, bloated], timeout=patience, return_when=asyncio.FIRST_COMPLETED
+        )
+        bloated.cancel()
+        if exchange in done and not exchange.exception():
             return exchange.result()
         self.stop()
         await asyncio.gather(exchange, return_exceptions=True)
-        return fault or JudgingFailed(f"its judge was lost ({exchange.exception()!r})")
+        if exchange in done:
+            return JudgingFailed(f"its judge was lost ({exchange.exception()!r})")
+        if done:
+            return TooLarge()
+        return TooSlow(f"The request could not be checked in {show(self._seconds)} seconds.")
 
     async def _exchange(self, subject: object, *arguments: object) -> Any:
         loop = asyncio.get_running_loop()
@@ -127,8 +128,3 @@ class Judge:
                 raise ConnectionResetError
             unfilled = unfilled[count:]
         return whole
-
-    def _growth(self) -> int:
-        with suppress(psutil.Error):
-            return self._process.memory_info().rss - self._loaded_bytes
-        return 0

@@ -8,16 +8,16 @@ import asyncio
 import logging
 import signal
 import time
-from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from admission.bounds.findings import show
-from admission.judging.desk import Desk, LoopDesk, TooSlow
+from admission.judging.executor import Executor, InlineExecutor, TooSlow
 from admission.judging.judge import Judge
 from admission.model import Model
 from admission.policy.policy import Tenant
+from admission.turns import FairTurns
 from admission.v1.verdict_pb2 import BOUND_JUDGING_SECONDS
 
 log = logging.getLogger(__name__)
@@ -28,15 +28,15 @@ INLINE_BYTES = 4 * 1024
 LARGE_BYTES = 256 * 1024
 # A small request may still be costly. For what it takes beyond the usual time, its tenant's
 # requests stay off the loop for so many times as long.
-USUAL_SECONDS, BANISHMENT = 0.002, 200
+USUAL_SECONDS, OFFLOAD_FACTOR = 0.002, 200
 # A request may wait this many times judging_seconds, so it outlasts whatever is running.
 PATIENCE = 1.5
 RESTART_SECONDS = 1.0
 
 
-class _Line(NamedTuple):
-    tenant: str
+class _Waiter(NamedTuple):
     large: bool
+    turn: asyncio.Future[Judge]
 
 
 class Judges:
@@ -49,11 +49,10 @@ class Judges:
         self._lives: set[asyncio.Task[None]] = set()
         # The last is used first: it is the likeliest to remember a tenant's earlier turns.
         self._idle: list[Judge] = []
-        self._lines: dict[_Line, deque[asyncio.Future[Judge]]] = {}
-        self._serving: dict[Judge, _Line] = {}
-        self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._last_served = ""
-        self._banished_until: dict[str, float] = {}
+        self._turns: FairTurns[_Waiter] = FairTurns()
+        # For each busy judge: the tenant, and whether its request is large.
+        self._serving: dict[Judge, tuple[str, bool]] = {}
+        self._offloaded_until: dict[str, float] = {}
 
     def prepare(self, models: Collection[Model]) -> None:
         """Judges load these before they take a request. Those with other models are replaced."""
@@ -70,23 +69,23 @@ class Judges:
         await asyncio.gather(*self._lives, return_exceptions=True)
 
     @asynccontextmanager
-    async def desk(self, tenant: Tenant, size: int) -> AsyncIterator[Desk]:
-        """A request keeps its desk for all its stages, so parsed bodies never pile up."""
-        banished = time.monotonic() < self._banished_until.get(tenant.name, 0)
-        if not (self._most and size) or (size <= INLINE_BYTES and not banished):
+    async def executor(self, tenant: Tenant, size: int) -> AsyncIterator[Executor]:
+        """A request keeps its executor for all its stages, so parsed bodies never pile up."""
+        offloaded = time.monotonic() < self._offloaded_until.get(tenant.name, 0)
+        if not (self._most and size) or (size <= INLINE_BYTES and not offloaded):
             try:
-                yield (desk := LoopDesk())
+                yield (executor := InlineExecutor())
             finally:
-                if (excess := desk.cpu_seconds - USUAL_SECONDS) > 0:
-                    self._banished_until[tenant.name] = time.monotonic() + excess * BANISHMENT
+                if (excess := executor.cpu_seconds - USUAL_SECONDS) > 0:
+                    self._offloaded_until[tenant.name] = time.monotonic() + excess * OFFLOAD_FACTOR
             return
 
         limit = tenant.limits.of(BOUND_JUDGING_SECONDS)
-        judge = await self._wait(_Line(tenant.name, size > LARGE_BYTES), limit * PATIENCE)
+        judge = await self._wait(tenant, size > LARGE_BYTES, limit * PATIENCE)
         began = time.monotonic()
 
         def finish(_: object = None) -> None:
-            self._seconds[tenant.name] += (time.monotonic() - began) / tenant.weight
+            self._turns.charge(tenant.name, time.monotonic() - began)
             self._offer(judge)
 
         judge.begin(limit)
@@ -98,14 +97,9 @@ class Judges:
             else:
                 finish()
 
-    async def _wait(self, line: _Line, patience: float) -> Judge:
-        if line not in self._lines:
-            # Time spent idle buys no credit.
-            rivals = [each.tenant for each in self._lines] or [self._last_served]
-            floor = min(self._seconds[name] for name in rivals)
-            self._seconds[line.tenant] = max(self._seconds[line.tenant], floor)
+    async def _wait(self, tenant: Tenant, large: bool, patience: float) -> Judge:
         turn = asyncio.get_running_loop().create_future()
-        self._lines.setdefault(line, deque()).append(turn)
+        self._turns.join(tenant.name, _Waiter(large, turn), lane=large, weight=tenant.weight)
         self._dispatch()
         try:
             async with asyncio.timeout(patience):
@@ -130,21 +124,21 @@ class Judges:
         self._dispatch()
 
     def _dispatch(self) -> None:
-        while self._idle and (line := self._next()):
-            turn = self._lines[line].popleft()
-            if not self._lines[line]:
-                del self._lines[line]
+        while self._idle and (found := self._next()):
+            self._turns.leave(*found)
+            tenant, (large, turn) = found
             if not turn.cancelled():
                 turn.set_result(judge := self._idle.pop())
-                self._serving[judge], self._last_served = line, line.tenant
+                self._serving[judge] = tenant, large
         starting = len(self._lives) - len(self._serving) - len(self._idle)
-        if (self._lines or not self._idle) and starting <= 0 and len(self._lives) < self._most:
+        wanted = self._turns.waiting or not self._idle
+        if wanted and starting <= 0 and len(self._lives) < self._most:
             self._lives.add(asyncio.create_task(self._keep_one()))
 
-    def _next(self) -> _Line | None:
-        barred = {line for line in self._serving.values() if line.large and len(self._idle) < 2}
-        able = (line for line in self._lines if line not in barred)
-        return min(able, key=lambda line: (self._seconds[line.tenant], line.large), default=None)
+    def _next(self) -> tuple[str, _Waiter] | None:
+        barred = {name for name, large in self._serving.values() if large and len(self._idle) < 2}
+        heads = self._turns.heads()
+        return next(((n, each) for n, each in heads if not (each.large and n in barred)), None)
 
     async def _keep_one(self) -> None:
         """Replaces its judge whenever that ends. Until then, it counts as its last request's."""

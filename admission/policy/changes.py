@@ -44,6 +44,7 @@ def _settings(tenant: Tenant) -> dict[str, object]:
         **others,
         "weight": tenant.weight,
         "priority": tenant.priority,
+        "cached_token_price": tenant.cached_token_price,
         "mode": "observe" if tenant.observes else "enforce",
     }
 

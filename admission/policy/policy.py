@@ -28,9 +28,11 @@ class Tenant:
     observes: bool = False
     # False while the whole policy observes, since waiting would be a change too.
     takes_turns: bool = True
+    # What a prompt token from the engine's cache counts for in its quotas.
+    cached_token_price: float = 1
 
 
-class EngineKind(Protocol):
+class BackendKind(Protocol):
     def vet(self, file: PolicyFile) -> None: ...
     def observing(self, tenant: Tenant) -> Tenant: ...
 
@@ -48,7 +50,9 @@ class Policy:
         return self.tenants.get(name) or self.tenants[OTHER]
 
 
-def build_policy(content: bytes, kind: EngineKind, load: Callable[[ModelSection], Model]) -> Policy:
+def build_policy(
+    content: bytes, kind: BackendKind, load: Callable[[ModelSection], Model]
+) -> Policy:
     kind.vet(file := parse(content))
     models: dict[str, Model] = {}
     for name, section in file.models.items():
@@ -91,7 +95,9 @@ def _tenant(name: str, section: TenantSection, file: PolicyFile) -> Tenant:
         known_models_only=file.unknown_models == "refuse",
         known_paths_only=file.unknown_paths == "refuse",
     )
-    return Tenant(name, section.weight, limits, section.priority)
+    return Tenant(
+        name, section.weight, limits, section.priority, cached_token_price=file.cached_token_price
+    )
 
 
 def _without_lifted(limits: Mapping[Bound, float | None]) -> dict[Bound, float]:

@@ -137,6 +137,7 @@ class PolicyFile(_LimitedSection):
     unknown_models: Fate = "pass"
     unknown_paths: Fate = "pass"
     default_max_tokens: int = Field(default=DEFAULT_MAX_TOKENS, ge=1, lt=2**31)
+    cached_token_price: float = Field(default=1, ge=0, le=1)
     engine: EngineSection | None = None
     tenants: dict[str, TenantSection] = {}
     models: dict[str, ModelSection] = {}

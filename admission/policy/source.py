@@ -8,7 +8,7 @@ from pathlib import Path
 from admission.errors import SetupError
 from admission.model import Model, load_model
 from admission.policy.changes import describe_change
-from admission.policy.policy import EngineKind, Policy, build_policy
+from admission.policy.policy import BackendKind, Policy, build_policy
 from admission.policy.schema import ModelSection, says_nothing
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ ModelFiles = tuple[str, str | None, int | None]
 
 
 class PolicySource:
-    def __init__(self, path: Path | None, kind: EngineKind) -> None:
+    def __init__(self, path: Path | None, kind: BackendKind) -> None:
         self._path = path
         self._kind = kind
         self._models: dict[ModelFiles, Model] = {}

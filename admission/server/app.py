@@ -15,14 +15,15 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from admission.backends import External, Sampler
+from admission.backends.sampler.supervisor import follow_sidecar, supervise_embedded
 from admission.capacity.backlog import Backlog
 from admission.capacity.buckets import LocalBuckets
 from admission.capacity.quota import Quotas
 from admission.capacity.shared_buckets import SharedBuckets
-from admission.engines import Engine, External, Sampler
 from admission.gateway import native
-from admission.gateway.entrance import Entrance
 from admission.gateway.ext_proc import ExternalProcessor
+from admission.gateway.frontend import Frontend
 from admission.gateway.reports import Reports
 from admission.gateway.service import SERVICE, AdmissionService
 from admission.judging.judges import Judges
@@ -37,7 +38,6 @@ from admission.telemetry.http import StatusServer
 from admission.telemetry.metrics import Metrics, with_series
 from admission.telemetry.state import StateCollector
 from admission.telemetry.tracing import start_tracing
-from admission.worker.supervisor import follow_sidecar, supervise_embedded
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,8 @@ class App:
         self._announce = announce
         self._metrics = Metrics()
         self._pipeline: Pipeline | None = None
+        # A guard has none.
+        self._sampler: Sampler | None = None
         self._heartbeat = time.monotonic()
         self._changed = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -76,7 +78,7 @@ class App:
         return not self.started() or time.monotonic() - self._heartbeat < STUCK_SECONDS
 
     def ready(self) -> bool:
-        return bool(self._pipeline and self._pipeline.engine.ready)
+        return bool(self._pipeline and self._pipeline.backend.ready)
 
     async def run(self) -> None:
         settings = self._settings
@@ -93,37 +95,37 @@ class App:
 
             store = SharedBuckets(settings.quota_store) if settings.quota_store else None
             pipeline = self._build_pipeline(store)
-            await _follow_policy(entrance := Entrance(pipeline))
+            await _follow_policy(frontend := Frontend(pipeline))
             cleanup.push_async_callback(pipeline.judges.close)
             if tracing := start_tracing():
                 pipeline.tracing = tracing
                 cleanup.callback(tracing.flush)
             reports = Reports(pipeline)
-            services, health_service = await self._add_services(server, entrance, reports)
+            services, health_service = await self._add_services(server, frontend, reports)
             tune_interpreter()
 
             # Undone in reverse: calls end, their quota goes back, and the sampler stops last.
             cleanup.push_async_callback(self._stop_tasks)
             cleanup.push_async_callback(pipeline.quotas.flush)
             cleanup.callback(reports.give_up_all)
-            cleanup.push_async_callback(pipeline.engine.close)
+            cleanup.push_async_callback(pipeline.backend.close)
             await server.start()
             cleanup.push_async_callback(server.stop, FLUSH_SECONDS)
             if listener:
-                services.append(await self._serve_http(listener, entrance, cleanup))
+                services.append(await self._serve_http(listener, frontend, cleanup))
             self._heartbeat, self._pipeline = time.monotonic(), pipeline
 
             stop = _Signals()
-            self._start_tasks(entrance, store)
-            chats = bool(pipeline.engine.model and pipeline.engine.model.template)
+            self._start_tasks(frontend, store)
+            chats = bool(pipeline.backend.model and pipeline.backend.model.template)
             announce = partial(self._announce, address, status.address, chats)
             self._spawn(self._report_health(health_service, announce))
             await self._until(stop.asked)
 
             log.info("Stopping. What is running gets up to %g seconds.", settings.drain_seconds)
-            pipeline.engine.drain()
+            pipeline.backend.drain()
             self._changed.set()
-            await self._drain(services, stop, NOTICE_SECONDS if entrance.called else 0)
+            await self._drain(services, stop, NOTICE_SECONDS if frontend.called else 0)
 
     async def _drain(self, services: list[Service], stop: "_Signals", at_least: float) -> None:
         began = time.monotonic()
@@ -141,44 +143,45 @@ class App:
         if settings.model:
             log.info("Loading %s.", settings.model)
             model = load_model(settings.model, settings.revision, settings.context_tokens)
-        engine: Engine = External(model)
-        if model and kind is Sampler:
-            engine = Sampler(model, settings.sampler_timeout)
-            engine.client.on_change = self._changed.set
-        backlog = Backlog(engine.headcount)
-        self._metrics.registry.register(StateCollector(policies, engine, backlog, store))
+        if model and settings.sampler != "none":
+            self._sampler = Sampler(model, settings.sampler_timeout)
+            self._sampler.client.on_change = self._changed.set
+        backend = self._sampler or External(model)
+        backlog = Backlog(backend.headcount)
+        self._metrics.registry.register(StateCollector(policies, backend, backlog, store))
         most = settings.judges or min(usable_cpus() + 1, USUAL_MOST_JUDGES)
-        judges = Judges(most, preloaded=(native.submission, engine.rules))
+        judges = Judges(most, preloaded=(native.submission, backend.rules))
         return Pipeline(
-            policies, engine, Quotas(LocalBuckets(), store), backlog, self._metrics, judges
+            policies, backend, Quotas(LocalBuckets(), store), backlog, self._metrics, judges
         )
 
     async def _add_services(
-        self, server: grpc.aio.Server, entrance: Entrance, reports: Reports
+        self, server: grpc.aio.Server, frontend: Frontend, reports: Reports
     ) -> tuple[list[Service], health.aio.HealthServicer]:
+        client = self._sampler.client if self._sampler else None
         services: list[AdmissionService | ExternalProcessor | Reports] = [
-            AdmissionService(entrance, self._settings.slow_reader_seconds)
+            AdmissionService(frontend, client, self._settings.slow_reader_seconds)
         ]
-        if isinstance(entrance.pipeline.engine, External):
-            services += [ExternalProcessor(entrance, reports), reports]
+        if not client:
+            services += [ExternalProcessor(frontend, reports), reports]
         server.add_generic_rpc_handlers([service.handler() for service in services])
         health_service = health.aio.HealthServicer()
         await _set_health(health_service, serving=False)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        return [*services, entrance], health_service
+        return [*services, frontend], health_service
 
     async def _serve_http(
-        self, listener: socket.socket, entrance: Entrance, cleanup: AsyncExitStack
+        self, listener: socket.socket, frontend: Frontend, cleanup: AsyncExitStack
     ) -> Service:
         # Imported here, since a guard neither installs nor loads the HTTP library.
         from admission.gateway.http import HttpService
         from admission.server import http_port
 
-        settings, sampler = self._settings, entrance.pipeline.engine
-        assert isinstance(sampler, Sampler) and settings.http_listen
-        service = HttpService(entrance, sampler, settings.slow_reader_seconds)
+        settings, sampler = self._settings, self._sampler
+        assert sampler and settings.http_listen
+        service = HttpService(frontend, sampler, settings.slow_reader_seconds)
         runner = await http_port.serve(service.application(), listener, settings)
         cleanup.push_async_callback(runner.cleanup)
         scheme, host = (
@@ -188,18 +191,17 @@ class App:
         log.info("OpenAI's API is on %s://%s:%d/v1.", scheme, host, listener.getsockname()[1])
         return service
 
-    def _start_tasks(self, entrance: Entrance, store: SharedBuckets | None) -> None:
-        pipeline, settings = entrance.pipeline, self._settings
+    def _start_tasks(self, frontend: Frontend, store: SharedBuckets | None) -> None:
+        pipeline, settings = frontend.pipeline, self._settings
         self._spawn(self._beat())
         if settings.policy:
-            self._spawn(pipeline.policies.watch(partial(_follow_policy, entrance)))
+            self._spawn(pipeline.policies.watch(partial(_follow_policy, frontend)))
         if store:
             self._spawn(store.watch())
-        if isinstance(engine := pipeline.engine, Sampler):
-            if settings.sampler == "embedded":
-                self._spawn(supervise_embedded(engine.client, settings.sampler_arguments()))
-            else:
-                self._spawn(follow_sidecar(engine.client, Path(settings.sampler[len("unix:") :])))
+        if (sampler := self._sampler) and settings.sampler == "embedded":
+            self._spawn(supervise_embedded(sampler.client, settings.sampler_arguments()))
+        elif sampler:
+            self._spawn(follow_sidecar(sampler.client, Path(settings.sampler[len("unix:") :])))
 
     def _spawn(self, endless: Coroutine[None, None, None]) -> None:
         self._tasks.append(asyncio.create_task(endless))
@@ -235,14 +237,14 @@ class App:
             await self._changed.wait()
 
 
-async def _follow_policy(entrance: Entrance) -> None:
-    pipeline = entrance.pipeline
-    policy, engine = pipeline.policies.current, pipeline.engine
-    engine.configure(policy)
+async def _follow_policy(frontend: Frontend) -> None:
+    pipeline = frontend.pipeline
+    policy, backend = pipeline.policies.current, pipeline.backend
+    backend.configure(policy)
     pipeline.backlog.configure(policy)
-    models = [model for model in (engine.model, *policy.models.values()) if model]
+    models = [model for model in (backend.model, *policy.models.values()) if model]
     if models != pipeline.judges.models:
-        entrance.intake.rebase()
+        frontend.intake.memory.rebase()
     pipeline.judges.prepare(models)
     names = {model.name for model in models}
     await asyncio.to_thread(pipeline.metrics.start_series, with_series(policy.tenants), names)

@@ -25,6 +25,9 @@ OPTIONS = [
     # Past these, gRPC cancels the calls of a burst before any handler has seen them.
     ("grpc.server.max_pending_requests", 50_000),
     ("grpc.server.max_pending_requests_hard_limit", 50_000),
+    # It also cancels any call that it has not handed to a handler in this many seconds. The
+    # default of 30 is too short for a burst on a slow machine.
+    ("grpc.server_max_unrequested_time_in_server", 3600),
     *FLOW_CONTROL_OPTIONS,
 ]
 

@@ -7,11 +7,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 
 from admission.bounds.findings import Findings
 from admission.bounds.table import NAMES, TABLE
-from admission.capacity.lease import Usage
+from admission.capacity.bill import Bill, Ending
 from admission.policy.policy import OTHER
 
 RPCS = ("Check", "Generate", "ExtProc", "Acquire", "Http")
-USAGE_KINDS = ("prompt", "output")
 UNKNOWN_MODEL = "unknown"
 VERDICTS = ("admitted", "refused")
 DECISION_SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0)
@@ -53,6 +52,9 @@ class Metrics:
         self.usage = counter(
             "usage_tokens", "Tokens used, for chargeback.", "tenant", "model", "kind"
         )
+        self.cached = counter(
+            "cached_tokens", "Prompt tokens that came from the cache.", "tenant", "model"
+        )
         self.unreported = counter(
             "unreported_leases", "Leases whose usage Envoy didn't report here."
         )
@@ -75,7 +77,7 @@ class Metrics:
         for tenant in tenants:
             self.abandoned.labels(tenant)
             for model in (*models, ""):
-                self.count_usage(tenant, model, Usage())
+                self.count_bill(tenant, model, Bill(Ending.NEVER_RAN))
             for name in NAMES.values():
                 self.refusals.labels(name, tenant)
                 self.audited.labels(name, tenant)
@@ -83,10 +85,12 @@ class Metrics:
                 for verdict in VERDICTS:
                     self.requests.labels(rpc, verdict, tenant)
 
-    def count_usage(self, tenant: str, model: str, usage: Usage) -> None:
-        self.served.labels(tenant).inc(sum(usage))
-        for kind, tokens in zip(USAGE_KINDS, usage, strict=True):
-            self.usage.labels(tenant, model or UNKNOWN_MODEL, kind).inc(tokens)
+    def count_bill(self, tenant: str, model: str, bill: Bill) -> None:
+        model = model or UNKNOWN_MODEL
+        self.served.labels(tenant).inc(bill.prompt_tokens + bill.output_tokens)
+        self.usage.labels(tenant, model, "prompt").inc(bill.prompt_tokens)
+        self.usage.labels(tenant, model, "output").inc(bill.output_tokens)
+        self.cached.labels(tenant, model).inc(bill.cached_tokens)
 
     def count_unchecked(self, may_run_a_model: bool) -> None:
         self.unchecked.inc()

@@ -22,7 +22,7 @@ DIGIT_BITS, DIGITS = 10, 3
 MASS_SCALE = 2.0**40
 
 
-class Settings:
+class FilterColumns:
     """What some rows ask for, each as a column on the device."""
 
     def __init__(self, rows: list[Sequence], staging: Staging) -> None:
@@ -33,7 +33,9 @@ class Settings:
         self.beam_candidates = max(row.rules.beam_candidates for row in rows)
 
 
-def draw_from_shortlist(logits: torch.Tensor, rows: Settings) -> tuple[torch.Tensor, torch.Tensor]:
+def draw_from_shortlist(
+    logits: torch.Tensor, rows: FilterColumns
+) -> tuple[torch.Tensor, torch.Tensor]:
     best, tokens = _shortlist(logits)
     weights = ((best.double() - best[:, :1]) / rows.temperature).exp()
     weights *= weights >= rows.min_p
@@ -43,7 +45,9 @@ def draw_from_shortlist(logits: torch.Tensor, rows: Settings) -> tuple[torch.Ten
     return best[:, :1], race(weights, tokens, rows.keys)
 
 
-def draw_from_vocabulary(logits: torch.Tensor, rows: Settings) -> tuple[torch.Tensor, torch.Tensor]:
+def draw_from_vocabulary(
+    logits: torch.Tensor, rows: FilterColumns
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Overwrites `logits`. Tokens that tie with the last one that a filter keeps are kept too."""
     best = logits.amax(1, keepdim=True)
     weights = logits.sub_(best).div_(rows.temperature.float()).exp_()

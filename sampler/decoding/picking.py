@@ -8,12 +8,17 @@ import numpy as np
 import torch
 
 from sampler.decoding.adjust import Adjustment
-from sampler.decoding.filters import SHORTLIST, Settings, draw_from_shortlist, draw_from_vocabulary
+from sampler.decoding.filters import (
+    SHORTLIST,
+    FilterColumns,
+    draw_from_shortlist,
+    draw_from_vocabulary,
+)
 from sampler.decoding.sequence import Pick, Sequence
 from sampler.model.staging import Staging
 
 # Gives scores and tokens, a row for each sequence.
-Method = Callable[[torch.Tensor, Settings], tuple[torch.Tensor, torch.Tensor]]
+Method = Callable[[torch.Tensor, FilterColumns], tuple[torch.Tensor, torch.Tensor]]
 
 
 class DevicePicks(NamedTuple):
@@ -37,7 +42,7 @@ class Picking:
         for place, row in enumerate(rows):
             by_method[_method(row)].append(place)
         self._methods = {
-            method: (select(places), Settings([rows[place] for place in places], staging))
+            method: (select(places), FilterColumns([rows[place] for place in places], staging))
             for method, places in by_method.items()
         }
         reporting = [place for place, row in enumerate(rows) if row.rules.logprobs is not None]
@@ -80,9 +85,11 @@ def _method(row: Sequence) -> Method:
     return draw_from_shortlist if 0 < job.top_k <= SHORTLIST else draw_from_vocabulary
 
 
-def _greedy(logits: torch.Tensor, _rows: Settings) -> tuple[torch.Tensor, torch.Tensor]:
+def _greedy(logits: torch.Tensor, _rows: FilterColumns) -> tuple[torch.Tensor, torch.Tensor]:
     return logits.max(1, keepdim=True)
 
 
-def _best_continuations(logits: torch.Tensor, rows: Settings) -> tuple[torch.Tensor, torch.Tensor]:
+def _best_continuations(
+    logits: torch.Tensor, rows: FilterColumns
+) -> tuple[torch.Tensor, torch.Tensor]:
     return logits.topk(min(rows.beam_candidates, logits.shape[1]))

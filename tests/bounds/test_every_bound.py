@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from admission.bounds.limits import Room
 from admission.bounds.table import NAMES
+from admission.capacity.room import Room
 from admission.v1.admission_pb2 import CheckRequest
 from tests.capacity.test_refusals import SCENARIOS
 from tests.cases.guard import asking, chat, image, png_header, shaped, tool

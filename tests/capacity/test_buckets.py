@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from admission.capacity.buckets import LocalBuckets
+from admission.capacity.buckets import Bucket, LocalBuckets
 from admission.capacity.shared_buckets import SharedBuckets
 from tests.support.processes import Valkey
 
@@ -21,15 +21,17 @@ async def buckets(request):
 async def test_take_look_refund_and_debt(buckets):
     steps = [(4, 4, 6), (4, 4, 2), (0, -100, 2), (6, 10, 6), (0, 0, -4), (0, -1, -4), (0, 0, -3)]
     for need, amount, before in steps:
-        assert await buckets.take("key", 6, need, amount) == pytest.approx(before, abs=0.4)
+        assert await buckets.take(Bucket("key", 6, 60), need, amount) == pytest.approx(
+            before, abs=0.4
+        )
 
 
 async def test_parallel_takes_cannot_overshoot(buckets):
-    levels = await asyncio.gather(*[buckets.take("key", 10, 1, 1) for _ in range(100)])
+    levels = await asyncio.gather(*[buckets.take(Bucket("key", 10, 60), 1, 1) for _ in range(100)])
     assert sum(level >= 1 for level in levels) == 10
 
 
 async def test_a_bucket_refills(buckets):
-    await buckets.take("key", 60_000, 0, 60_000)
+    await buckets.take(Bucket("key", 60_000, 60), 0, 60_000)
     await asyncio.sleep(0.05)
-    assert 40 < await buckets.take("key", 60_000, 0, 0) < 60_000
+    assert 40 < await buckets.take(Bucket("key", 60_000, 60), 0, 0) < 60_000

@@ -5,10 +5,12 @@ from collections import Counter
 import pytest
 
 from admission.bounds.cost import Cost
-from admission.bounds.limits import Limits, Room
-from admission.bounds.review import Measured
+from admission.bounds.limits import Limits
+from admission.bounds.validation import Measured
+from admission.capacity.bill import Ending, Outcome, bill_for
 from admission.capacity.fair_queue import FairQueue, Headcount
-from admission.capacity.lease import Lease, Usage
+from admission.capacity.lease import Lease
+from admission.capacity.room import Room
 from admission.policy.policy import Tenant
 from admission.v1.verdict_pb2 import BOUND_RUNNING_REQUESTS
 
@@ -20,13 +22,16 @@ class Line:
 
     def join(self, tenant, tokens=10, weight=1, sequences=1, limits=Limits()):  # noqa: B008
         lease = Lease(Tenant(tenant, weight, limits), Measured(Cost(1, sequences, tokens - 1)))
-        self.queue.join(lease, lambda: self.started.append(lease))
+        lease.notify = lambda: self.started.append(lease)
+        self.queue.join(lease)
         return lease
 
     def finish_oldest(self):
-        lease = self.started.pop(0)
-        lease.use(Usage(1, lease.measured.cost.output_tokens))
-        lease.end()
+        return self.end(self.started.pop(0))
+
+    def end(self, lease, output=None):
+        self.queue.release(lease)
+        self.queue.settle(lease, bill_for(lease, Outcome(Ending.FINISHED, output_tokens=output)))
         return lease
 
 
@@ -73,7 +78,7 @@ def test_a_caller_who_leaves_is_dropped_and_blocks_nobody():
     wide = line.join("a", tokens=0, sequences=2)
     small = line.join("a")
     assert small not in line.started
-    wide.end()
+    line.queue.release(wide)
     assert small in line.started
     assert line.headcount.waiting["a"] == 0
 
@@ -84,10 +89,7 @@ def test_a_generous_max_tokens_costs_only_what_is_used():
     for tenant in [*asks] * 8:
         line.join(tenant, asks[tenant])
     for _ in range(2000):
-        lease = line.started.pop(0)
-        lease.release()
-        lease.use(Usage(1, 19))
-        lease.end()
+        lease = line.end(line.started.pop(0), output=19)
         served[lease.tenant.name] += 1
         line.join(lease.tenant.name, asks[lease.tenant.name])
     assert served["generous"] / served["modest"] == pytest.approx(1, rel=0.03)
@@ -104,7 +106,7 @@ def test_being_held_at_running_requests_saves_up_no_credit():
     for _ in range(20):
         line.join("busy")
     line.queue.resize(Room(1, 10**6))
-    long_runner.end()
+    line.end(long_runner)
     assert Counter(line.finish_oldest().tenant.name for _ in range(10))["busy"] in (4, 5, 6)
 
 
@@ -117,10 +119,10 @@ def test_room_that_is_saved_for_a_wide_request_is_lent_to_those_who_end_in_time(
     assert line.queue.ledger.used.sequences == 128
 
     for lease in slow:
-        lease.use(Usage(1, 950))
+        lease.steps_run = 950
     for lease in line.started[2:]:
-        lease.end()
+        line.end(lease)
     assert line.queue.ledger.used.sequences == 2
     for lease in slow:
-        lease.end()
+        line.end(lease)
     assert line.started[-1] is wide

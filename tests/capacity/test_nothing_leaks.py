@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -13,7 +13,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from admission.bounds.limits import Room
+from admission.capacity.room import Room
 from tests.support.pipelines import Bench, Started, settle
 from tests.support.requests import request
 
@@ -30,7 +30,7 @@ class Capacity(RuleBasedStateMachine):
         self.loop = asyncio.new_event_loop()
         self.bench = Bench(model, POLICY, *ROOM)
         self.calls = []
-        self.output_used = dict.fromkeys(TENANTS, 0)
+        self.used = dict.fromkeys(TENANTS, 0)
 
     def turn(self, times):
         """Few turns leave calls half way through a step, where the races are."""
@@ -73,7 +73,7 @@ class Capacity(RuleBasedStateMachine):
             e for e in self.started() if e[1].generation is self.bench.running[job_id]
         )
         tokens = data.draw(st.integers(0, started.admission.cost.output_tokens))
-        self.output_used[tenant] += tokens
+        self.used[tenant] += 5 + tokens
         self.loop.call_soon(self.bench.finish, job_id, tokens)
         self.turn(turns + 1)
 
@@ -98,17 +98,15 @@ class Capacity(RuleBasedStateMachine):
         for _, call in self.calls:
             call.cancel()
         self.loop.run_until_complete(settle())
-        for job_id in list(self.bench.running):
-            self.loop.call_soon(self.bench.finish, job_id, 0)
+        self.loop.call_soon(self.bench.crash)
         self.loop.run_until_complete(settle())
         assert self.bench.queue.ledger.used == (0, 0)
         for tenant in TENANTS:
-            prompts = sum(5 for owner, _ in self.started() if owner == tenant)
             left = self.loop.run_until_complete(self.bench.quota_left(QUOTA, tenant))
-            assert left == QUOTA - prompts - self.output_used[tenant]
+            assert left == QUOTA - self.used[tenant]
             assert (
-                self.bench.pipeline.engine.headcount.waiting[tenant]
-                == self.bench.pipeline.engine.headcount.running[tenant]
+                self.bench.pipeline.backend.headcount.waiting[tenant]
+                == self.bench.pipeline.backend.headcount.running[tenant]
                 == self.bench.pipeline.backlog.bytes_held[tenant]
                 == 0
             )
@@ -116,4 +114,4 @@ class Capacity(RuleBasedStateMachine):
 
 
 def test_nothing_leaks(smol):
-    run_state_machine_as_test(lambda: Capacity(smol), settings=settings(max_examples=200))
+    run_state_machine_as_test(lambda: Capacity(smol), settings=settings(max_examples=200, phases=[Phase.generate]))

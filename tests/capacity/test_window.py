@@ -7,8 +7,8 @@ from statistics import mean
 
 import pytest
 
-from admission.engines.metrics_page import Load, MetricsPage, PageLost, parse
-from admission.engines.window import BLIND, FIRST, Window
+from admission.backends.external.metrics_page import Load, MetricsPage, PageLost, parse
+from admission.backends.external.window import BLIND, FIRST, Window
 from tests.support.upstream import Upstream
 
 TICK = 0.1

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from admission.engines import External, Sampler
+from admission.backends import External, Sampler
 from admission.errors import SetupError
 from admission.policy import source
 from admission.policy.policy import build_policy

@@ -1,4 +1,4 @@
-"""What release 0.1.0 offered still works. The files in 0.1.0/ are its own, and never change."""
+"""What each release offered still works. The files in its folder are its own, and never change."""
 
 import json
 from pathlib import Path
@@ -13,29 +13,34 @@ from admission.cli import main
 from admission.client import refusal_of
 from admission.v1.verdict_pb2 import BOUND_BEAM_WIDTH
 from tests.release.surface import surface
+from tests.support.gateway import Guarded, finish
 from tests.support.models import BANANA
-from tests.support.processes import Envoy, Service, Valkey, failure, guard, text_of
-from tests.support.requests import ROOT, request
-from tests.support.upstream import Upstream
+from tests.support.processes import Envoy, Service, Valkey, eventually, failure, guard, text_of
+from tests.support.requests import request
+from tests.support.upstream import PROMPT_TOKENS, Upstream
 
-RELEASE = Path(__file__).with_name("0.1.0")
+FIRST, SECOND = RELEASES = [Path(__file__).with_name(name) for name in ("0.1.0", "40363ed")]
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
 def test_every_flag_variable_stub_series_and_overlay_is_still_there(tiny):
-    released = (RELEASE / "surface.txt").read_text().splitlines()
-    assert set(released) - set(surface(tiny)) == set()
+    released = {
+        line for each in RELEASES for line in (each / "surface.txt").read_text().splitlines()
+    }
+    assert released - set(surface(tiny)) == set()
 
 
-@pytest.mark.parametrize("tenant", ["other", "search"])
-def test_its_policy_gives_the_same_limits(tenant):
-    flags = ["bounds", "--json", "--policy", str(RELEASE / "policy.yaml"), "--tenant", tenant]
-    rows = json.loads(CliRunner().invoke(main, flags).stdout)
-    limits = {row["bound"]: [row["limit"], row["audit_limit"]] for row in rows}
-    assert json.loads((RELEASE / "limits.json").read_text())[tenant].items() <= limits.items()
+@each_release
+def test_its_policy_gives_the_same_limits(release):
+    for tenant, released in json.loads((release / "limits.json").read_text()).items():
+        flags = ["bounds", "--json", "--policy", str(release / "policy.yaml"), "--tenant", tenant]
+        rows = json.loads(CliRunner().invoke(main, flags).stdout)
+        limits = {row["bound"]: [row["limit"], row["audit_limit"]] for row in rows}
+        assert released.items() <= limits.items()
 
 
 def test_its_policy_still_observes_and_names_models():
-    with guard(policy=(RELEASE / "policy.yaml").read_text()) as service:
+    with guard(policy=(FIRST / "policy.yaml").read_text()) as service:
         admission = service.check(request([5] * 4096, model="coder-lora"), "search").admission
     assert [(each.limit, each.observed) for each in admission.audited] == [(4095, 4096)]
 
@@ -55,7 +60,7 @@ def test_its_ext_proc_file_judges_fails_closed_and_cuts_no_stream():
     with (
         Upstream() as engine,
         guard(policy="engine: {max_sequences: 1}") as service,
-        Envoy(RELEASE / "ext-proc.yaml", {50051: service.port, 8000: engine.server_port}) as envoy,
+        Envoy(FIRST / "ext-proc.yaml", {50051: service.port, 8000: engine.server_port}) as envoy,
     ):
         url = f"http://127.0.0.1:{envoy.port}/v1"
         create = openai.OpenAI(base_url=url, api_key="none", max_retries=0).completions.create
@@ -72,15 +77,29 @@ def test_its_ext_proc_file_judges_fails_closed_and_cuts_no_stream():
         assert [event.choices[0].text for event in stream] == ["second"]
 
 
-def test_a_client_built_from_its_protos_works_through_its_grpc_gateway(tiny):
-    files = descriptor_pb2.FileDescriptorSet.FromString(
-        (ROOT / "proto/baseline.binpb").read_bytes()
-    )
+def test_its_leasing_envoy_file_is_queued_and_billed_and_its_streams_are_left_alone():
+    policy, asked = {"engine": {"max_sequences": 1}}, {"prompt": [5] * 10, "stream": True}
+    with Guarded(policy, file=SECOND / "ext-proc.yaml") as guarded:
+        metric = guarded.service.metric
+        guarded.engine.go_on.clear()
+        bodies = [asked, asked | {"stream": False}]
+        calls = [guarded.begin("/v1/completions", b, headers={"x-tokens": 5}) for b in bodies]
+        eventually(lambda: metric("admission_queued_requests") == 1)
+        guarded.engine.go_on.set()
+        assert b"usage" not in finish(calls[0]).body
+        assert finish(calls[1]).status == 200
+        eventually(lambda: metric("admission_served_tokens_total") == 10 + 5 + PROMPT_TOKENS + 5)
+        assert not any(b"include_usage" in each.body for each in guarded.engine.received)
+
+
+@each_release
+def test_a_client_built_from_its_protos_works_through_its_grpc_gateway(tiny, release):
+    files = descriptor_pb2.FileDescriptorSet.FromString((release / "protos.binpb").read_bytes())
     kinds = message_factory.GetMessages(files.file)
 
     with (
         Service("--model", tiny) as service,
-        Envoy(RELEASE / "grpc-gateway.yaml", {50051: service.port}) as envoy,
+        Envoy(release / "grpc-gateway.yaml", {50051: service.port}) as envoy,
         grpc.insecure_channel(f"127.0.0.1:{envoy.port}") as channel,
     ):
 

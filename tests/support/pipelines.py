@@ -3,11 +3,12 @@
 import asyncio
 from typing import NamedTuple
 
+from admission.backends import External, Sampler, Want
+from admission.backends.sampler.generation import Generation
 from admission.capacity.backlog import Backlog
-from admission.capacity.buckets import LocalBuckets
+from admission.capacity.buckets import Bucket, LocalBuckets
 from admission.capacity.lease import Lease
 from admission.capacity.quota import Quotas
-from admission.engines import External, Sampler
 from admission.gateway import native
 from admission.internal.v1.sampler_pb2 import Hello, Progress
 from admission.judging.judges import Judges
@@ -15,9 +16,8 @@ from admission.pipeline import Caller, Pipeline
 from admission.policy.policy import build_policy
 from admission.policy.source import PolicySource
 from admission.telemetry.metrics import Metrics
-from admission.v1.admission_pb2 import CheckRequest, GenerateRequest
+from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest
 from admission.v1.verdict_pb2 import Admission
-from admission.worker.generation import Generation
 from tests.support.requests import envelope
 
 
@@ -41,6 +41,7 @@ class Bench:
         )
         policies = PolicySource(None, engine)
         policies.current = build_policy(policy.encode(), engine, None)
+        engine.configure(policies.current)
         quotas, backlog = Quotas(self.buckets), Backlog(engine.headcount)
         self.pipeline = Pipeline(policies, engine, quotas, backlog, Metrics(), Judges(0))
         if not guard:
@@ -62,16 +63,35 @@ class Bench:
 
     async def generate(self, sent, tenant="", deadline=None):
         wire = envelope(GenerateRequest, sent).SerializeToString()
-        caller = Caller("Generate", tenant, waits=True, deadline=deadline)
+        caller = Caller("Generate", tenant, wants=Want.OUTPUT, deadline=deadline)
         verdict = await self.pipeline.admit(caller, native.submission(GenerateRequest, wire))
         if isinstance(verdict, Lease):
-            return Started(verdict.admission, self.sampler.submit(verdict, ""))
+            return Started(
+                verdict.admission, self.sampler.submit(verdict, "", self.pipeline.settlement.settle)
+            )
         return verdict
 
-    async def enqueue(self, sent, tenant=""):
-        task = asyncio.create_task(self.generate(sent, tenant))
+    async def acquire(self, sent, tenant=""):
+        wire = envelope(AcquireRequest, sent).SerializeToString()
+        caller = Caller("Acquire", tenant, wants=Want.LEASE)
+        return await self.pipeline.admit(caller, native.submission(AcquireRequest, wire))
+
+    def settle(self, lease, outcome):
+        return self.pipeline.settlement.settle(lease, outcome)
+
+    def metric(self, name, **labels):
+        samples = (s for family in self.pipeline.metrics.registry.collect() for s in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+    async def begin(self, call):
+        task = asyncio.create_task(call)
         await settle()
         return task
+
+    async def enqueue(self, sent, tenant=""):
+        return await self.begin(self.generate(sent, tenant))
 
     async def check(self, sent, tenant="", **fields):
         wire = envelope(CheckRequest, sent, **fields).SerializeToString()
@@ -81,7 +101,7 @@ class Bench:
 
     async def quota_left(self, per_minute, tenant="other"):
         await settle()
-        return await self.buckets.take(f"enforced:{tenant}", per_minute, 0, 0)
+        return await self.buckets.take(Bucket(f"enforced:{tenant}", per_minute, 60), 0, 0)
 
 
 async def settle():

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from admission.backends import External, Sampler
+from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import Findings, in_order
-from admission.bounds.review import Measured, measure, screen
 from admission.bounds.table import NAMES
-from admission.bounds.terms import Terms
-from admission.engines import External, Sampler
+from admission.bounds.validation import Measured, measure, screen
 from admission.gateway import native
 from admission.model import Catalog, load_model
 from admission.policy.policy import build_policy
@@ -62,15 +62,15 @@ class Judged(NamedTuple):
 def judge(sent, model, *, policy="", guard=False, room=None, wire=None, path=None):
     kind = External if guard else Sampler
     loaded = build_policy(policy.encode(), kind, lambda section: load_model(section.path))
-    rooms = {"": room}
-    terms = Terms(
+    rooms = {"": room.as_limits()} if room else {}
+    config = ValidationConfig(
         "other", loaded.tenant("").limits, Catalog(model, loaded.models), kind.rules, rooms
     )
     if path:
         body = sent if isinstance(sent, bytes) else json.dumps(sent).encode()
         wire = CheckRequest(http={"path": path, "body": body}).SerializeToString()
     wire = envelope(CheckRequest, sent).SerializeToString() if wire is None else wire
-    findings, screened = screen(native.submission(CheckRequest, wire), terms)
+    findings, screened = screen(native.submission(CheckRequest, wire), config)
     if not screened:
         return Judged(findings, None)
     more, measured = measure(screened)

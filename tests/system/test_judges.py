@@ -19,8 +19,9 @@ from tests.support.processes import eventually, guard
 from tests.support.requests import request
 
 POLICY = """
+limits: {judging_seconds: 300}
 tenants:
-  flood: {limits: {judging_seconds: 300}}
+  flood: {}
   hasty: {limits: {judging_seconds: 0.05}}
   trial: {mode: observe}
 """
@@ -109,7 +110,7 @@ async def test_a_judge_gives_way_on_the_cpu_only_once_it_has_loaded(tmp_path):
     ready = asyncio.get_running_loop().create_future()
     life = asyncio.create_task(Judge([]).live(NotesItsNiceness(), ready.set_result))
     judge = await ready
-    loaded = judge._process.nice()
+    loaded = psutil.Process(judge._child.pid).nice()
     judge.stop()
     await life
     assert int((tmp_path / "loading").read_text()) == os.nice(0)

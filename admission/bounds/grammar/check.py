@@ -10,7 +10,7 @@ from admission.bounds.grammar import regex, satisfy, schema
 from admission.bounds.grammar.errors import Unusable
 from admission.bounds.grammar.shape import Shape
 from admission.bounds.limits import Limits
-from admission.bounds.request import Grammar
+from admission.request import Grammar
 from admission.v1 import verdict_pb2 as pb
 
 

@@ -31,7 +31,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: admission}
       containers:
         - name: admission
-          image: llm-admission:0.1.0
+          image: llm-admission:0.3.0
           command: [admission, serve]
           envFrom:
             - configMapRef: {name: admission-settings}

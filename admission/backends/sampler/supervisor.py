@@ -8,8 +8,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from admission.backends.sampler.client import LinkBroken, SamplerClient
 from admission.errors import SetupError
-from admission.worker.client import LinkBroken, SamplerClient
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""What the pipeline sees of the place where one request is judged."""
+"""Where the stages of one request run, as the pipeline sees it, and how they can fail."""
 
 import logging
 import struct
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from admission.bounds.findings import Findings, refusing, violation
-from admission.bounds.review import Review
+from admission.bounds.validation import Validation
 from admission.v1 import verdict_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -51,27 +51,27 @@ class TooLarge(Unjudged):
         return refusing(violation(pb.REASON_LIMIT_EXCEEDED, pb.BOUND_JUDGING, "", message))
 
 
-class Desk(Protocol):
-    async def run(self, stage: Callable[[Review, *Arguments], T], *arguments: *Arguments) -> T:
-        """Call a method of the request's Review, wherever that is. Raises Unjudged."""
+class Executor(Protocol):
+    async def run(self, stage: Callable[[Validation, *Arguments], T], *arguments: *Arguments) -> T:
+        """Call a method of the request's Validation, wherever that is. Raises Unjudged."""
 
 
-class LoopDesk:
+class InlineExecutor:
     def __init__(self) -> None:
         self.cpu_seconds = 0.0
-        self._review = Review()
+        self._validation = Validation()
 
-    async def run(self, stage: Callable[[Review, *Arguments], T], *arguments: *Arguments) -> T:
+    async def run(self, stage: Callable[[Validation, *Arguments], T], *arguments: *Arguments) -> T:
         began = time.thread_time()
         try:
-            return attempt(self._review, stage, arguments)
+            return attempt(self._validation, stage, arguments)
         finally:
             self.cpu_seconds += time.thread_time() - began
 
 
-def attempt(review: Review, stage: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+def attempt(validation: Validation, stage: Callable[..., T], arguments: tuple[Any, ...]) -> T:
     try:
-        return stage(review, *arguments)
+        return stage(validation, *arguments)
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # A tokenizer's panic is no Exception.

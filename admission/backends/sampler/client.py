@@ -9,13 +9,14 @@ from pathlib import Path
 
 import grpc
 
-from admission.bounds.limits import Room
+from admission.backends.sampler.generation import Generation, Settle
+from admission.capacity.bill import Ending
 from admission.capacity.fair_queue import FairQueue
 from admission.capacity.lease import Lease
+from admission.capacity.room import Room
 from admission.internal.v1.sampler_pb2 import Hello, RunRequest, RunResponse
 from admission.internal.v1.sampler_pb2_grpc import SamplerServiceStub
 from admission.model import Model
-from admission.worker.generation import Ending, Generation
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +58,8 @@ class SamplerClient:
     def seconds_until_back(self) -> float:
         return max(SHORTEST_OUTAGE, self.expected_back - time.monotonic())
 
-    def submit(self, lease: Lease, tenant: str) -> Generation:
-        """Start a lease's job. The lease ends when the sampler has let go of it.
+    def submit(self, lease: Lease, tenant: str, settle: Settle) -> Generation:
+        """Start a lease's job. The lease is settled when the sampler has let go of it.
 
         `tenant` is the caller's own name, so that unlisted tenants share no cached prompts.
         """
@@ -68,7 +69,7 @@ class SamplerClient:
         cancel = RunRequest(cancel_job_id=job_id)
         outbox.put_nowait(request)
         lease.forget_input()
-        self._generations[job_id] = Generation(lease, lambda: outbox.put_nowait(cancel))
+        self._generations[job_id] = Generation(lease, lambda: outbox.put_nowait(cancel), settle)
         return self._generations[job_id]
 
     async def run(self, socket: Path) -> None:
@@ -133,5 +134,5 @@ class SamplerClient:
         self._queue.close()
         lost, self._generations = self._generations, {}
         for generation in lost.values():
-            generation.end(Ending.SAMPLER_LOST)
+            generation.end(Ending.ENGINE_LOST)
         self.on_change()

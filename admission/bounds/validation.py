@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from admission.bounds import bans, cost, estimates, grammar, images, lists, numbers, prompts, shape
+from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import NOTHING, Checks, Findings, Reading, judge
 from admission.bounds.limits import Limits
-from admission.bounds.request import Change, Delivery, Purpose, Request, new_values
-from admission.bounds.terms import Terms
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Model
+from admission.request import Change, Delivery, Purpose, Request, new_values
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.generation_pb2 import GenerationRequest
 
@@ -40,7 +40,7 @@ class Screened(NamedTuple):
     changes: list[Change]
     model: Model | None
     limits: Limits
-    terms: Terms
+    config: ValidationConfig
 
     @property
     def free(self) -> bool:
@@ -48,7 +48,7 @@ class Screened(NamedTuple):
         return self.request.purpose in (Purpose.COUNT, Purpose.UNKNOWN)
 
 
-class Outline(NamedTuple):
+class Summary(NamedTuple):
     """What the pipeline needs to know between the stages."""
 
     # "" for one that we don't know.
@@ -72,24 +72,33 @@ class Measured(NamedTuple):
     # Set when the engine is our sampler.
     job: Job | None = None
     delivery: Delivery = Delivery()
+    # We have asked the engine for a usage event that the caller does not want.
+    hides_usage: bool = False
     free: bool = False
 
+    @property
+    def adjusted_body(self) -> bytes | None:
+        return self.adjusted if isinstance(self.adjusted, bytes) else None
 
-class Review:
+
+class Validation:
     """One request on its way through the stages. Only small values leave it."""
 
-    def screen(self, submission: Submission, terms: Terms) -> tuple[Findings, Outline | None]:
+    def screen(
+        self, submission: Submission, config: ValidationConfig
+    ) -> tuple[Findings, Summary | None]:
         vars(self).clear()
-        findings, screened = screen(submission, terms)
+        findings, screened = screen(submission, config)
         if not screened:
             return findings, None
         self._screened, (request, _, model, limits, _) = screened, screened
         output = cost.wanted_output(request, model, limits)
-        each = 1 + shape.width(request) * output.max_tokens
+        asked = output.max_tokens if request.largest("max_tokens") else 0
+        each = 1 + shape.width(request) * asked
         # If max_tokens is lowered, the longest prompt and its output fill the context.
         self._least = min(len(request.prompts) * each, output.left)
         name = model.name if model else ""
-        return findings, Outline(
+        return findings, Summary(
             name, request.purpose, screened.free, request.charge_quota, self._least
         )
 
@@ -104,38 +113,41 @@ class Review:
         return measure(screened)
 
 
-def screen(submission: Submission, terms: Terms) -> tuple[Findings, Screened | None]:
-    decoding, request = judge(_decode(submission, terms.limits), terms.limits)
+def screen(submission: Submission, config: ValidationConfig) -> tuple[Findings, Screened | None]:
+    decoding, request = judge(_decode(submission, config), config.limits, config.observes)
     if not request:
         return decoding, None
-    model = terms.models.find(request.model)
-    limits = terms.limits_for(model, request.purpose)
-    screening, screened = judge(_screen(request, model, limits, terms), limits)
+    model = config.models.find(request.model)
+    limits = config.limits_for(model, request.purpose)
+    screening, screened = judge(_screen(request, model, limits, config), limits, config.observes)
     return (decoding | screening)._replace(streams=request.delivery.streams), screened
 
 
 def measure(screened: Screened) -> tuple[Findings, Measured | None]:
     if screened.free:
         return NOTHING, Measured(cost.Cost(sequences=0, estimated=False), free=True)
-    tokenizing, lengths = judge(_tokenize(screened), screened.limits)
+    under = screened.limits, screened.config.observes
+    tokenizing, lengths = judge(_tokenize(screened), *under)
     if not lengths:
         return tokenizing, None
-    pricing, measured = judge(_price(screened, lengths), screened.limits)
+    pricing, measured = judge(_price(screened, lengths), *under)
     return tokenizing | pricing, measured
 
 
-def _decode(submission: Submission, limits: Limits) -> Checks[Request | None]:
+def _decode(submission: Submission, config: ValidationConfig) -> Checks[Request | None]:
     says = "The request has {observed} bytes, but at most {limit} are allowed."
     yield Reading(pb.BOUND_REQUEST_BYTES, "", submission.size, says)
-    if submission.size > limits.of(pb.BOUND_REQUEST_BYTES):
+    if submission.size > config.largest_read:
         return None
-    return (yield from submission.take()(limits))
+    return (yield from submission.take()(config.limits))
 
 
-def _screen(sent: Request, model: Model | None, limits: Limits, terms: Terms) -> Checks[Screened]:
+def _screen(
+    sent: Request, model: Model | None, limits: Limits, config: ValidationConfig
+) -> Checks[Screened]:
     yield from shape.check_fields(sent, limits)
-    sent = sent._replace(prompts=(yield from shape.read_prompts(sent, limits)))
-    sent = yield from terms.rules.read(sent, model, terms)
+    sent = sent._replace(prompts=(yield from shape.read_prompts(sent, limits, config.observes)))
+    sent = yield from config.rules.read(sent, model, config)
     yield from shape.check_fan_out(sent)
     yield from numbers.check_numbers(sent, limits)
     changes = list(lists.remove_duplicates(sent, limits))
@@ -145,27 +157,36 @@ def _screen(sent: Request, model: Model | None, limits: Limits, terms: Terms) ->
     yield from images.check_images(sent.spell("prompts"), media, limits)
     if sent.tools <= limits.of(pb.BOUND_TOOLS):
         yield from grammar.check_grammars(sent.grammars(), limits)
-    return Screened(request, changes, model, limits, terms)
+    return Screened(request, changes, model, limits, config)
 
 
 def _tokenize(screened: Screened) -> Checks[list[prompts.Length]]:
-    request, _, model, limits, terms = screened
-    lengths = yield from prompts.count_prompts(request, model, terms, limits)
+    request, _, model, limits, config = screened
+    lengths = yield from prompts.count_prompts(request, model, config, limits)
     banned = yield from bans.tokenize_bans(request, model, limits)
     yield from bans.check_a_token_is_left(request, banned, model)
     return lengths
 
 
 def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured]:
-    request, changes, model, limits, terms = screened
-    rules = terms.rules
-    output = cost.fitted_output(cost.wanted_output(request, model, limits), lengths)
+    request, changes, model, limits, config = screened
+    rules = config.rules
+    wanted = cost.wanted_output(request, model, limits)
+    output = cost.fitted_output(wanted, lengths, cost.sequences_of(request), limits)
     yield from numbers.check_min_tokens(request, rules.ceiling(output))
-    changes = [*changes, *rules.fill_in(request, output, limits)]
-    job = rules.job(request, model, [length.ids for length in lengths], output.max_tokens)
-    held = job is not None or request.params.max_tokens is not None or not output.max_tokens
-    total = yield from cost.check_cost(request, model, lengths, output, held)
+    changes = [] if config.observes else [*changes, *rules.fill_in(request, output, config)]
     values = new_values(changes)
-    adjusted = request.rewrite(values) if values else None
-    told = [change.told for change in changes]
-    return Measured(total, model.name if model else "", told, adjusted, job, request.delivery)
+    # The price is that of the request as it is sent on.
+    output = output._replace(max_tokens=values.get("max_tokens", output.max_tokens))
+    job = rules.job(request, model, [length.ids for length in lengths], output.max_tokens)
+    limited = request.params.max_tokens is not None or "max_tokens" in values
+    held = rules.takes_ids or limited or not output.max_tokens
+    return Measured(
+        cost=(yield from cost.check_cost(request, model, lengths, output, held)),
+        model=model.name if model else "",
+        adjustments=[change.told for change in changes],
+        adjusted=request.rewrite(values) if values else None,
+        job=job,
+        delivery=request.delivery,
+        hides_usage="stream_options" in values,
+    )

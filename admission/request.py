@@ -165,6 +165,8 @@ class Delivery(NamedTuple):
     streams: bool = False
     # A stream ends with a chunk that has the usage.
     reports_usage: bool = False
+    # The engine leaves the model's reasoning out of the stream.
+    hides_output: bool = False
 
 
 class Request(NamedTuple):
@@ -192,6 +194,8 @@ class Request(NamedTuple):
     # Set where the request's format has its own default.
     default_max_tokens: int | None = None
     charge_quota: bool = False
+    # For a stream that would come without usage: the `stream_options` that ask for it.
+    asking_usage: Mapping[str, Any] | None = None
 
     def largest(self, name: str) -> int:
         """The most that any engine takes a parameter to be, or 0 if it is unset."""

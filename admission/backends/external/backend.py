@@ -2,23 +2,26 @@
 
 import asyncio
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from prometheus_client import Metric
+
+from admission.backends.backend import Backend, Want
+from admission.backends.external.follower import Follower
+from admission.backends.external.rules import ExternalRules
 from admission.bounds.findings import NOTHING, Findings, refusing, violation
-from admission.bounds.limits import Room
+from admission.bounds.table import Bound
 from admission.capacity.fair_queue import FairQueue
-from admission.capacity.ledger import ENDLESS
-from admission.engines.engine import Engine
-from admission.engines.external_rules import ExternalRules
-from admission.engines.follower import Follower
+from admission.capacity.room import ENDLESS, Room
+from admission.gauges import gauge_by
 from admission.model import Model
 from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import EngineSection, PolicyFile
 from admission.v1 import verdict_pb2 as pb
 
 
-class External(Engine):
+class External(Backend):
     """Each engine goes by the name of the model that it belongs to, and the policy's own by ""."""
 
     rules = ExternalRules()
@@ -28,7 +31,7 @@ class External(Engine):
         self.queues = {"": FairQueue(self.headcount, ENDLESS)}
         self.followers: dict[str, Follower] = {}
         self._sections: Mapping[str, EngineSection] = {}
-        self._rooms: dict[str, Room | None] = {}
+        self._rooms: dict[str, dict[Bound, float]] = {}
 
     def configure(self, policy: Policy) -> None:
         """A queue outlives a change of its section, and with it every lease that it has given."""
@@ -43,7 +46,7 @@ class External(Engine):
             if section and section.metrics_url:
                 followers[name] = Follower(queue, str(section.metrics_url), section.max_sequences)
             else:
-                queue.resize(_room(section) or ENDLESS)
+                queue.resize(_room(section))
             if name and not section:
                 del queues[name]
         self.queues, self.followers, self._sections = queues, followers, new
@@ -68,23 +71,32 @@ class External(Engine):
         limits = tenant.limits._replace(enforced=enforced, audited=audited)
         return replace(tenant, limits=limits, observes=True)
 
-    def rooms(self) -> Mapping[str, Room | None]:
+    def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
         return self._rooms
 
     def queue(self, model: str) -> FairQueue:
         return self.queues.get(model) or self.queues[""]
 
-    def turns_away(self, rpc: str, room: Room) -> Findings:
+    def turns_away(self, wants: Want, room: Room) -> Findings:
         # While it drains it still serves its queue, since a gateway can't retry for a client.
-        if rpc != "Generate":
+        if wants is Want.LEASE:
             return NOTHING
         message = "This service is a guard, and generates nothing. Call Check or Acquire."
         return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_SAMPLER, "", message))
 
+    def metrics(self) -> Iterator[Metric]:
+        ledgers = {("sequences", name or "default"): q.ledger for name, q in self.queues.items()}
+        total = {key: n for key, each in ledgers.items() if (n := each.total.sequences) < math.inf}
+        used = {key: each.used.sequences for key, each in ledgers.items()}
+        yield gauge_by("resource engine", "room", "The engine's room.", total)
+        yield gauge_by("resource engine", "room_used", "Room handed out.", used)
+        pages = {name or "default": each.up for name, each in self.followers.items()}
+        yield gauge_by("engine", "engine_metrics_up", "0 while an engine's page is lost.", pages)
 
-def stated_rooms(policy: Policy) -> dict[str, Room | None]:
-    return {name: _room(section) for name, section in policy.engines.items()}
+
+def stated_rooms(policy: Policy) -> dict[str, dict[Bound, float]]:
+    return {name: _room(section).as_limits() for name, section in policy.engines.items()}
 
 
-def _room(section: EngineSection | None) -> Room | None:
-    return Room(section.max_sequences, math.inf) if section and section.max_sequences else None
+def _room(section: EngineSection | None) -> Room:
+    return Room(section.max_sequences, math.inf) if section and section.max_sequences else ENDLESS

@@ -15,7 +15,7 @@ that lags behind a long step of the engine, moves the window neither way.
 
 import math
 
-from admission.engines.metrics_page import Load
+from admission.backends.external.metrics_page import Load
 
 FIRST = 4
 # Without a page, and never having seen the engine full.

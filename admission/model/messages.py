@@ -4,20 +4,28 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from admission.bounds.request import Chat, Media, Message
+from admission.model.chat import ChatTemplate, RenderError
+from admission.model.controls import ControlTokens
+from admission.request import Chat, Media, Message
 
 # Claude Code begins its system prompt with a line that changes in every request.
 BILLING_LINE = "x-anthropic-billing-header"
 
 
-def conversation(chat: Chat, takes_parts: bool, knows_developer: bool) -> list[dict[str, Any]]:
-    messages = [_message(message, takes_parts) for message in chat.messages]
-    if knows_developer or all(message["role"] != "developer" for message in messages):
-        return messages
-    return system_first(messages)
+def render(chat: Chat, template: ChatTemplate, controls: ControlTokens | None = None) -> str:
+    """With `controls`, the control tokens that a caller typed are marked, to be kept as text."""
+    messages = [_message(message, template.takes_parts) for message in chat.messages]
+    if not template.knows_developer and any(each["role"] == "developer" for each in messages):
+        messages = _system_first(messages)
+    messages = controls.disarm(messages) if controls else messages
+    try:
+        return template.render(messages, _variables(chat))
+    except RenderError:
+        # Some templates take a system message only at the start, and vLLM then moves it there.
+        return template.render(_system_first(messages), _variables(chat))
 
 
-def system_first(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _system_first(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """With one system message, at the start. `developer` is a newer name for that role."""
     system = [message for message in messages if message["role"] in ("developer", "system")]
     if not system:
@@ -29,7 +37,7 @@ def system_first(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{"role": "system", "content": merged}, *others]
 
 
-def variables(chat: Chat) -> dict[str, Any]:
+def _variables(chat: Chat) -> dict[str, Any]:
     # A tool that is no function, such as web search, is the server's to run, and is not shown.
     tools = [_tool(each["function"]) for each in chat.tools if _has_function(each)]
     return ({"tools": tools} if tools else {}) | dict(chat.variables)

@@ -1,23 +1,26 @@
 """Our own sampler, as an engine."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from admission.backends.backend import Backend, Want
+from admission.backends.sampler.client import SamplerClient
+from admission.backends.sampler.rules import SamplerRules
 from admission.bounds.findings import NOTHING, Findings, refusing, violation
-from admission.bounds.limits import Room
-from admission.bounds.table import DEFAULTS
+from admission.bounds.table import DEFAULTS, Bound
 from admission.capacity.fair_queue import FairQueue
-from admission.engines.engine import Engine
-from admission.engines.sampler_rules import SamplerRules
+from admission.capacity.room import Room
 from admission.errors import SetupError
+from admission.gauges import gauge, gauge_by
 from admission.model import Model
 from admission.policy.policy import Tenant
 from admission.policy.schema import PolicyFile
 from admission.v1 import verdict_pb2 as pb
-from admission.worker.client import SamplerClient
 
 
-class Sampler(Engine):
+class Sampler(Backend):
     rules = SamplerRules()
 
     def __init__(self, model: Model, silence_seconds: float = 30) -> None:
@@ -55,19 +58,37 @@ class Sampler(Engine):
         limits = own._replace(enforced=enforced, audited=audited, refused_fields=())
         return replace(tenant, limits=limits)
 
-    def rooms(self) -> Mapping[str, Room | None]:
-        return {"": self.client.room}
+    def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
+        return {"": self.client.room.as_limits()} if self.client.room else {}
 
     def queue(self, model: str) -> FairQueue:
         return self._queue
 
-    def turns_away(self, rpc: str, room: Room) -> Findings:
-        if rpc == "Acquire":
+    def turns_away(self, wants: Want, room: Room) -> Findings:
+        if wants is Want.LEASE:
             message = "This service runs requests on its own sampler. Call Generate."
             return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_SAMPLER, "", message))
         # A request may have been judged for an earlier sampler, whose room was larger.
-        if self.ready and self._queue.ledger.could_ever_fit(room):
+        if self.ready and self._queue.ledger.total.holds(room):
             return NOTHING
         message = "This replica is shutting down." if self.draining else "The sampler is not ready."
         found = violation(pb.REASON_UNAVAILABLE, pb.BOUND_SAMPLER, "", message)
         return refusing(found, self.client.seconds_until_back())
+
+    def metrics(self) -> Iterator[Metric]:
+        client, ledger = self.client, self._queue.ledger
+        for name, meaning, room in (
+            ("room", "The engine's room.", ledger.total),
+            ("room_used", "Room handed out.", ledger.used),
+        ):
+            yield gauge_by("resource", name, meaning, room._asdict())
+        yield gauge("sampler_up", "1 while the sampler is connected.", client.up)
+        yield CounterMetricFamily(
+            "admission_sampler_losses_total", "Times that the sampler was lost.", client.losses
+        )
+        yield CounterMetricFamily(
+            "sampler_requests_total", "Requests received, by its own count.", client.jobs_received
+        )
+        yield GaugeMetricFamily(
+            "sampler_cache_tokens_held", "Cache in use, by its own count.", client.cache_tokens_held
+        )

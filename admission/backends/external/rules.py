@@ -1,27 +1,26 @@
 """How a request is judged for somebody else's engine, which may be any of several."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
-from admission.bounds.conversation import conversation, system_first, variables
+from admission.bounds.config import Output, ValidationConfig
 from admission.bounds.estimates import as_text
 from admission.bounds.findings import Checks, violation
-from admission.bounds.limits import Limits
-from admission.bounds.request import Change, Chat, Purpose, Request
 from admission.bounds.table import MIB
-from admission.bounds.terms import Output, Terms
 from admission.model import Model
-from admission.model.chat import RenderError
-from admission.model.tokenizer import Encoded
+from admission.request import Change, Chat, Purpose, Request
 from admission.v1 import verdict_pb2 as pb
 
 MOST_REPEATED = 16 * MIB
 
 
 class ExternalRules:
-    def read(self, request: Request, model: Model | None, terms: Terms) -> Checks[Request]:
+    takes_ids = False
+
+    def read(
+        self, request: Request, model: Model | None, config: ValidationConfig
+    ) -> Checks[Request]:
         runs = request.purpose in (Purpose.GENERATE, Purpose.EMBED)
-        if runs and not model and terms.limits.known_models_only:
+        if runs and not model and config.limits.known_models_only:
             message = "model is not served here. GET /v1/models lists those that are."
             yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message)
         chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
@@ -31,30 +30,18 @@ class ExternalRules:
             yield violation(pb.REASON_LIMIT_EXCEEDED, pb.BOUND_CHAT_TEMPLATE, field, message)
         return request
 
-    def encode_chat(
-        self, chat: Chat, model: Model, limit: int, tenant: str
-    ) -> Checks[Encoded | None]:
-        template, tokenizer = model.template, model.tokenizer
-        if not (template and tokenizer) or chat.own_template:
-            return None
-        yield from ()
-        messages = conversation(chat, template.takes_parts, template.knows_developer)
-        # Some templates take a system message only at the start, and vLLM then moves it there.
-        for arrange in (list, system_first):
-            with suppress(RenderError):
-                text = template.render(arrange(messages), variables(chat))
-                # Only the ids show whether one is past the model's vocabulary.
-                if chat.framed or tokenizer.size > model.vocabulary:
-                    return tokenizer.encode_within(text, limit, framed=chat.framed)
-                return tokenizer.count_chat(text, limit, tenant)
-        return None
-
     def ceiling(self, output: Output) -> int:
         return output.left
 
-    def fill_in(self, request: Request, output: Output, limits: Limits) -> Iterator[Change]:
-        """Without max_tokens an engine runs to the end of its context, past any limit of ours."""
-        limit = limits.enforced.get(pb.BOUND_MAX_TOKENS)
+    def fill_in(
+        self, request: Request, output: Output, config: ValidationConfig
+    ) -> Iterator[Change]:
+        if config.hides_usage and request.asking_usage:
+            says = "now asks for the usage, which is not passed on"
+            kind = pb.ADJUSTMENT_KIND_FILLED_IN
+            yield request.change(kind, "stream_options", says, request.asking_usage)
+        # Without max_tokens an engine runs to the end of its context, past any limit of ours.
+        limit = config.limits.enforced.get(pb.BOUND_MAX_TOKENS)
         generates = request.purpose is Purpose.GENERATE
         if limit is None or request.params.max_tokens is not None or not generates:
             return

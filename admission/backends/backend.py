@@ -1,29 +1,43 @@
 """What the pipeline asks of either kind of engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
 from typing import ClassVar
 
+from prometheus_client import Metric
+
+from admission.bounds.config import EngineRules, ValidationConfig
 from admission.bounds.findings import Findings
-from admission.bounds.limits import Room
-from admission.bounds.terms import Rules, Terms
+from admission.bounds.table import Bound
 from admission.capacity.fair_queue import FairQueue, Headcount
+from admission.capacity.room import Room
 from admission.model import Catalog, Model
 from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
 
 
-class Engine(ABC):
-    rules: ClassVar[Rules]
+class Want(Enum):
+    """What a caller asks for."""
+
+    VERDICT = auto()
+    # Room in an engine on which the caller will run the request itself.
+    LEASE = auto()
+    OUTPUT = auto()
+
+
+class Backend(ABC):
+    rules: ClassVar[EngineRules]
 
     def __init__(self, model: Model | None) -> None:
         self.model = model
         self.headcount = Headcount()
         self.draining = False
 
-    def terms(self, policy: Policy, tenant: Tenant) -> Terms:
-        return Terms(
-            tenant.name, tenant.limits, Catalog(self.model, policy.models), self.rules, self.rooms()
+    def config(self, policy: Policy, tenant: Tenant, hides_usage: bool = False) -> ValidationConfig:
+        models, rooms = Catalog(self.model, policy.models), self.rooms()
+        return ValidationConfig(
+            tenant.name, tenant.limits, models, self.rules, rooms, tenant.observes, hides_usage
         )
 
     @property
@@ -51,7 +65,7 @@ class Engine(ABC):
         """What `mode: observe` makes of a tenant."""
 
     @abstractmethod
-    def rooms(self) -> Mapping[str, Room | None]:
+    def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
         """The most that a request can ever get, by its model's name. "" is for any other."""
 
     @abstractmethod
@@ -59,5 +73,9 @@ class Engine(ABC):
         """Where a request for the model of this name waits."""
 
     @abstractmethod
-    def turns_away(self, rpc: str, room: Room) -> Findings:
+    def turns_away(self, wants: Want, room: Room) -> Findings:
         """Why a call can't wait for so much room now, if it can't."""
+
+    @abstractmethod
+    def metrics(self) -> Iterator[Metric]:
+        """Called on the scrape's own thread."""

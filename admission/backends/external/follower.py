@@ -5,10 +5,10 @@ import logging
 import math
 import time
 
-from admission.bounds.limits import Room
+from admission.backends.external.metrics_page import Load, MetricsPage, PageLost
+from admission.backends.external.window import FIRST, Window
 from admission.capacity.fair_queue import FairQueue
-from admission.engines.metrics_page import Load, MetricsPage, PageLost
-from admission.engines.window import FIRST, Window
+from admission.capacity.room import Room
 
 log = logging.getLogger(__name__)
 

@@ -3,16 +3,12 @@
 from collections.abc import Iterator
 
 from admission.bounds.bans import end_ids
-from admission.bounds.conversation import conversation
+from admission.bounds.config import Output, ValidationConfig
 from admission.bounds.estimates import media_of
 from admission.bounds.findings import Checks, show, violation
-from admission.bounds.limits import Limits
-from admission.bounds.request import Change, Chat, Malformed, Purpose, Request
-from admission.bounds.terms import Output, Terms
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Model
-from admission.model.chat import RenderError
-from admission.model.tokenizer import Encoded
+from admission.request import Change, Chat, Malformed, Purpose, Request
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.generation_pb2 import TokenSequence
 
@@ -23,10 +19,14 @@ SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p", "seed")
 
 
 class SamplerRules:
-    def read(self, request: Request, model: Model | None, terms: Terms) -> Checks[Request]:
+    takes_ids = True
+
+    def read(
+        self, request: Request, model: Model | None, config: ValidationConfig
+    ) -> Checks[Request]:
         # The sampler has no adapters, so `base:adapter` is not its model.
         if not (model and model.tokenizer) or request.model not in ("", model.name):
-            served = terms.models.default.name[-100:] if terms.models.default else "none"
+            served = config.models.default.name[-100:] if config.models.default else "none"
             message = f"model is not served here. Name {served}, or leave it out."
             yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message)
         if request.purpose is not Purpose.GENERATE:
@@ -56,26 +56,12 @@ class SamplerRules:
             ),
         )
 
-    def encode_chat(
-        self, chat: Chat, model: Model, limit: int, tenant: str
-    ) -> Checks[Encoded | None]:
-        reason = pb.REASON_UNSUPPORTED
-        problem = "The model has no chat template. Send the prompt as text."
-        if model.tokenizer and (template := model.template):
-            messages = conversation(chat, template.takes_parts, template.knows_developer)
-            try:
-                text = template.render(model.tokenizer.controls.disarm(messages))
-                return model.tokenizer.encode_chat(text, limit)
-            except RenderError as error:
-                reason = pb.REASON_INVALID_VALUE
-                problem = f"The model's chat template rejects {chat.field}: {error}"
-        yield violation(reason, pb.BOUND_CHAT_TEMPLATE, chat.field, problem)
-        return None
-
     def ceiling(self, output: Output) -> int:
         return output.max_tokens
 
-    def fill_in(self, request: Request, output: Output, limits: Limits) -> Iterator[Change]:
+    def fill_in(
+        self, request: Request, output: Output, config: ValidationConfig
+    ) -> Iterator[Change]:
         params, left, clamped = request.params, output.left, pb.ADJUSTMENT_KIND_CLAMPED
         if params.max_tokens is not None and params.max_tokens > left:
             says = (

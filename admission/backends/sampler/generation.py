@@ -2,32 +2,33 @@
 
 import asyncio
 from collections.abc import Callable
-from enum import Enum
 
-from admission.capacity.lease import Lease, Usage
+from admission.capacity.bill import Ending, Outcome
+from admission.capacity.lease import Lease
 from admission.internal.v1.sampler_pb2 import Progress
 from admission.v1 import generation_pb2
 from admission.v1.generation_pb2 import ChoiceDelta
 
+Settle = Callable[[Lease, Outcome], object]
 
-class Ending(Enum):
-    """With what the caller is told."""
-
-    FINISHED = ""
-    FAILED = "The sampler failed on this request."
-    SAMPLER_LOST = "The sampler stopped in mid-stream."
+# What a caller is told of a generation that did not finish.
+FAULTS = {
+    Ending.FAILED: "The sampler failed on this request.",
+    Ending.ENGINE_LOST: "The sampler stopped in mid-stream.",
+}
 
 
 class Generation:
     """Buffers deltas, so that the sampler's stream never waits for one caller."""
 
-    def __init__(self, lease: Lease, cancel: Callable[[], None]) -> None:
+    def __init__(self, lease: Lease, cancel: Callable[[], None], settle: Settle) -> None:
         self.ending: Ending | None = None
         # As the caller sees it, without the tokens of beams that lost.
         self.usage = generation_pb2.Usage(prompt_tokens=lease.measured.cost.prompt_tokens)
         self._lease = lease
-        self._cancel = cancel
-        lease.use(Usage(prompt_tokens=lease.measured.cost.prompt_tokens))
+        self._cancel, self._settle = cancel, settle
+        self._computed = 0
+        self._finishes_as = Ending.FINISHED
         self._deltas: list[ChoiceDelta] = []
         self._news = asyncio.Event()
 
@@ -41,10 +42,12 @@ class Generation:
     def close(self) -> None:
         """The caller has left. The room comes back when the sampler confirms."""
         if not self.ending:
+            self._finishes_as = Ending.ABANDONED
             self._cancel()
 
     def advance(self, progress: Progress) -> None:
-        self._lease.use(Usage(output_tokens=progress.generated_tokens))
+        self._computed += progress.generated_tokens
+        self._lease.steps_run = self._computed / self._lease.measured.cost.sequences
         self.usage.cached_tokens += progress.cached_tokens
         for delta in progress.deltas:
             self.usage.completion_tokens += len(delta.token_ids)
@@ -53,9 +56,12 @@ class Generation:
             self._deltas[-1].CopyFrom(delta)
             self._news.set()
         if progress.gone:
-            self.end(Ending.FAILED if progress.failed else Ending.FINISHED)
+            self.end(Ending.FAILED if progress.failed else self._finishes_as)
 
     def end(self, ending: Ending) -> None:
         self.ending = ending
         self._news.set()
-        self._lease.end()
+        usage = self.usage
+        self._settle(
+            self._lease, Outcome(ending, usage.prompt_tokens, self._computed, usage.cached_tokens)
+        )

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
-from admission.bounds.review import Submission
+from admission.bounds.validation import Submission
 from admission.capacity.backlog import crowded_out
 from admission.capacity.lease import Lease
 from admission.gateway.intake import CrowdedOut, Intake
@@ -18,7 +18,7 @@ REQUEST_ID_CHARACTERS = 128
 
 
 @dataclass
-class Entrance:
+class Frontend:
     pipeline: Pipeline
     intake: Intake = field(default_factory=Intake)
     called: bool = False

@@ -1,0 +1,64 @@
+"""What a request pays for, however it ended."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from admission.capacity.lease import Lease
+
+
+class Ending(Enum):
+    FINISHED = auto()
+    # Its client left while it ran.
+    ABANDONED = auto()
+
+    # The other endings cost nothing.
+    NEVER_RAN = auto()
+    FAILED = auto()
+    # The engine died, or could not be reached.
+    ENGINE_LOST = auto()
+    # The gateway has not said what became of it.
+    UNREPORTED = auto()
+
+
+class Outcome(NamedTuple):
+    """What is known of a request that has ended. A figure is None if nobody has reported it."""
+
+    ending: Ending
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int = 0
+
+
+class Bill(NamedTuple):
+    ending: Ending
+    prompt_tokens: int = 0
+    # The part of the prompt that the engine found in its cache.
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    # What the fair share counts, in the time that the engine takes for one token.
+    engine_time: float = 0
+
+    @property
+    def served(self) -> bool:
+        return self.ending in (Ending.FINISHED, Ending.ABANDONED)
+
+    def tokens_at(self, cached_token_price: float) -> float:
+        """What quotas count."""
+        discount = (1 - cached_token_price) * self.cached_tokens
+        return self.prompt_tokens - discount + self.output_tokens
+
+
+def bill_for(lease: Lease, outcome: Outcome) -> Bill:
+    ending, prompt, output, cached = outcome
+    if not Bill(ending).served:
+        return Bill(ending)
+    cost = lease.measured.cost
+    if output is None and ending is Ending.FINISHED:
+        output = cost.output_tokens
+    elif output is None or (ending is Ending.ABANDONED and lease.measured.delivery.hides_output):
+        # The engine was making tokens that nobody saw, so the time that it ran has to tell.
+        paced = min(round(lease.steps_run * cost.sequences), cost.most_output)
+        output = max(output or 0, paced)
+    prompt = min(cost.prompt_tokens if prompt is None else prompt, cost.ceiling)
+    output, cached = min(output, cost.ceiling), min(cached, prompt)
+    return Bill(ending, prompt, cached, output, engine_time=prompt + output)

@@ -1,1 +1,0 @@
-"""Admission's side of the sampler: its client, and keeping it running."""
