@@ -1,0 +1,152 @@
+"""What a reply used, read from Envoy's report of it.
+
+The meter, admission/envoy/meter.lua, passes on the engine's usage objects without knowing what
+they mean. Each API counts in its own way, and that is known here.
+"""
+
+import json
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, NonNegativeInt
+
+Json = Mapping[str, Any]
+
+# Messages counts these parts of a prompt beside its input_tokens. The other APIs include them.
+CACHE_KEYS = ("cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+class Metered(NamedTuple):
+    # The reply's HTTP status, or 0 if no headers came.
+    status: int = 0
+    streamed: bool = False
+    # The status was 300 or more, or the stream had an error event.
+    failed: bool = False
+    # With the cached ones. None if the engine gave nothing believable. Unless the figures are
+    # final, this may leave out some prompts of a request that has several.
+    prompt_tokens: int | None = None
+    cached_tokens: int = 0
+    # The engine's last figure plus an estimate for the events after it, or for a stream without
+    # usage the estimate alone. None for a whole reply without usage, and for no reply.
+    output_tokens: int | None = None
+    # These are the engine's closing figures, and nothing is estimated.
+    final: bool = False
+
+
+class _Note(BaseModel):
+    """What the meter saw."""
+
+    status: int
+    streamed: bool
+    failed: bool
+    # The stream came as far as its [DONE].
+    done: bool
+    # Tokens in all events, and in those after the last usage.
+    estimate: NonNegativeInt
+    unreported: NonNegativeInt
+    # The usage of message_start, the last usage of the whole request, and each choice's last.
+    opening: Json | None
+    closing: Json | None
+    choices: dict[int, Json]
+
+
+class _Figures(NamedTuple):
+    """An engine's own figures. It gave none if the prompt has no tokens."""
+
+    prompt: int = 0
+    cached: int = 0
+    output: int = 0
+
+
+def read_report(entries: Mapping[str, str], api: str) -> Metered:
+    """`api` is "openai", "responses" or "messages". Raises ValueError if no meter wrote this."""
+    if "metered" not in entries:
+        return _read_released(entries.get("used", ""), entries.get("ending", ""))
+    note = _Note.model_validate(json.loads(entries["metered"]))
+    seen = Metered(note.status, note.streamed, note.failed)
+    figures, closed = _figures(note, api)
+    if not figures.prompt:
+        return seen._replace(output_tokens=note.estimate if note.streamed else None)
+    # An engine that says it has made nothing is not believed against the text that it sent.
+    estimated = note.unreported if figures.output else note.estimate
+    return seen._replace(
+        prompt_tokens=figures.prompt,
+        cached_tokens=min(figures.cached, figures.prompt),
+        output_tokens=figures.output + estimated,
+        final=closed and not estimated,
+    )
+
+
+def _figures(note: _Note, api: str) -> tuple[_Figures, bool]:
+    """The latest believable figures, and whether the engine has closed its count with them."""
+    opening, closing = note.opening or {}, note.closing or {}
+    if api == "messages":
+        later = {key: value for key, value in closing.items() if value is not None}
+        figures = _messages({**opening, **later})
+        return figures._replace(prompt=figures.prompt or _messages(opening).prompt), bool(later)
+    if api == "responses":
+        return _inclusive(closing, "input_tokens", "output_tokens"), True
+    if (figures := _openai(closing)).prompt:
+        return figures, True
+    return _sum_of_choices(note.choices), note.done
+
+
+def _sum_of_choices(usages: Mapping[int, Json]) -> _Figures:
+    """Each choice counts its own output, and repeats the size of its prompt.
+
+    The choices of one prompt are neighbours, so a change of size marks the next prompt. Two
+    prompts of one size look like one, which makes the sum a lower bound.
+    """
+    choices = [_openai(usages[index]) for index in sorted(usages)]
+    prompts = [next(alike) for _, alike in groupby(choices, key=lambda each: each.prompt)]
+    return _Figures(
+        sum(each.prompt for each in prompts),
+        sum(each.cached for each in prompts),
+        sum(each.output for each in choices),
+    )
+
+
+def _openai(usage: Json) -> _Figures:
+    return _inclusive(usage, "prompt_tokens", "completion_tokens")
+
+
+def _inclusive(usage: Json, prompt_key: str, output_key: str) -> _Figures:
+    cached = _count(usage.get(f"{prompt_key}_details"), "cached_tokens")
+    return _Figures(_count(usage, prompt_key), cached, _count(usage, output_key))
+
+
+def _messages(usage: Json) -> _Figures:
+    read, written = (_count(usage, key) for key in CACHE_KEYS)
+    prompt = _count(usage, "input_tokens") + read + written
+    return _Figures(prompt, read, _count(usage, "output_tokens"))
+
+
+def _count(usage: object, key: str) -> int:
+    value = usage.get(key) if isinstance(usage, Mapping) else None
+    return value if type(value) is int and value > 0 else 0
+
+
+def _read_released(used: str, ending: str) -> Metered:
+    """The meter of older Envoy files sends the largest number that it saw under each key.
+
+    It sends no status, so 200 stands for any success and 500 for any failure. Nor does it tell a
+    whole reply that has usage from a stream, so that reply counts as streamed too.
+    """
+    largest = {key: int(value) for key, value in (pair.split("=") for pair in used.split())}
+    if not largest:
+        return Metered(status=200 if ending == "via_upstream" else 0)
+    streamed, failed = "unreported" in largest, "failed" in largest
+    seen = Metered(500 if failed and not streamed else 200, streamed, failed)
+    figures = max(_openai(largest), _messages(largest))
+    # vLLM opens a Messages stream with the whole prompt as input_tokens, and that is the largest.
+    # So the cached tokens are added only where input_tokens is too small to hold them.
+    whole = _count(largest, "input_tokens")
+    prompt = whole if whole >= figures.prompt - whole else figures.prompt
+    unreported = _count(largest, "unreported")
+    return seen._replace(
+        prompt_tokens=prompt or None,
+        cached_tokens=figures.cached,
+        output_tokens=figures.output + unreported if streamed else None,
+        final=bool(prompt) and not unreported,
+    )
