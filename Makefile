@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve guard test lint stubs alerts benchmark gpu
+.PHONY: serve guard test lint stubs envoy alerts benchmark gpu
 
 # A guard has no HTTP port. ARGS="--http-listen=" turns a sampler's off.
 GUARDS = $(filter none --sampler=none,$(ARGS) $(ADMISSION_SAMPLER))
@@ -37,6 +37,9 @@ gpu:
 
 stubs: $(INSTALLED)-dev
 	$(BIN)/python proto/generate.py .
+
+envoy: $(INSTALLED)-dev
+	$(BIN)/python -m admission.envoy.shipped > deploy/envoy/ext-proc.yaml
 
 # Kustomize can't wrap a rules file in a custom resource, so the resource holds a copy.
 alerts:

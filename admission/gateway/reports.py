@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from admission.capacity.lease import Lease, Usage
+from admission.dialects.usage import Metered, read_report
 from admission.internal.v1.rate_limit_pb2 import RateLimitRequest
 from admission.pipeline import Pipeline
 
@@ -22,8 +23,6 @@ OK = b"\x08\x01"
 # A report follows its request's end at once, unless it went elsewhere or Envoy has died.
 PATIENCE_SECONDS = 2.0
 
-# OpenAI's names and Anthropic's, whose input_tokens leaves the cached ones out.
-PROMPT_KEYS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 # Envoy's words for a reply that the engine broke off or left hanging.
 ENGINE_FAULTS = ("upstream_", "stream_idle_timeout")
 
@@ -38,20 +37,14 @@ class Stamp(NamedTuple):
     # No report is believed past this many tokens, whatever a reply's own text imitates.
     ceiling: int
 
-    def usage(self, metered: dict[str, int], ending: str) -> Usage:
-        if metered.get("failed") or ending.startswith(ENGINE_FAULTS):
+    def usage(self, metered: Metered, ending: str) -> Usage:
+        if metered.failed or ending.startswith(ENGINE_FAULTS):
             return Usage()
-        prompt = max(
-            metered.get("prompt_tokens", 0), sum(metered.get(key, 0) for key in PROMPT_KEYS)
-        )
-        output = max(metered.get("completion_tokens", 0), metered.get("output_tokens", 0))
-        if not prompt and "unreported" not in metered and ending == "via_upstream":
+        if metered.output_tokens is None and ending == "via_upstream":
             # A whole reply that says nothing of its usage.
             return Usage(self.prompt_tokens, self.output_tokens)
-        if not prompt or metered.get("unreported"):
-            prompt = max(prompt, self.prompt_tokens)
-        prompt = min(prompt, self.ceiling)
-        return Usage(prompt, min(output + metered.get("unreported", 0), self.ceiling))
+        prompt = max(metered.prompt_tokens or 0, 0 if metered.final else self.prompt_tokens)
+        return Usage(min(prompt, self.ceiling), min(metered.output_tokens or 0, self.ceiling))
 
 
 class Reports:
@@ -96,8 +89,9 @@ class Reports:
         entries = {entry.key: entry.value for each in sent.descriptors for entry in each.entries}
         try:
             stamp = Stamp(*json.loads(entries["lease"]))
-            pairs = (pair.split("=") for pair in entries.get("used", "").split())
-            metered = {key: int(tokens) for key, tokens in pairs}
+            # The stamp doesn't name its API, so the one whose figures the report has is taken.
+            readings = (read_report(entries, api) for api in ("openai", "messages", "responses"))
+            metered = max(readings, key=lambda each: each.prompt_tokens or 0)
         except (KeyError, TypeError, ValueError):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "This is no report of a lease.")
         usage = stamp.usage(metered, entries.get("ending", ""))

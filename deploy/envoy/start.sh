@@ -15,7 +15,7 @@ work=$(mktemp -d)
 fail() { echo "Error: $1" >&2; exit 2; }
 edit() { printf '%s\n' "$@" >> "$work/edits"; }
 switch_on() { edit "s/^#$1/$(echo "#$1" | sed 's/./ /g')/"; }
-fill() { edit "s|\"$1|\"$(printf %s "$2" | sed 's/[\\"]/\\&/g; s/[\\&|]/\\&/g')|"; }
+fill() { edit "s|\"<$1>|\"$(printf %s "$2" | sed 's/[\\"]/\\&/g; s/[\\&|]/\\&/g')|"; }
 
 # The name of a variable, its value, and the port that marks its place in the file.
 address() {
@@ -46,7 +46,7 @@ if [ -n "${API_KEYS:-}" ]; then
         done < "$work/keys"
     done > "$work/credentials"
     switch_on keys
-    edit "/ credentials:$/r $work/credentials"
+    edit "/ credentials: \[]$/r $work/credentials" 's/ credentials: \[]$/ credentials:/'
 fi
 
 if [ -n "${TLS:-}" ]; then
@@ -55,8 +55,8 @@ if [ -n "${TLS:-}" ]; then
     secret authority "validation_context: {trusted_ca: {filename: '$TLS/ca.crt'}}"
     switch_on tls
     fill SECRETS "$work"
-    fill GUARD_NAME "$(printf %s "${GUARD%:*}" | tr -d '[]')"
-    if printf %s "$GUARD" | grep -Eq '^(\[|[0-9.]+:)'; then edit 's/san_type: DNS/san_type: IP_ADDRESS/'; fi
+    edit "s/{exact: 127.0.0.1}/{exact: \"$(printf %s "${GUARD%:*}" | tr -d '[]')\"}/"
+    printf %s "$GUARD" | grep -Eq '^(\[|[0-9.]+:)' || edit 's/san_type: IP_ADDRESS/san_type: DNS/'
 fi
 
 if [ -n "${RECORD:-}" ]; then

@@ -37,7 +37,8 @@ def test_an_install_runs_the_main_job_and_the_example(tmp_path, source):
         run(scripts / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, sources)
         (target,) = tmp_path.glob("*.whl")
         carried = {"admission/proto/admission/v1/verdict.proto", "admission/v1/verdict_pb2.pyi"}
-        assert {*carried, "admission/py.typed"} <= set(zipfile.ZipFile(target).namelist())
+        carried |= {"admission/py.typed", "admission/envoy/meter.lua"}
+        assert carried <= set(zipfile.ZipFile(target).namelist())
     else:
         for command in ("init", "add .", "-c user.name=t -c user.email=t@t commit -m all"):
             run("git", *command.split(), cwd=sources)

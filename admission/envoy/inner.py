@@ -1,0 +1,147 @@
+"""The inner hop: one try of a request, from the guard's verdict to the report of what it used."""
+
+from importlib.resources import files
+
+from admission.envoy import local_replies
+from admission.envoy.options import EnvoyOptions
+from admission.envoy.parts import (
+    INNER,
+    RETRY_HEADER,
+    STAMP,
+    Config,
+    connection_manager,
+    extension,
+    http_filter,
+    in_stamp,
+    lua_filter,
+    stamp_matches,
+)
+
+# The guards' cluster hashes this header, so a report goes to the guard that holds its lease.
+ROUTE_HEADER = "x-admission-route"
+
+
+def listener(options: EnvoyOptions) -> Config:
+    meter = files("admission.envoy").joinpath("meter.lua").read_text(encoding="utf-8")
+    manager = connection_manager(
+        stat_prefix=INNER,
+        codec_type="HTTP1",
+        # A completion that doesn't stream is silent until its end.
+        stream_idle_timeout="600s",
+        # For receiving a request and for its wait in the guard's queue.
+        request_timeout="180s",
+        # The outer hop learns that a stream was cut when this has passed. The default is a second.
+        delayed_close_timeout="0.1s",
+        local_reply_config=local_replies.of_inner_hop(),
+        route_config={"virtual_hosts": [_virtual_host(options)]},
+        http_filters=[
+            _ask_guard(),
+            _require_stamp(),
+            # Envoy picks a route before any filter runs, and so before the stamp names a replica.
+            http_filter("set_filter_state", "Config", clear_route_cache=True),
+            lua_filter("envoy.filters.http.lua", meter),
+            _report(),
+            http_filter("router", "Router"),
+        ],
+    )
+    return {
+        "name": INNER,
+        "internal_listener": {},
+        "per_connection_buffer_limit_bytes": options.buffer_bytes,
+        "filter_chains": [{"filters": [manager]}],
+    }
+
+
+def _virtual_host(options: EnvoyOptions) -> Config:
+    chosen = {
+        "match": {
+            "prefix": "/",
+            "dynamic_metadata": [stamp_matches("replica", present_match=True)],
+        },
+        "route": {"cluster": "replica", "timeout": "0s"},
+    }
+    another_host = extension(
+        "envoy.retry_host_predicates.previous_hosts",
+        "retry.host.previous_hosts.v3.PreviousHostsPredicate",
+    )
+    # Any other failure may come after the engine has begun, and a retry would run it twice.
+    retries = {
+        "retry_on": "connect-failure",
+        "num_retries": 3,
+        "host_selection_retry_max_attempts": 10,
+        "retry_host_predicate": [another_host],
+    }
+    static = {
+        "match": {"prefix": "/"},
+        "route": {"cluster": "engine", "timeout": "0s", "retry_policy": retries},
+    }
+    return {
+        "name": "engine",
+        "domains": ["*"],
+        # The meter can't read a compressed reply.
+        "request_headers_to_remove": ["accept-encoding"],
+        # An engine can't ask for a request to be run again.
+        "response_headers_to_remove": [RETRY_HEADER],
+        "routes": [chosen, static] if options.engine else [chosen],
+    }
+
+
+def _ask_guard() -> Config:
+    return http_filter(
+        "ext_proc",
+        "ExternalProcessor",
+        grpc_service=_guard_service(
+            # Asks for a lease, and says how many seconds a request may wait for it.
+            {"key": "x-admission-lease", "value": "115"},
+            # Says that this Envoy hides usage, runs requests again and routes to replicas.
+            {"key": "x-admission-protocol", "value": "2"},
+        ),
+        message_timeout="120s",
+        # A guard that dies cuts no reply. The next filter keeps new requests out.
+        failure_mode_allow=True,
+        metadata_options={"receiving_namespaces": {"untyped": [STAMP]}},
+        processing_mode={
+            "request_header_mode": "SEND",
+            "request_body_mode": "BUFFERED",
+            "response_header_mode": "SKIP",
+            # Keeps the stream to the guard, and so the lease, open until the reply ends.
+            "response_trailer_mode": "SEND",
+        },
+    )
+
+
+def _require_stamp() -> Config:
+    stamped = {"sourced_metadata": {"metadata_matcher": stamp_matches("judged", bool_match=True)}}
+    policy = {"principals": [{"any": True}], "permissions": [stamped]}
+    return http_filter("rbac", "RBAC", rules={"policies": {"stamped": policy}})
+
+
+def _report() -> Config:
+    """However a leased request ends, this tells the guard what the meter saw."""
+    lease = {"descriptor_key": "lease", "metadata_key": in_stamp("lease")}
+    note = {"descriptor_key": "metered", "metadata_key": in_stamp("metered")}
+    ending = extension(
+        "envoy.rate_limit_descriptors.expr",
+        "rate_limit_descriptors.expr.v3.Descriptor",
+        descriptor_key="ending",
+        text="response.code_details",
+        skip_if_error=True,
+    )
+    actions = [
+        {"metadata": lease},
+        {"metadata": note | {"skip_if_absent": True}},
+        {"extension": ending},
+    ]
+    return http_filter(
+        "ratelimit",
+        "RateLimit",
+        domain="admission",
+        timeout="60s",
+        rate_limit_service={"transport_api_version": "V3", "grpc_service": _guard_service()},
+        rate_limits=[{"apply_on_stream_done": True, "actions": actions}],
+    )
+
+
+def _guard_service(*metadata: Config) -> Config:
+    same_guard = {"key": ROUTE_HEADER, "value": "%STREAM_ID%"}
+    return {"envoy_grpc": {"cluster_name": "guard"}, "initial_metadata": [*metadata, same_guard]}

@@ -1,0 +1,125 @@
+"""The outer hop: it faces clients, and does what must happen once for a request.
+
+Envoy's own retries begin after its filters, so they would never ask the guard again. This hop
+therefore sends each try through a second listener, the inner hop, which has those filters.
+"""
+
+from collections.abc import Mapping
+
+from admission.envoy import local_replies, tls
+from admission.envoy.options import EnvoyOptions
+from admission.envoy.parts import (
+    INNER,
+    RETRY_HEADER,
+    Config,
+    connection_manager,
+    http_filter,
+    lua_filter,
+    socket_address,
+    typed,
+    when,
+)
+
+RECORDER = """\
+function envoy_on_request(request)
+  if (request:headers():get("content-type") or ""):find("^multipart") then return end
+  local body = request:body()
+  if not body then return end
+  request:streamInfo():dynamicMetadata():set("record", "body", body:getBytes(0, body:length()))
+end
+"""
+
+
+def listener(options: EnvoyOptions) -> Config:
+    manager = connection_manager(
+        stat_prefix="openai",
+        # The inner hop's timeouts are shorter, and end a request first. These two are for what
+        # it can't see: a client that stops reading its reply, or a request that isn't passed on.
+        stream_idle_timeout="3600s",
+        request_timeout="190s",
+        # Clients then leave an Envoy that is stopping. No request is cut.
+        common_http_protocol_options={"max_connection_duration": "20s"},
+        http1_safe_max_connection_duration=True,
+        always_set_request_id_in_response=True,
+        **({"access_log": [_record_log(options.record)]} if options.record else {}),
+        local_reply_config=local_replies.of_outer_hop(options.api_keys is not None),
+        route_config={"virtual_hosts": [_virtual_host()]},
+        http_filters=[
+            _distrust(options.trust_headers),
+            *([] if options.api_keys is None else [_authenticate(options.api_keys)]),
+            *([lua_filter("record", RECORDER)] if options.record else []),
+            http_filter("router", "Router"),
+        ],
+    )
+    secured = tls.to_clients(options.tls_secrets) if options.tls_secrets else {}
+    return {
+        "name": "openai",
+        "address": socket_address(options.listen),
+        # This listener can then be drained alone, while the inner one goes on taking retries.
+        "traffic_direction": "INBOUND",
+        "per_connection_buffer_limit_bytes": options.buffer_bytes,
+        "filter_chains": [{"filters": [manager], **secured}],
+    }
+
+
+def _virtual_host() -> Config:
+    retries = {
+        "retry_on": "retriable-headers",
+        "retriable_headers": [{"name": RETRY_HEADER, "present_match": True}],
+        "num_retries": 20,
+        # The wait that matters is in the guard's queue.
+        "retry_back_off": {"base_interval": "0.025s", "max_interval": "0.25s"},
+    }
+    route = {
+        "match": {"prefix": "/"},
+        "route": {"cluster": INNER, "timeout": "0s", "retry_policy": retries},
+        "response_headers_to_remove": [RETRY_HEADER],
+    }
+    return {
+        "name": INNER,
+        "domains": ["*"],
+        "include_request_attempt_count": True,
+        "routes": [route],
+    }
+
+
+def _distrust(trust_headers: bool) -> Config:
+    """Authentication comes after this filter, and sets the tenant."""
+    identity = [] if trust_headers else ["x-tenant", "x-user"]
+    # These would let a client jump an engine's queue, or choose its rank.
+    steering = ["x-vllm-priority", "x-override-priority", "x-data-parallel-rank"]
+    # Envoy takes orders for retries, timeouts and hosts from headers that begin like its own.
+    prefixes = ["x-envoy-", "x-admission-"]
+    mutations = [
+        *({"remove": name} for name in identity + steering),
+        *({"remove_on_match": {"key_matcher": {"prefix": prefix}}} for prefix in prefixes),
+    ]
+    return http_filter(
+        "header_mutation", "HeaderMutation", mutations={"request_mutations": mutations}
+    )
+
+
+def _authenticate(tenants: Mapping[str, str]) -> Config:
+    return http_filter(
+        "api_key_auth",
+        "ApiKeyAuth",
+        key_sources=[{"header": "authorization"}, {"header": "x-api-key"}],
+        forwarding={"header": "x-tenant", "hide_credentials": True},
+        credentials=[{"client": tenant, "key": key} for key, tenant in tenants.items()],
+    )
+
+
+def _record_log(path: str) -> Config:
+    line = {
+        "method": "%REQ(:METHOD)%",
+        "path": "%REQ(:PATH)%",
+        "tenant": "%REQ(x-tenant)%",
+        "body": "%DYNAMIC_METADATA(record:body)%",
+    }
+    return {
+        "name": "envoy.access_loggers.file",
+        "filter": when('"record" in metadata.filter_metadata'),
+        "typed_config": typed(
+            "access_loggers.file.v3.FileAccessLog", path=path, log_format={"json_format": line}
+        ),
+    }

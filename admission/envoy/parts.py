@@ -1,0 +1,54 @@
+"""Shapes that recur in Envoy's configuration, and the names that its parts share."""
+
+from typing import Any
+
+from admission.envoy.options import host_and_port
+
+Config = dict[str, Any]
+
+# The namespace of the dynamic metadata in which a guard stamps a request.
+STAMP = "admission"
+# The outer hop runs a request again if its reply has this header.
+RETRY_HEADER = "x-admission-retry"
+# The internal listener, and the cluster through which the outer hop reaches it.
+INNER = "inner"
+
+
+def typed(kind: str, **fields: Any) -> Config:
+    return {"@type": f"type.googleapis.com/envoy.extensions.{kind}", **fields}
+
+
+def extension(name: str, kind: str, /, **fields: Any) -> Config:
+    return {"name": name, "typed_config": typed(kind, **fields)}
+
+
+def http_filter(name: str, message: str, /, **fields: Any) -> Config:
+    return extension(f"envoy.filters.http.{name}", f"filters.http.{name}.v3.{message}", **fields)
+
+
+def lua_filter(name: str, source: str) -> Config:
+    return extension(name, "filters.http.lua.v3.Lua", default_source_code={"inline_string": source})
+
+
+def connection_manager(**fields: Any) -> Config:
+    kind = "filters.network.http_connection_manager"
+    return extension(f"envoy.{kind}", f"{kind}.v3.HttpConnectionManager", **fields)
+
+
+def when(expression: str) -> Config:
+    """A filter for logs and local replies, in the Common Expression Language."""
+    name, kind = "envoy.access_loggers.extension_filters.cel", "access_loggers.filters.cel.v3"
+    return {"extension_filter": extension(name, f"{kind}.ExpressionFilter", expression=expression)}
+
+
+def in_stamp(key: str) -> Config:
+    return {"key": STAMP, "path": [{"key": key}]}
+
+
+def stamp_matches(key: str, **value: bool) -> Config:
+    return {"filter": STAMP, "path": [{"key": key}], "value": value}
+
+
+def socket_address(address: str) -> Config:
+    host, port = host_and_port(address)
+    return {"socket_address": {"address": host, "port_value": port}}

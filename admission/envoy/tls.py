@@ -1,0 +1,65 @@
+"""HTTPS for clients, and mutual TLS to the guard.
+
+Envoy reads a renewed certificate only if a secret in a file of its own names it. So the
+configuration names those files, and they name the certificates.
+"""
+
+import ipaddress
+import json
+from pathlib import Path
+
+from admission.envoy.parts import Config, extension, typed
+
+SOCKET, KIND = "envoy.transport_sockets.tls", "transport_sockets.tls.v3"
+
+
+def write_tls_secrets(certificates: Path, secrets: Path) -> None:
+    """Fills the folder `secrets`, given a folder that has tls.crt, tls.key and ca.crt."""
+    chain, key, authority = (
+        {"filename": str(certificates.absolute() / name)}
+        for name in ("tls.crt", "tls.key", "ca.crt")
+    )
+    contents = {
+        "identity": {"tls_certificate": {"certificate_chain": chain, "private_key": key}},
+        "authority": {"validation_context": {"trusted_ca": authority}},
+    }
+    for name, content in contents.items():
+        secret = typed(f"{KIND}.Secret", name=name, **content)
+        (secrets / f"{name}.yaml").write_text(json.dumps({"resources": [secret]}))
+
+
+def to_clients(secrets: str) -> Config:
+    context = {
+        "alpn_protocols": ["h2", "http/1.1"],
+        "tls_certificate_sds_secret_configs": [_secret(secrets, "identity")],
+    }
+    return _transport("DownstreamTlsContext", context)
+
+
+def to_guard(secrets: str, host: str) -> Config:
+    name = {"san_type": "IP_ADDRESS" if _is_ip(host) else "DNS", "matcher": {"exact": host}}
+    context = {
+        "alpn_protocols": ["h2"],
+        "tls_certificate_sds_secret_configs": [_secret(secrets, "identity")],
+        "combined_validation_context": {
+            "default_validation_context": {"match_typed_subject_alt_names": [name]},
+            "validation_context_sds_secret_config": _secret(secrets, "authority"),
+        },
+    }
+    return _transport("UpstreamTlsContext", context)
+
+
+def _transport(message: str, context: Config) -> Config:
+    return {"transport_socket": extension(SOCKET, f"{KIND}.{message}", common_tls_context=context)}
+
+
+def _secret(secrets: str, name: str) -> Config:
+    return {"name": name, "sds_config": {"path_config_source": {"path": f"{secrets}/{name}.yaml"}}}
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
