@@ -95,6 +95,13 @@ class Streamed(_InPieces):
         answer.request_body.response.body_mutation.body = self._take(replacement)
         yield answer
 
+    async def relay(self) -> None:
+        """Envoy can send pieces twice if the stream ends while they wait for their answers."""
+        while (message := await self._next()).HasField("request_body"):
+            await self.context.write(pb.ProcessingResponse(request_body=pb.PhaseResponse()))
+            if message.request_body.end_of_stream:
+                return
+
 
 class FullDuplex(_InPieces):
     """The body comes without waiting for an answer, so even the headers wait for the verdict."""

@@ -165,8 +165,13 @@ class ExternalProcessor:
         stamp = self._reports.expect(lease, dialect.usage)
         try:
             headers = rate_limit_headers(lease.admission.allowances)
-            hides = lease.measured.hides_usage
-            envoy.stamped(answers[0], lease=json.dumps(stamp), headers=headers, hide_usage=hides)
+            envoy.stamped(
+                answers[0],
+                lease=json.dumps(stamp),
+                headers=headers,
+                hide_usage=lease.measured.hides_usage,
+                one_choice=lease.measured.cost.sequences == 1,
+            )
             await _write(context, answers)
             await closed
         finally:

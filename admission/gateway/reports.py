@@ -57,7 +57,7 @@ class Stamp(NamedTuple):
         )
 
 
-def outcome_of(metered: Metered, details: str) -> Outcome:
+def outcome_of(metered: Metered, details: str, stamp: Stamp) -> Outcome:
     """`details` is Envoy's word for how the request ended."""
     if details.startswith(ENGINE_FAULTS):
         return Outcome(Ending.ENGINE_LOST)
@@ -65,7 +65,11 @@ def outcome_of(metered: Metered, details: str) -> Outcome:
         return Outcome(Ending.FAILED)
     # OpenAI's SDK leaves at `[DONE]`, which can be before the reply's last byte.
     ending = Ending.FINISHED if metered.final or details == "via_upstream" else Ending.ABANDONED
-    return Outcome(ending, metered.prompt_tokens, metered.output_tokens, metered.cached_tokens)
+    prompt = metered.prompt_tokens
+    if prompt and not metered.final and stamp.sequences > 1:
+        # Running usage is for each choice, and may have shown only some of several prompts.
+        prompt = max(prompt, stamp.prompt_tokens)
+    return Outcome(ending, prompt, metered.output_tokens, metered.cached_tokens)
 
 
 class Reports:
@@ -123,7 +127,7 @@ class Reports:
         if not (lease := self._awaited.pop(stamp.id, None)):
             seconds = max(0, time.time() - stamp.started_at) if stamp.started_at else 0
             lease = self._pipeline.restore(stamp.tenant, stamp.measured(), seconds)
-        self._settlement.settle(lease, outcome_of(metered, entries.get("ending", "")))
+        self._settlement.settle(lease, outcome_of(metered, entries.get("ending", ""), stamp))
         return OK
 
     def _give_up(self, id_: str) -> None:

@@ -114,4 +114,6 @@ class Capacity(RuleBasedStateMachine):
 
 
 def test_nothing_leaks(smol):
-    run_state_machine_as_test(lambda: Capacity(smol), settings=settings(max_examples=200, phases=[Phase.generate]))
+    run_state_machine_as_test(
+        lambda: Capacity(smol), settings=settings(max_examples=200, phases=[Phase.generate])
+    )
