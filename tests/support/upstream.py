@@ -10,6 +10,7 @@ Request headers script a reply:
     x-joined   how many tokens an event holds
     x-pause    after how many events it waits while `go_on` is clear. The default is 1
     x-fault    "status" answers 500. After the pause, "event" sends an error and "death" breaks off
+    x-usage    "never" leaves a stream without usage, even if that is asked for
 """
 
 import asyncio
@@ -136,7 +137,7 @@ class Upstream:
                 if script.get("x-fault") == "event":
                     _event(writer, {"error": {"message": "broken"}})
                     break
-        if b'"include_usage":true' in compact:
+        if b'"include_usage":true' in compact and script.get("x-usage") != "never":
             _event(writer, {"choices": [], **ending})
         _event(writer, "[DONE]")
         return writer.write(b"0\r\n\r\n")

@@ -96,7 +96,7 @@ def test_an_observing_tenant_is_refused_nothing(guarded):
     calls = start(guarded, count=2)
     assert holds(guarded, running=2, queued=0)
     calls += start(guarded, "trial", n=2)
-    assert holds(guarded, running=3, queued=0)
+    assert holds(guarded, running=4, queued=0)
     guarded.engine.go_on.set()
     assert {finish(call).status for call in calls} == {200}
     for bound in ("n", "queue_seconds"):

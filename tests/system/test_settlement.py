@@ -1,6 +1,7 @@
 """Through real Envoy and Valkey, a tenant pays for what the engine made for it, and no more."""
 
 import json
+import time
 
 import openai
 import pytest
@@ -47,7 +48,7 @@ def settled(guarded, store):
 
     def used():
         kinds = ("prompt", "output")
-        return [service.metric("admission_usage_tokens_total", kind=kind) for kind in kinds]
+        return [service.metric("admission_usage_tokens_total", kind=kind, tenant="metered") for kind in kinds]
 
     def charged(prompt, output):
         eventually(lambda: service.metric("admission_room_used") == 0)
@@ -73,13 +74,14 @@ def test_the_engines_usage_settles_the_quota(guarded, settled, body, tokens):
 
 @pytest.mark.parametrize("joined", [1, 4])
 def test_a_stream_without_usage_is_settled_on_what_was_sent(guarded, settled, joined):
-    guarded.post(PATH, STREAMED, "metered", headers={"x-tokens": 20, "x-joined": joined})
+    script = {"x-tokens": 20, "x-joined": joined, "x-usage": "never"}
+    guarded.post(PATH, STREAMED, "metered", headers=script)
     assert settled(10, 20)
 
 
 def test_a_long_event_without_spaces_counts_for_its_size(guarded, settled):
     script = {"x-tokens": 20, "x-joined": 20, "x-word": json.dumps("河水流")}
-    guarded.post(PATH, STREAMED, "metered", headers=script)
+    guarded.post(PATH, STREAMED, "metered", headers=script | {"x-usage": "never"})
     assert settled(10, 40)
 
 
@@ -101,12 +103,16 @@ def test_a_hang_up_pays_for_its_prompt_and_what_was_sent(guarded, settled, body)
     eventually(lambda: guarded.engine.running == 0)
 
 
-def test_a_hang_up_before_any_reply_pays_for_its_prompt(guarded, settled):
+def test_a_hang_up_before_any_reply_pays_for_the_time_that_it_ran(guarded, settled):
+    # This reply shows an engine so fast that the next must have reached its max_tokens.
+    guarded.post(PATH, ASKED, headers={"x-tokens": 100_000})
+    eventually(lambda: guarded.service.metric("admission_served_tokens_total", tenant="other"))
     guarded.engine.go_on.clear()
     connection = guarded.begin(PATH, ASKED, "metered")
     eventually(lambda: guarded.engine.running)
+    time.sleep(0.5)
     connection.close()
-    assert settled(10, 0)
+    assert settled(10, 40)
 
 
 @pytest.mark.parametrize("fault", ["status", "event", "death"])
@@ -116,12 +122,14 @@ def test_an_engines_error_costs_nothing(guarded, settled, fault):
     assert settled(0, 0)
 
 
-def test_the_reply_is_the_engines_own_bytes(guarded, settled):
-    script = {"x-tokens": 30}
-    direct = finish(
-        guarded.begin(PATH, WITH_USAGE, headers=script, port=guarded.engine.server_port)
-    )
-    assert guarded.post(PATH, WITH_USAGE, "metered", headers=script).body == direct.body
+@pytest.mark.parametrize("body", [STREAMED, WITH_USAGE], ids=["without usage", "with usage"])
+def test_the_engine_is_asked_for_usage_and_the_reply_is_what_the_client_asked_for(
+    guarded, settled, body
+):
+    # One event of one word holds all the tokens, so only the engine's usage can tell them.
+    script = {"x-tokens": 30, "x-joined": 30, "x-word": '"a"'}
+    direct = finish(guarded.begin(PATH, body, headers=script, port=guarded.engine.server_port))
+    assert guarded.post(PATH, body, "metered", headers=script).body == direct.body
     assert settled(PROMPT_TOKENS, 30)
 
 
