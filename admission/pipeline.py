@@ -20,7 +20,7 @@ from admission.capacity.backlog import Backlog, crowded_out
 from admission.capacity.bill import Ending, Outcome
 from admission.capacity.lease import Lease, State
 from admission.capacity.quota import Quotas
-from admission.capacity.room import ENDLESS, NO_ROOM, Room
+from admission.capacity.room import NO_ROOM, Room
 from admission.judging.executor import Executor, Unjudged
 from admission.judging.judges import Judges
 from admission.policy.policy import Tenant
@@ -44,8 +44,10 @@ class Caller(NamedTuple):
     deadline: float | None = None
     # The headers that name the gateway's span.
     trace: Mapping[str, str] = {}
-    # Its gateway can take a usage event out of a stream.
-    hides_usage: bool = False
+    # Its gateway has our Envoy configuration, which can hide a usage event and retry a request.
+    own_envoy: bool = False
+    # Above 1 for a request that is run again.
+    attempt: int = 1
 
     @property
     def waits(self) -> bool:
@@ -100,7 +102,10 @@ class Pipeline:
         # A request keeps the policy that it arrived under.
         policy = self.policies.current
         decision = _Decision(tenant := policy.tenant(caller.tenant))
-        config = self.backend.config(policy, tenant, caller.hides_usage)
+        config = self.backend.config(policy, tenant)
+        if caller.wants is Want.LEASE:
+            queued = bool(policy.engines)
+            config = config._replace(hides_usage=caller.own_envoy, hashes_prefixes=queued)
         try:
             await self._travel(caller, submission, config, decision)
         except BaseException as error:
@@ -133,7 +138,7 @@ class Pipeline:
         """The lease of a late report, which was given up or is another guard's."""
         queue = self.backend.queue(measured.model)
         lease = Lease(self.policies.current.tenant(tenant), measured, State.RELEASED, queue=queue)
-        lease.seconds_run, lease.steps_run = seconds_run, seconds_run * queue.pace.tokens_per_second
+        lease.seconds_run, lease.steps_run = seconds_run, seconds_run * queue.tokens_per_second
         return lease
 
     async def _travel(
@@ -157,7 +162,7 @@ class Pipeline:
                 except Unjudged as error:
                     decision.add(error.findings())
                     measured, charged = Measured(Cost()), False
-                decision.lease = lease = Lease(decision.tenant, measured)
+                decision.lease = lease = Lease(decision.tenant, measured, attempt=caller.attempt)
                 if charged:
                     decision.add(await self.quotas.reserve(lease, settles=caller.waits))
             if caller.waits and not measured.free:
@@ -182,7 +187,7 @@ class Pipeline:
         # Tokenizing is the costly part, so what is sure to refuse later refuses now.
         if caller.waits:
             decision.enforce(self.backend.turns_away(caller.wants, NO_ROOM))
-        if caller.waits and charged:
+        if caller.waits and charged and caller.attempt == 1:
             decision.add(self.backlog.look_ahead(decision.tenant, self.backend.queue(model)))
         if charged:
             likely = partial(executor.run, Validation.likely_tokens)
@@ -195,9 +200,8 @@ class Pipeline:
         return measured, charged
 
     async def _queue(self, caller: Caller, lease: Lease, decision: _Decision) -> None:
-        decision.enforce(
-            self.backend.turns_away(caller.wants, Room.for_the_most(lease.measured.cost))
-        )
+        cost = lease.measured.cost
+        decision.enforce(self.backend.turns_away(caller.wants, Room(cost.sequences, cost.tokens)))
         queue = self.backend.queue(lease.measured.model)
         began = time.monotonic()
         try:
@@ -205,15 +209,14 @@ class Pipeline:
         finally:
             decision.queue_seconds = time.monotonic() - began
             self.metrics.queue_seconds.observe(decision.queue_seconds)
-        if lease.state is not State.RUNNING:
-            # The queue let it go because the engine has gone. Asking the backend for more room
-            # than any has gets the refusal that says so.
-            decision.enforce(self.backend.turns_away(caller.wants, ENDLESS))
+        if lease.state is State.RELEASED:
+            decision.enforce(self.backend.gone())
 
     def _verdict(self, caller: Caller, decision: _Decision) -> Lease | pb.Refusal:
         tenant, findings, lease = decision.tenant, decision.findings, decision.lease
         allowances = findings.allowances.values()
-        self.metrics.count(caller.rpc, tenant.name, findings)
+        if caller.attempt == 1 or findings.violations:
+            self.metrics.count(caller.rpc, tenant.name, findings)
         if broken := in_order(findings.violations or findings.audited):
             event = "refused" if findings.violations else "audited"
             self._log.write(event, caller.rpc, tenant.name, caller.request_id, broken)

@@ -167,6 +167,8 @@ class Delivery(NamedTuple):
     reports_usage: bool = False
     # The engine leaves the model's reasoning out of the stream.
     hides_output: bool = False
+    # The body names its own priority in the engine's queue.
+    has_priority: bool = False
 
 
 class Request(NamedTuple):

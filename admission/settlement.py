@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from admission.capacity.bill import Bill, Outcome, bill_for
+from admission.capacity.bill import Bill, Ending, Outcome, bill_for
 from admission.capacity.lease import Lease, State
 from admission.capacity.quota import Quotas
 from admission.telemetry.metrics import Metrics
@@ -26,6 +26,8 @@ class Settlement:
         self.quotas.settle(lease, bill)
         if lease.queue:
             lease.queue.settle(lease, bill)
+        if bill.ending is Ending.PREEMPTED:
+            self.metrics.preempted.labels(lease.tenant.name).inc()
         if bill.served:
             self.metrics.count_bill(lease.tenant.name, lease.measured.model, bill)
         return bill

@@ -23,7 +23,9 @@ def calls(url: str, text: str) -> dict[str, Callable[[bool], object]]:
     chat = {"model": SMOL, "messages": [{"role": "user", "content": text}], "max_tokens": 24}
     return {
         "chat": lambda stream: gpt.chat.completions.create(**chat, stream=stream),
-        "completions": lambda stream: gpt.completions.create(model=SMOL, prompt=text, stream=stream),
+        "completions": lambda stream: gpt.completions.create(
+            model=SMOL, prompt=text, stream=stream
+        ),
         "responses": lambda stream: gpt.responses.create(
             model=SMOL, input=text, max_output_tokens=24, stream=stream
         ),

@@ -1,5 +1,6 @@
 """What the pipeline asks of either kind of engine."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
@@ -10,7 +11,7 @@ from prometheus_client import Metric
 from admission.bounds.config import EngineRules, ValidationConfig
 from admission.bounds.findings import Findings
 from admission.bounds.table import Bound
-from admission.capacity.fair_queue import FairQueue, Headcount
+from admission.capacity.fair_queue import TICK_SECONDS, FairQueue, Headcount
 from admission.capacity.room import Room
 from admission.model import Catalog, Model
 from admission.policy.policy import Policy, Tenant
@@ -33,12 +34,26 @@ class Backend(ABC):
         self.model = model
         self.headcount = Headcount()
         self.draining = False
+        # By the name of the model that has an engine of its own, and under "" for any other.
+        # It is replaced and never changed, since a scrape reads it on another thread.
+        self.queues: Mapping[str, FairQueue] = {}
 
-    def config(self, policy: Policy, tenant: Tenant, hides_usage: bool = False) -> ValidationConfig:
-        models, rooms = Catalog(self.model, policy.models), self.rooms()
+    def config(self, policy: Policy, tenant: Tenant) -> ValidationConfig:
+        models = Catalog(self.model, policy.models)
         return ValidationConfig(
-            tenant.name, tenant.limits, models, self.rules, rooms, tenant.observes, hides_usage
+            tenant.name, tenant.limits, models, self.rules, self.rooms(), tenant.observes
         )
+
+    def queue(self, model: str) -> FairQueue:
+        """Where a request for the model of this name waits."""
+        return self.queues.get(model) or self.queues[""]
+
+    async def run(self) -> None:
+        """Ends only by failing."""
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            for queue in list(self.headcount.queues):
+                queue.tick()
 
     @property
     def ready(self) -> bool:
@@ -50,9 +65,6 @@ class Backend(ABC):
 
     def configure(self, policy: Policy) -> None:  # noqa: B027 (the sampler has flags instead)
         """Called with each policy that comes into force."""
-
-    async def close(self) -> None:  # noqa: B027
-        """Stop what `configure` has started."""
 
     @staticmethod
     @abstractmethod
@@ -69,12 +81,12 @@ class Backend(ABC):
         """The most that a request can ever get, by its model's name. "" is for any other."""
 
     @abstractmethod
-    def queue(self, model: str) -> FairQueue:
-        """Where a request for the model of this name waits."""
-
-    @abstractmethod
     def turns_away(self, wants: Want, room: Room) -> Findings:
         """Why a call can't wait for so much room now, if it can't."""
+
+    @abstractmethod
+    def gone(self) -> Findings:
+        """The refusal for a request that its queue has turned away."""
 
     @abstractmethod
     def metrics(self) -> Iterator[Metric]:

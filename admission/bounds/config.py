@@ -58,6 +58,8 @@ class ValidationConfig(NamedTuple):
     observes: bool = False
     # The gateway can take a stream's usage event out, so we may ask the engine for one.
     hides_usage: bool = False
+    # It will wait in a queue that keeps track of what engines have cached.
+    hashes_prefixes: bool = False
 
     @property
     def largest_read(self) -> float:

@@ -12,6 +12,7 @@ from admission.bounds import bans, cost, estimates, grammar, images, lists, numb
 from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import NOTHING, Checks, Findings, Reading, judge
 from admission.bounds.limits import Limits
+from admission.bounds.prefix import Block, prefix_blocks
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Model
 from admission.request import Change, Delivery, Purpose, Request, new_values
@@ -75,6 +76,7 @@ class Measured(NamedTuple):
     # We have asked the engine for a usage event that the caller does not want.
     hides_usage: bool = False
     free: bool = False
+    blocks: Sequence[Block] = ()
 
     @property
     def adjusted_body(self) -> bytes | None:
@@ -181,6 +183,11 @@ def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured
     job = rules.job(request, model, [length.ids for length in lengths], output.max_tokens)
     limited = request.params.max_tokens is not None or "max_tokens" in values
     held = rules.takes_ids or limited or not output.max_tokens
+    blocks: list[Block] = []
+    if config.hashes_prefixes and len(request.prompts) == 1:
+        # An adapter has a cache of its own, so the scope has the model as the caller named it.
+        (prompt,), scope = request.prompts, f"{request.model}\n{config.tenant}"
+        blocks = prefix_blocks(prompt, lengths[0].most, scope)
     return Measured(
         cost=(yield from cost.check_cost(request, model, lengths, output, held)),
         model=model.name if model else "",
@@ -189,4 +196,5 @@ def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured
         job=job,
         delivery=request.delivery,
         hides_usage="stream_options" in values,
+        blocks=blocks,
     )

@@ -76,25 +76,27 @@ class Backlog:
     async def wait_for_room(self, lease: Lease, queue: FairQueue, until: float | None) -> Findings:
         """If this refuses nothing and the lease has no room, the queue has turned it away."""
         tenant, woken, findings = lease.tenant, asyncio.Event(), NOTHING
+        patience = tenant.limits.of(pb.BOUND_QUEUE_SECONDS)
+        if until is not None:
+            patience = round(max(0, min(patience, until - time.monotonic() - DEADLINE_MARGIN)), 3)
         lease.notify = woken.set
-        queue.join(lease)
+        queue.join(lease, patience)
         if not woken.is_set() and tenant.takes_turns:
             waiting = self.headcount.waiting[tenant.name]
-            findings = self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting)
+            # A request that is run again has had its place, and must not be refused for it now.
+            if lease.attempt == 1:
+                findings = self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting)
             if not findings.violations:
-                findings |= await self._wait(tenant, woken, until)
+                findings |= await self._wait(tenant, woken, patience)
         if not woken.is_set() and tenant.observes:
-            queue.start(lease)
+            queue.force(lease)
         # running_requests makes a request wait, so only its audit limit can be broken.
         running = self.headcount.running[tenant.name]
         observed = self._judge(tenant, pb.BOUND_RUNNING_REQUESTS, running)
         return findings | observed._replace(violations={}, retry_after=None)
 
-    async def _wait(self, tenant: Tenant, woken: asyncio.Event, until: float | None) -> Findings:
+    async def _wait(self, tenant: Tenant, woken: asyncio.Event, patience: float) -> Findings:
         bound, began = pb.BOUND_QUEUE_SECONDS, time.monotonic()
-        patience = tenant.limits.of(bound)
-        if until is not None:
-            patience = round(max(0, min(patience, until - began - DEADLINE_MARGIN)), 3)
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 await woken.wait()

@@ -3,7 +3,11 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from admission.capacity.engine_time import decode_time, prefill_time
 from admission.capacity.lease import Lease
+
+# What a caller is told.
+PREEMPTED = "The request was stopped to make room for another tenant. It costs nothing. Try again."
 
 
 class Ending(Enum):
@@ -14,8 +18,14 @@ class Ending(Enum):
     # The other endings cost nothing.
     NEVER_RAN = auto()
     FAILED = auto()
-    # The engine died, or could not be reached.
+    # The engine died or fell silent while it had the request.
     ENGINE_LOST = auto()
+    # No connection to the engine could be made.
+    UNREACHED = auto()
+    # The engine refused it for want of a place.
+    ENGINE_FULL = auto()
+    # Its room was taken back for another tenant.
+    PREEMPTED = auto()
     # The gateway has not said what became of it.
     UNREPORTED = auto()
 
@@ -61,4 +71,9 @@ def bill_for(lease: Lease, outcome: Outcome) -> Bill:
         output = max(output or 0, paced)
     prompt = min(cost.prompt_tokens if prompt is None else prompt, cost.ceiling)
     output, cached = min(output, cost.ceiling), min(cached, prompt)
-    return Bill(ending, prompt, cached, output, engine_time=prompt + output)
+    # An engine reports cached tokens only if a flag says so. A share need not wait for that.
+    time = prefill_time(prompt, min(cached or lease.cached_tokens, prompt))
+    time += decode_time(prompt, cost.sequences, output)
+    # Sequences that are held without making tokens are of no use to anybody else either.
+    time += max(0, cost.sequences * lease.steps_held - output) if cost.sequences > 1 else 0
+    return Bill(ending, prompt, cached, output, time)

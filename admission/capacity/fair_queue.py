@@ -1,32 +1,40 @@
-"""Who gets an engine's room next.
+"""One engine's queue: the life of a lease from joining to its bill. It does no I/O.
 
-Tenants take fair turns, and their service is the engine time of their bills. A request that
-starts is counted in advance, since a guard learns its output only at the end.
-
-The request whose turn it is may not fit yet. Making everyone wait for it would idle
-the engine, and letting everyone pass would starve it. So others may pass it until
-their sizes add up to its own. After that, room is saved up until it fits, and is lent
-meanwhile only to requests that must end before that room could be free anyway.
+README.md in this folder explains the scheduling.
 """
 
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
-from copy import copy
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from weakref import WeakSet
 
 from admission.capacity.bill import Bill, Ending
+from admission.capacity.conversations import Conversation, Conversations
+from admission.capacity.dispatch import Dispatch
+from admission.capacity.engine_time import decode_time, prefill_time
 from admission.capacity.lease import Lease, State
-from admission.capacity.ledger import Ledger
-from admission.capacity.pace import SMOOTHING, Pace
-from admission.capacity.room import NO_ROOM, Room
+from admission.capacity.pace import SMOOTHING
+from admission.capacity.preemption import Claims
+from admission.capacity.replica import Replica
+from admission.capacity.room import ENDLESS, NO_ROOM, Lack, Room
+from admission.capacity.shares import Shares
+from admission.capacity.workload import Workload
 from admission.policy.policy import Tenant
 from admission.turns import FairTurns
 from admission.v1 import verdict_pb2 as pb
 
-# The most output that is counted in advance.
-ADVANCE_TOKENS = 128
+# How often `tick` should be called.
+TICK_SECONDS = 0.05
+# Running requests are charged and forecast this often, or less where there are thousands.
+REVIEW_SECONDS, REVIEWS_PER_SECOND = 0.2, 5000
+# A running request's share is charged for so much output ahead, or one tenant could take every
+# place that is free before any of them had cost it anything.
+ADVANCE_STEPS = 128
+# Nothing is taken back for a request that has waited less, since room may come by itself.
+GRACE_SECONDS = 0.25
+RETRY_LANE, TURN_LANE = -2, -1
 
 
 class Headcount:
@@ -45,147 +53,255 @@ class FairQueue:
     def __init__(
         self,
         headcount: Headcount,
-        room: Room = NO_ROOM,
+        replicas: Sequence[Replica],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.ledger = Ledger(room)
-        # How many requests have ever given their room back.
-        self.departures = 0
+        self.replicas, self.clock = replicas, clock
+        self.workloads: dict[str, Workload] = {}
         self._headcount = headcount
         headcount.queues.add(self)
-        self._clock = clock
-        self.pace = Pace()
         self._turns: FairTurns[Lease] = FairTurns()
-        # Each tenant as its newest request found it in the policy.
-        self._tenants: dict[str, Tenant] = {}
-        # The tokens of the requests that have passed each one that waits.
-        self._passed_by: dict[Lease, float] = {}
-        self._running: set[Lease] = set()
+        self._conversations = Conversations()
+        self._active: dict[str, Workload] = {}
+        # Waiting requests for which room has been taken back.
+        self._claimants: dict[Lease, None] = {}
+        # A wide request for which sequences stand empty, how many, and since when.
+        self._saving: tuple[Lease, float, float] | None = None
+        self._reviewed_at = clock()
         self._mean_hold: float | None = None
+        self.refresh()
 
-    def resize(self, room: Room) -> None:
-        self.ledger.total = room
+    def refresh(self) -> None:
+        """Call it when a replica has come or gone, or its room has changed."""
+        rooms = [replica.room for replica in self.replicas if replica.up]
+        self.room = Room(*map(sum, zip(NO_ROOM, *rooms, strict=True)))
+        self._update_shares()
         self._dispatch()
 
-    def close(self) -> None:
-        """The engine is gone, and all that it held with it."""
-        self.ledger.total = NO_ROOM
-        self.turn_away_waiting()
-        for lease in list(self._running):
-            self.release(lease)
-
-    def turn_away_waiting(self) -> None:
-        for lease in list(self._passed_by):
-            self._remove(lease, State.RELEASED)
-            lease.notify()
-
-    def join(self, lease: Lease) -> None:
+    def join(self, lease: Lease, patience: float = math.inf) -> None:
         """The lease keeps its place, and then its room, until it is released."""
-        tenant, lease.queue = lease.tenant, self
-        self._tenants[tenant.name], self._passed_by[lease] = tenant, 0
-        self._turns.join(tenant.name, lease, weight=tenant.weight, priority=tenant.priority)
+        tenant, cost, now = lease.tenant, lease.measured.cost, self.clock()
+        workload = self.workloads.get(tenant.name) or Workload(tenant)
+        self.workloads[tenant.name], workload.tenant = workload, tenant
+        lease.queue, lease.joined_at, lease.overdue_at = self, now, now + patience / 2
+        lease.quantile = workload.outputs.next_quantile()
+        exact = any(replica.exact for replica in self.replicas[:1])
+        lease.likely_steps = lease.most_steps if exact else workload.outputs.likely(lease)
+        output = round(cost.sequences * lease.likely_steps)
+        lease.size = Room(cost.sequences, cost.prompt_tokens + output)
+        self._conversations.recognize(lease, now)
+        self._line_up(lease)
+        workload.waiting[lease] = None
+        workload.ask(lease.size, 1)
         self._headcount.waiting[tenant.name] += 1
+        if tenant.name not in self._active:
+            self._active[tenant.name] = workload
+            self._update_shares()
         self._dispatch()
 
-    def start(self, lease: Lease) -> None:
-        """Give room to a lease that is in line, whether or not there is any."""
-        name, cost = lease.tenant.name, lease.measured.cost
-        self._remove(lease, State.RUNNING)
-        self.ledger.take(Room.for_the_most(cost))
-        self._running.add(lease)
-        self._headcount.running[name] += 1
-        lease.started_at = self._clock()
-        lease.advance = cost.prompt_tokens + min(cost.output_tokens, ADVANCE_TOKENS)
-        self._turns.charge(name, 0, lease.advance)
-        lease.notify()
+    def force(self, lease: Lease) -> None:
+        """Start a waiting lease although there is no room."""
+        replicas = [replica for replica in self.replicas if replica.up] or self.replicas
+        if replicas:
+            self._start(lease, min(replicas, key=lambda replica: replica.sequences))
 
     def release(self, lease: Lease) -> None:
-        if lease.state is State.WAITING:
-            self._remove(lease, State.RELEASED)
-        elif lease.state is State.RUNNING:
-            lease.state, lease.seconds_run = State.RELEASED, self._clock() - lease.started_at
-            lease.steps_run = lease.steps_run or lease.seconds_run * self.pace.tokens_per_second
+        if lease.state not in (State.WAITING, State.RUNNING):
+            return
+        now, workload = self.clock(), self.workloads[lease.tenant.name]
+        if replica := lease.replica:
+            replica.count_steps(lease, now)
+            replica.release(lease, now)
+            lease.seconds_run = now - lease.started_at
+            lease.steps_held = lease.seconds_run * replica.pace.tokens_per_second
             mean = lease.seconds_run if self._mean_hold is None else self._mean_hold
             self._mean_hold = mean + SMOOTHING * (lease.seconds_run - mean)
-            self._running.remove(lease)
-            self.ledger.give_back(Room.for_the_most(lease.measured.cost))
+            workload.held = workload.held.plus(lease.size, -1)
             self._headcount.running[lease.tenant.name] -= 1
-            self.departures += 1
+        else:
+            self._leave_line(lease)
+        lease.state = State.RELEASED
+        workload.ask(lease.size, -1)
+        self._conversations.end_turn(lease, now)
         # A tenant that was at its running_requests may wait for any engine.
         for queue in self._headcount.queues:
             queue._dispatch()
 
     def settle(self, lease: Lease, bill: Bill) -> None:
-        self._turns.charge(lease.tenant.name, bill.engine_time, -lease.advance)
-        if bill.ending is Ending.FINISHED and bill.output_tokens:
-            self.pace.observe(bill.output_tokens / lease.measured.cost.sequences, lease.seconds_run)
+        self._charge(lease, bill.engine_time)
+        self._turns.charge(lease.tenant.name, 0, -lease.advance)
+        if not (replica := lease.replica):
+            return
+        if bill.ending is Ending.ENGINE_FULL:
+            replica.on_full()
+        elif bill.ending is Ending.UNREACHED:
+            replica.on_lost()
+        elif bill.ending is Ending.FINISHED and bill.output_tokens:
+            steps = bill.output_tokens / lease.measured.cost.sequences
+            self.workloads[lease.tenant.name].outputs.add(steps)
+            replica.pace.observe_request(steps, lease.seconds_run)
+
+    def tick(self) -> None:
+        """Time alone frees room, as prompts are read and conversations lapse."""
+        now = self.clock()
+        running = sum(len(replica.running) for replica in self.replicas)
+        if now - self._reviewed_at >= max(REVIEW_SECONDS, running / REVIEWS_PER_SECOND):
+            self._review(now)
+            self._reclaim(now)
+        self._dispatch()
+
+    def turn_away_waiting(self) -> None:
+        waiting = [lease for each in self._active.values() for lease in each.waiting]
+        # None may start in the place of another that leaves.
+        replicas, self.replicas = self.replicas, []
+        for lease in waiting:
+            self.release(lease)
+            lease.notify()
+        self.replicas = replicas
 
     def has_line(self, tenant: str) -> bool:
         return tenant in self._turns.waiting
 
+    def short_of(self, lack: Lack) -> bool:
+        return any(self._active[name].lack is lack for name in self._turns.waiting)
+
     @property
-    def short_of_room(self) -> bool:
-        """Somebody waits who would start if the room were larger."""
-        return bool(self._in_turn())
+    def spares_room(self) -> bool:
+        return any(self._shares.has_rivals(self._active[name]) for name in self._turns.waiting)
+
+    @property
+    def tokens_per_second(self) -> float:
+        """For each sequence, on the slowest replica that has been timed."""
+        return min(filter(None, (r.pace.tokens_per_second for r in self.replicas)), default=0)
 
     def seconds_to_clear(self, tenant: str) -> float:
         """How long the tenant's line should take to be served, at the present pace."""
-        if not self._running:
+        now = self.clock()
+        if not (ages := [now - each.started_at for r in self.replicas for each in r.running]):
             return 0.0
-        ages = [self._clock() - lease.started_at for lease in self._running]
         hold = max(self._mean_hold or 0.0, sum(ages) / len(ages))
-        weights = {name: account.weight for name, account in self._turns.waiting.items()}
-        share = (
-            weights[tenant] / sum(weights.values()) if tenant in weights else 1 / (len(weights) + 1)
-        )
-        return hold / len(ages) * (self._headcount.waiting[tenant] + 1) / share
+        weights = {tenant: 1.0} | {name: each.weight for name, each in self._turns.waiting.items()}
+        line = len(self.workloads[tenant].waiting) if tenant in self.workloads else 0
+        return hold / len(ages) * (line + 1) * sum(weights.values()) / weights[tenant]
 
-    def _dispatch(self) -> None:
-        while lease := self._next():
-            # Being held at running_requests buys no credit, as being idle buys none.
-            for held in map(self._tenants.__getitem__, self._turns.waiting):
-                if held.priority == lease.tenant.priority and not self._headcount.may_start(held):
-                    self._turns.lift(held.name, self._turns.account(lease.tenant.name).served)
-            self.start(lease)
+    def _update_shares(self) -> None:
+        unexplored = Room(sum(replica.unexplored for replica in self.replicas if replica.up), 0)
+        self._shares = Shares(self._active.values(), self.room.plus(unexplored), self._turns)
 
-    def _next(self) -> Lease | None:
-        if self.ledger.full:
-            return None
-        passed: list[Lease] = []
-        most_steps = math.inf
-        for name in self._in_turn():
-            for lease in self._turns.waiting[name].lanes[0]:
-                room = Room.for_the_most(lease.measured.cost)
-                if not self.ledger.fits(room):
-                    passed.append(lease)
-                    if self._passed_by[lease] >= room.cache_tokens and most_steps == math.inf:
-                        most_steps = self._steps_until_free(room)
-                elif _steps_left(lease) < most_steps:
-                    for blocked in passed:
-                        self._passed_by[blocked] += room.cache_tokens
-                    return lease
-        return None
+    def _line_up(self, lease: Lease) -> None:
+        """Requests of a like size share a lane, so only the first of each needs looking at."""
+        tenant, (sequences, tokens) = lease.tenant, map(int, lease.size)
+        lane = 64 * sequences.bit_length() + tokens.bit_length() // 3
+        lane = RETRY_LANE if lease.attempt > 1 else TURN_LANE if lease.home else lane
+        self._turns.join(tenant.name, lease, lane, tenant.weight, tenant.priority)
 
-    def _steps_until_free(self, room: Room) -> float:
-        """If every running request makes all the tokens that it may."""
-        then = copy(self.ledger)
-        for lease in sorted(self._running, key=_steps_left):
-            then.give_back(Room.for_the_most(lease.measured.cost))
-            if then.fits(room):
-                return _steps_left(lease)
-        return 0
-
-    def _in_turn(self) -> list[str]:
-        able = self._headcount.may_start
-        return [name for name in self._turns.in_order() if able(self._tenants[name])]
-
-    def _remove(self, lease: Lease, state: State) -> None:
-        lease.state = state
-        del self._passed_by[lease]
+    def _leave_line(self, lease: Lease) -> None:
+        workload = self.workloads[lease.tenant.name]
+        del workload.waiting[lease]
+        self._claimants.pop(lease, None)
         self._headcount.waiting[lease.tenant.name] -= 1
         self._turns.leave(lease.tenant.name, lease)
 
+    def _in_turn(self) -> list[Workload]:
+        able = []
+        for workload in map(self._active.__getitem__, self._turns.in_order()):
+            if self._headcount.may_start(workload.tenant):
+                able.append(workload)
+            else:
+                workload.lack = Lack.RUNNING_REQUESTS
+        return able
 
-def _steps_left(lease: Lease) -> float:
-    cost = lease.measured.cost
-    return cost.output_tokens / cost.sequences - lease.steps_run
+    def _dispatch(self) -> None:
+        now = self.clock()
+        if self._saving:
+            (lease, empty, since), self._saving = self._saving, None
+            self._turns.charge(lease.tenant.name, empty * (now - since) * self.tokens_per_second)
+        while self._turns.waiting:
+            look = Dispatch(self.replicas, self._turns, self._shares, self._claimants, now)
+            if found := look.next(self._in_turn()):
+                self._start(*found)
+            elif look.outgrown and (turn := look.outgrown[0].conversation):
+                self._evict(turn)
+            else:
+                self._note_saving(look.blocked, now)
+                return
+
+    def _note_saving(self, blocked: Mapping[Lease, Lack], now: float) -> None:
+        """Sequences that stand empty for a wide request are charged to its tenant."""
+        for lease, lack in islice(blocked.items(), 1):
+            if lack is Lack.SEQUENCES and lease.size.sequences > 1:
+                empty = self.room.sequences - sum(each.sequences for each in self.replicas)
+                self._saving = lease, min(max(0, empty), lease.size.sequences), now
+
+    def _start(self, lease: Lease, replica: Replica) -> None:
+        name, cost, now = lease.tenant.name, lease.measured.cost, self.clock()
+        # Being held at running_requests buys no credit, as being idle buys none.
+        for held in map(self._active.__getitem__, self._turns.waiting):
+            if held.lack is Lack.RUNNING_REQUESTS and held.tenant.priority == lease.tenant.priority:
+                self._turns.lift(held.tenant.name, self._turns.account(name).served)
+        self._leave_line(lease)
+        replica.start(lease, now)
+        self._conversations.begin_turn(lease, replica, now)
+        lease.state, lease.started_at, lease.counted_at = State.RUNNING, now, now
+        self.workloads[name].held = self.workloads[name].held.plus(lease.size)
+        self._headcount.running[name] += 1
+        ahead = cost.sequences * min(lease.likely_steps, ADVANCE_STEPS)
+        lease.advance = decode_time(cost.prompt_tokens, cost.sequences, ahead)
+        self._turns.charge(name, 0, lease.advance)
+        self._charge(lease, _time_so_far(lease))
+        lease.notify()
+
+    def _charge(self, lease: Lease, in_all: float) -> None:
+        more, lease.charged = in_all - lease.charged, in_all
+        self._turns.charge(lease.tenant.name, more)
+        if workload := self.workloads.get(lease.tenant.name):
+            workload.recent_time = max(0, workload.recent_time + more)
+
+    def _review(self, now: float) -> None:
+        seconds, self._reviewed_at = now - self._reviewed_at, now
+        for name, workload in list(self._active.items()):
+            workload.pass_time(seconds)
+            if not workload.active:
+                del self._active[name]
+        for replica in (each for each in self.replicas if each.room != ENDLESS):
+            for lease in replica.running:
+                replica.count_steps(lease, now)
+                self._charge(lease, _time_so_far(lease))
+                if replica.limits_cache:
+                    lease.likely_steps = self.workloads[lease.tenant.name].outputs.likely(lease)
+            if replica.limits_cache:
+                replica.cache.forecast()
+        self._conversations.expire(now)
+        self._update_shares()
+
+    def _reclaim(self, now: float) -> None:
+        self._claimants.clear()
+        short = [each for each in self._in_turn() if each.lack in (Lack.SEQUENCES, Lack.CACHE)]
+        for workload in short:
+            waiting = [each for each in workload.waiting if now > each.joined_at + GRACE_SECONDS]
+            if not waiting:
+                continue
+            claims = Claims(self._active, list(self._conversations.paused), self._shares)
+            first = next((lease for lease in waiting if not lease.home), None)
+            if first and workload.lack is Lack.CACHE:
+                for turn in claims.histories(first, self.replicas, now):
+                    self._evict(turn)
+            for lease, victims in claims.requests(waiting, self.replicas, self._turns):
+                self._claimants[lease] = None
+                for victim in victims:
+                    victim.preempted = True
+                    victim.notify()
+            if self._claimants:
+                return
+
+    def _evict(self, turn: Conversation) -> None:
+        self._conversations.evict(turn)
+        if lease := turn.next_turn:
+            self._turns.leave(lease.tenant.name, lease)
+            self._line_up(lease)
+
+
+def _time_so_far(lease: Lease) -> float:
+    prompt, sequences = lease.measured.cost.prompt_tokens, lease.measured.cost.sequences
+    decoding = decode_time(prompt, sequences, sequences * lease.steps_run)
+    return prefill_time(prompt, lease.cached_tokens) + decoding

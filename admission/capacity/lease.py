@@ -1,6 +1,7 @@
 """The record of one admitted request: whose it is, what it holds, and how far it has come."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,12 +9,15 @@ from typing import TYPE_CHECKING
 
 from admission.bounds.findings import Findings
 from admission.bounds.validation import Measured
+from admission.capacity.room import NO_ROOM, Room
 from admission.policy.policy import Tenant
 from admission.v1 import verdict_pb2 as pb
 
 if TYPE_CHECKING:
+    from admission.capacity.conversations import Conversation
     from admission.capacity.fair_queue import FairQueue
     from admission.capacity.quota import Reservation
+    from admission.capacity.replica import Replica
 
 
 class State(Enum):
@@ -38,13 +42,52 @@ class Lease:
     # Tells its holder that the queue has changed its state.
     notify: Callable[[], None] = lambda: None
 
-    # On the queue's clock.
+    # Which try this is, of a request that was taken back or found no engine.
+    attempt: int = 1
+    # The queue wants its room back. Its holder must end it.
+    preempted: bool = False
+
+    # The rest is the queue's. Times are on its clock, and a step is one token of each sequence.
+    replica: "Replica | None" = None
+    # The turn that it continues while it waits, and its own once it runs.
+    conversation: "Conversation | None" = None
+    # Its sequences, and its prompt with its likely output.
+    size: Room = NO_ROOM
+    joined_at: float = 0
+    # Half of its patience is gone by then.
+    overdue_at: float = math.inf
+    # The tokens of the requests that have started while it was this one's turn.
+    passed_by: float = 0
     started_at: float = 0
     seconds_run: float = 0
-    # The tokens that each of its sequences has made, as far as the queue can tell.
+    # The part of its prompt that we expect the replica to have cached.
+    cached_tokens: int = 0
+    # Where among its tenant's outputs its own is taken to lie, from 0 to 1, and that length.
+    quantile: float = 0
+    likely_steps: float = 0
+    # The steps in which it has made tokens, up to `counted_at`, and all in which it held room.
     steps_run: float = 0
-    # The engine time that its tenant's share has been promised for it.
+    counted_at: float = 0
+    steps_held: float = 0
+    # The engine time that its tenant's share has been charged for it, and been promised.
+    charged: float = 0
     advance: float = 0
+
+    @property
+    def most_steps(self) -> float:
+        cost = self.measured.cost
+        return cost.most_output / max(cost.sequences, 1)
+
+    @property
+    def steps_left(self) -> float:
+        return max(0, self.likely_steps - self.steps_run)
+
+    @property
+    def home(self) -> "Replica | None":
+        """The replica that keeps its history cached, while it waits."""
+        earlier = self.conversation
+        kept = earlier and earlier.next_turn is self and earlier.blocks
+        return earlier.home if earlier and kept and earlier.home.up else None
 
     def forget_input(self) -> None:
         """Once the request is sent on, a long reply must not keep its megabytes in memory."""

@@ -6,6 +6,8 @@ SMOOTHING = 0.2
 
 class Pace:
     def __init__(self) -> None:
+        # The engine's own counter is at hand, which tells more than a request's duration does.
+        self.followed = False
         self._tokens = self._seconds = 0.0
 
     @property
@@ -16,3 +18,7 @@ class Pace:
     def observe(self, tokens: float, seconds: float) -> None:
         self._tokens += SMOOTHING * (tokens - self._tokens)
         self._seconds += SMOOTHING * (seconds - self._seconds)
+
+    def observe_request(self, tokens: float, seconds: float) -> None:
+        if not self.followed:
+            self.observe(tokens, seconds)

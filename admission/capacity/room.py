@@ -1,26 +1,29 @@
 """What an engine runs out of."""
 
 import math
+from enum import StrEnum, auto
 from typing import NamedTuple
 
-from admission.bounds.cost import Cost
 from admission.bounds.table import Bound
 from admission.v1 import verdict_pb2 as pb
 
 
 class Room(NamedTuple):
-    """What an engine can hold at once, or what one request takes of that."""
+    """What a replica can hold at once, or what one request takes of that."""
 
     # Either is infinite where it is not known.
     sequences: float
     cache_tokens: float
 
-    @classmethod
-    def for_the_most(cls, cost: Cost) -> "Room":
-        return cls(cost.sequences, cost.tokens)
+    def plus(self, other: "Room", times: float = 1) -> "Room":
+        return Room(self[0] + times * other[0], self[1] + times * other[1])
 
     def holds(self, other: "Room") -> bool:
         return other.sequences <= self.sequences and other.cache_tokens <= self.cache_tokens
+
+    def part_of(self, whole: "Room") -> float:
+        """The larger of its two fractions of the whole."""
+        return max(self[0] / max(whole[0], 1), self[1] / max(whole[1], 1))
 
     def as_limits(self) -> dict[Bound, float]:
         """No request may be larger than the room."""
@@ -30,3 +33,17 @@ class Room(NamedTuple):
 
 NO_ROOM = Room(0, 0)
 ENDLESS = Room(math.inf, math.inf)
+
+
+class Lack(StrEnum):
+    """What a request waits for."""
+
+    SEQUENCES = auto()
+    CACHE = auto()
+    # The engine has prompts enough to read.
+    PREFILL = auto()
+    # Another request goes first.
+    TURN = auto()
+    RUNNING_REQUESTS = auto()
+    # No replica of its engine is up.
+    REPLICA = auto()

@@ -95,7 +95,9 @@ def _delivery(document: Document, sent: Mapping[str, Any]) -> Delivery:
     reports_usage = asked is not None and values.boolean("stream_options.include_usage", asked)
     shown = document.fields.get("include_reasoning")
     hides_output = shown is not None and not values.boolean("include_reasoning", shown)
-    return Delivery(sent.get("stream", False), reports_usage, hides_output)
+    return Delivery(
+        sent.get("stream", False), reports_usage, hides_output, document.has("priority")
+    )
 
 
 def _tools(sent: Mapping[str, Any]) -> Sequence[Any]:

@@ -23,7 +23,7 @@ from admission.dialects.errors import HttpError, openai_error, other_error, rate
 from admission.dialects.table import Dialect, dialect_of, is_barred, is_harmless, unknown_path
 from admission.gateway import envoy
 from admission.gateway.bodies import MODES, Buffered, CannotRelease, StreamClosed
-from admission.gateway.frontend import Frontend, caller_of, trace_of
+from admission.gateway.frontend import Frontend, caller_of, trace_of, until_preempted
 from admission.gateway.intake import next_message
 from admission.gateway.reports import Reports
 from admission.gateway.service import Context
@@ -34,7 +34,7 @@ from admission.v1 import verdict_pb2 as pb
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 # With this in its metadata, a stream asks for a lease. Its value is the most seconds to wait.
 LEASE_KEY = "x-admission-lease"
-# With this, it says that it has the filters of our own file, which can hide a usage event.
+# With this, it says that it has the filters of our own file, which hide usage and retry.
 PROTOCOL_KEY = "x-admission-protocol"
 # Envoy's health check notices a drain sooner than this.
 QUIET_SECONDS = 2.0
@@ -113,8 +113,11 @@ class ExternalProcessor:
 
         if patience := metadata.get(LEASE_KEY):
             deadline = time.monotonic() + int(patience) if patience.isdecimal() else None
+            caller = caller._replace(wants=Want.LEASE, deadline=deadline)
+        if PROTOCOL_KEY in metadata:
+            attempt = headers.get("x-envoy-attempt-count", "")
             caller = caller._replace(
-                wants=Want.LEASE, deadline=deadline, hides_usage=PROTOCOL_KEY in metadata
+                own_envoy=True, attempt=int(attempt) if attempt.isdecimal() else 1
             )
         received = await self._frontend.receive(caller, declared, read)
         if isinstance(received, pb.Refusal):
@@ -137,7 +140,7 @@ class ExternalProcessor:
     async def _judge_body(
         self, caller: Caller, submission: Submission, dialect: Dialect, body: Buffered
     ) -> HttpError | None:
-        async with self._while_open(body.context) as closed:
+        async with self._while_open(body.context):
             verdict = await self._pipeline.admit(caller, submission)
             if isinstance(verdict, pb.Refusal):
                 return dialect.error(verdict)
@@ -148,7 +151,7 @@ class ExternalProcessor:
                 return other_error(400, "request_format", str(error), retry=False)
             verdict.forget_input()
             if caller.waits and not verdict.measured.free:
-                await self._hold(verdict, dialect, body.context, answers, closed)
+                await self._hold(verdict, caller, dialect, body.context, answers)
             else:
                 envoy.stamped(answers[0])
                 await _write(body.context, answers)
@@ -157,11 +160,12 @@ class ExternalProcessor:
     async def _hold(
         self,
         lease: Lease,
+        caller: Caller,
         dialect: Dialect,
         context: Context,
         answers: list[wire.ProcessingResponse],
-        closed: asyncio.Task[None],
     ) -> None:
+        """Runs until Envoy closes the stream, which cancels it, or the room is taken back."""
         stamp = self._reports.expect(lease, dialect.usage)
         try:
             headers = rate_limit_headers(lease.admission.allowances)
@@ -171,20 +175,25 @@ class ExternalProcessor:
                 headers=headers,
                 hide_usage=lease.measured.hides_usage,
                 one_choice=lease.measured.cost.sequences == 1,
+                retry_if_full=bool(lease.replica and lease.replica.pace.followed),
             )
+            tenant = lease.tenant
+            if tenant.takes_turns and (tenant.priority or lease.measured.delivery.has_priority):
+                envoy.set_priority(answers[0], tenant.priority)
             await _write(context, answers)
-            await closed
+            await until_preempted(lease)
+            await context.write(envoy.preemption(caller.request_id, retried=caller.own_envoy))
         finally:
             self._reports.release(stamp)
 
     @asynccontextmanager
-    async def _while_open(self, context: Context) -> AsyncIterator[asyncio.Task[None]]:
+    async def _while_open(self, context: Context) -> AsyncIterator[None]:
         """Ends its block early if Envoy closes its half of the stream, as when a client leaves."""
         with suppress(TimeoutError):
             async with asyncio.timeout(None) as scope:
                 closed = asyncio.create_task(self._until_closed(context, scope))
                 try:
-                    yield closed
+                    yield
                 finally:
                     closed.cancel()
 

@@ -1,5 +1,6 @@
 """What every way in does with a call: receive its request in turn, and take it down the road."""
 
+import asyncio
 import math
 import re
 import secrets
@@ -57,6 +58,13 @@ def caller_of(rpc: str, headers: Mapping[str, str]) -> Caller:
     request_id = re.sub(r"[^!-~]", "", headers.get("x-request-id", "")[:REQUEST_ID_CHARACTERS])
     tenant = headers.get("x-tenant", "")
     return Caller(rpc, tenant, request_id or secrets.token_hex(16), trace=trace_of(headers))
+
+
+async def until_preempted(lease: Lease) -> None:
+    changed = asyncio.Event()
+    lease.notify = changed.set
+    if not lease.preempted:
+        await changed.wait()
 
 
 def trace_of(headers: Mapping[str, str]) -> dict[str, str]:

@@ -14,6 +14,7 @@ from admission.backends import Sampler, Want
 from admission.backends.sampler.generation import FAULTS, Generation
 from admission.bounds.validation import Submission
 from admission.capacity.bill import Ending
+from admission.capacity.lease import Lease
 from admission.dialects.errors import HttpError, other_error, rate_limit_headers
 from admission.dialects.replies import ChatCompletion, Completion, Json, Reply
 from admission.dialects.table import CHAT, COMPLETIONS, Dialect
@@ -26,6 +27,7 @@ from admission.v1.generation_pb2 import ChoiceDelta
 ERRORS = {
     Ending.ENGINE_LOST: other_error(503, "sampler_lost", FAULTS[Ending.ENGINE_LOST]),
     Ending.FAILED: other_error(500, "sampler_failed", FAULTS[Ending.FAILED]),
+    Ending.PREEMPTED: other_error(503, "preempted", FAULTS[Ending.PREEMPTED]),
 }
 
 
@@ -70,8 +72,33 @@ class HttpService:
         # A gateway that appends to a client's header comes last, and wins.
         sent = {name.lower(): value for name, value in request.headers.items()}
         caller = caller_of("Http", sent)._replace(wants=Want.OUTPUT)
-        read = partial(self._read, request, dialect, caller)
-        lease = await self._frontend.admit(caller, request.content_length, read)
+        # It is kept for as long as the request may have to be run again.
+        body: list[tuple[bytes, str, int]] = []
+
+        async def read() -> Submission:
+            body[:] = body or [await self._read(request, caller)]
+            received = dialect.received(*body[0])
+            if not self._pipeline.tenant(caller).preemptible:
+                body.clear()
+            return received
+
+        while True:
+            lease = await self._frontend.admit(caller, request.content_length, read)
+            response = await self._run(lease, caller, dialect, shape, request, bool(body))
+            if response is not None:
+                return response
+            caller = caller._replace(attempt=caller.attempt + 1)
+
+    async def _run(
+        self,
+        lease: Lease | pb.Refusal,
+        caller: Caller,
+        dialect: Dialect,
+        shape: type[Reply],
+        request: web.Request,
+        repeatable: bool,
+    ) -> web.StreamResponse | None:
+        """None if it was taken back before its client had seen anything, and can be run again."""
         if isinstance(lease, pb.Refusal):
             refused = _error(dialect.error(lease))
             refused.headers["x-request-id"] = caller.request_id
@@ -88,6 +115,8 @@ class HttpService:
                 pieces = _events(generation, reply, delivery.reports_usage)
             else:
                 deltas, ending = await _all_of(generation)
+                if ending is Ending.PREEMPTED and repeatable:
+                    return None
                 if ending in ERRORS:
                     return _error(ERRORS[ending])
                 headers |= {"content-type": "application/json"}
@@ -98,17 +127,17 @@ class HttpService:
             self._open_calls -= 1
             generation.close()
 
-    async def _read(self, request: web.Request, dialect: Dialect, caller: Caller) -> Submission:
-        """Stops as soon as the body is known to be too large."""
+    async def _read(self, request: web.Request, caller: Caller) -> tuple[bytes, str, int]:
+        """The body, its encoding and its size. It stops once the body is known to be too large."""
         limit = self._pipeline.config(caller.tenant).limits.of(pb.BOUND_REQUEST_BYTES)
         encoding = request.headers.get("content-encoding", "")
         if (declared := request.content_length or 0) > limit:
-            return dialect.received(b"", encoding, declared)
+            return b"", encoding, declared
         chunks, size = [], 0
         while size <= limit and (chunk := await request.content.readany()):
             chunks.append(chunk)
             size += len(chunk)
-        return dialect.received(b"".join(chunks) if size <= limit else b"", encoding, size)
+        return b"".join(chunks) if size <= limit else b"", encoding, size
 
     async def _send(
         self, request: web.Request, headers: Mapping[str, str], pieces: AsyncIterator[bytes]

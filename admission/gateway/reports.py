@@ -18,6 +18,7 @@ from admission.bounds.validation import Measured
 from admission.capacity.bill import Ending, Outcome
 from admission.capacity.lease import Lease
 from admission.dialects.usage import Metered, read_report
+from admission.gateway.envoy import PREEMPTED_DETAILS
 from admission.internal.v1.rate_limit_pb2 import RateLimitRequest
 from admission.pipeline import Pipeline
 from admission.request import Delivery
@@ -28,8 +29,15 @@ OK = b"\x08\x01"
 # A report follows its request's end at once, unless it went elsewhere or Envoy has died.
 PATIENCE_SECONDS = 2.0
 
-# Envoy's words for a reply that the engine broke off or left hanging.
-ENGINE_FAULTS = ("upstream_", "stream_idle_timeout")
+# How Envoy's word for a request's end begins, where that costs nothing. The first match counts.
+FREE_ENDINGS = {
+    PREEMPTED_DETAILS: Ending.PREEMPTED,
+    "upstream_reset_before_response_started{remote_connection_failure": Ending.UNREACHED,
+    "upstream_reset_before_response_started{local_connection_failure": Ending.UNREACHED,
+    "upstream_reset_before_response_started{connection_timeout": Ending.UNREACHED,
+    "upstream_": Ending.ENGINE_LOST,
+    "stream_idle_timeout": Ending.ENGINE_LOST,
+}
 
 
 class Stamp(NamedTuple):
@@ -59,10 +67,12 @@ class Stamp(NamedTuple):
 
 def outcome_of(metered: Metered, details: str, stamp: Stamp) -> Outcome:
     """`details` is Envoy's word for how the request ended."""
-    if details.startswith(ENGINE_FAULTS):
-        return Outcome(Ending.ENGINE_LOST)
+    for start, ending in FREE_ENDINGS.items():
+        if details.startswith(start):
+            return Outcome(ending)
     if metered.failed:
-        return Outcome(Ending.FAILED)
+        full = details == "via_upstream" and metered.status in (429, 503)
+        return Outcome(Ending.ENGINE_FULL if full else Ending.FAILED)
     # OpenAI's SDK leaves at `[DONE]`, which can be before the reply's last byte.
     ending = Ending.FINISHED if metered.final or details == "via_upstream" else Ending.ABANDONED
     prompt = metered.prompt_tokens

@@ -13,10 +13,10 @@ from admission.backends.sampler.client import SamplerClient
 from admission.backends.sampler.generation import FAULTS, Generation
 from admission.bounds.table import TABLE
 from admission.bounds.validation import Submission
-from admission.capacity.bill import Ending, Outcome
+from admission.capacity.bill import PREEMPTED, Ending, Outcome
 from admission.capacity.lease import Lease
 from admission.gateway import native, responses, status
-from admission.gateway.frontend import Frontend, caller_of
+from admission.gateway.frontend import Frontend, caller_of, until_preempted
 from admission.gateway.intake import CrowdedOut, next_message
 from admission.pipeline import Caller
 from admission.v1 import admission_pb2 as api
@@ -26,7 +26,11 @@ SERVICE = api.DESCRIPTOR.services_by_name["AdmissionService"].full_name
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, Any]"
 
-CODES = {Ending.ENGINE_LOST: grpc.StatusCode.UNAVAILABLE, Ending.FAILED: grpc.StatusCode.INTERNAL}
+CODES = {
+    Ending.ENGINE_LOST: grpc.StatusCode.UNAVAILABLE,
+    Ending.FAILED: grpc.StatusCode.INTERNAL,
+    Ending.PREEMPTED: grpc.StatusCode.ABORTED,
+}
 
 
 class AdmissionService:
@@ -139,7 +143,17 @@ class AdmissionService:
             lease.forget_input()
             # A gateway that goes away without a word has probably sent the prompt on.
             outcome = Outcome(Ending.ABANDONED, output_tokens=0)
-            if (wire := await next_message(context)) is not None:
+            usage = asyncio.create_task(next_message(context))
+            preempted = asyncio.create_task(until_preempted(lease))
+            try:
+                await asyncio.wait([usage, preempted], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                unreported = usage.cancel()
+                preempted.cancel()
+            if unreported:
+                outcome = Outcome(Ending.PREEMPTED)
+                await context.abort(CODES[Ending.PREEMPTED], PREEMPTED)
+            if (wire := usage.result()) is not None:
                 if not (reported := native.reported_usage(wire)):
                     problem = "The second message must be a usage, with no number below 0."
                     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)

@@ -46,7 +46,7 @@ def _variables(chat: Chat) -> dict[str, Any]:
 def _message(message: Message, takes_parts: bool) -> dict[str, Any]:
     role, sent = message.role, message.content or ()
     if role == "system":
-        sent = list(filter(None, map(_without_billing_line, sent)))
+        sent = list(filter(None, map(without_billing_line, sent)))
     content: Any
     if takes_parts and (role != "tool" or message.media):
         content = [
@@ -95,7 +95,7 @@ def _tool(sent: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _without_billing_line(part: str | Media) -> str | Media:
+def without_billing_line(part: str | Media) -> str | Media:
     if isinstance(part, str) and part.startswith(BILLING_LINE):
         return part.partition("\n")[2]
     return part

@@ -45,6 +45,7 @@ def _settings(tenant: Tenant) -> dict[str, object]:
         "weight": tenant.weight,
         "priority": tenant.priority,
         "cached_token_price": tenant.cached_token_price,
+        "preemptible": str(tenant.preemptible).lower(),
         "mode": "observe" if tenant.observes else "enforce",
     }
 

@@ -1,6 +1,7 @@
 """A policy ready for use: each tenant's limits worked out, each model loaded."""
 
 import hashlib
+import heapq
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -24,6 +25,10 @@ class Tenant:
     weight: float
     limits: Limits
     priority: int = 0
+    # Its running requests may be ended to make room for another tenant's.
+    preemptible: bool = False
+    # The policy lists another tenant of its priority or above, so it leaves some room free.
+    has_rivals: bool = False
     # What would refuse its requests is only reported.
     observes: bool = False
     # False while the whole policy observes, since waiting would be a change too.
@@ -79,10 +84,16 @@ def build_policy(
 
 def tenants_of(file: PolicyFile) -> dict[str, Tenant]:
     sections = {OTHER: UNLISTED, **file.tenants}
-    return {name: _tenant(name, section, file) for name, section in sections.items()}
+    foremost = heapq.nlargest(2, file.tenants.items(), key=lambda each: each[1].priority)
+    return {
+        name: _tenant(
+            name, own, file, any(n != name and s.priority >= own.priority for n, s in foremost)
+        )
+        for name, own in sections.items()
+    }
 
 
-def _tenant(name: str, section: TenantSection, file: PolicyFile) -> Tenant:
+def _tenant(name: str, section: TenantSection, file: PolicyFile, has_rivals: bool) -> Tenant:
     enforced = _without_lifted({**PROFILES[file.profile], **file.limits, **section.limits})
     audited = _without_lifted({**file.audit_limits, **section.audit_limits})
     fields = file.refused_fields if section.refused_fields is None else section.refused_fields
@@ -96,7 +107,13 @@ def _tenant(name: str, section: TenantSection, file: PolicyFile) -> Tenant:
         known_paths_only=file.unknown_paths == "refuse",
     )
     return Tenant(
-        name, section.weight, limits, section.priority, cached_token_price=file.cached_token_price
+        name,
+        section.weight,
+        limits,
+        section.priority,
+        section.preemptible,
+        has_rivals,
+        cached_token_price=file.cached_token_price,
     )
 
 

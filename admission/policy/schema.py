@@ -109,17 +109,19 @@ class _LimitedSection(_Section):
 class TenantSection(_LimitedSection):
     weight: float = Field(default=1, ge=0.001, le=1e6)
     priority: int = 0
+    preemptible: bool = False
     mode: Mode | None = None
 
 
 class EngineSection(_Section):
     max_sequences: int | None = Field(default=None, ge=1)
+    cache_tokens: int | None = Field(default=None, ge=1)
     metrics_url: HttpUrl | None = None
 
     @model_validator(mode="after")
     def _says_something(self) -> "EngineSection":
-        if not (self.max_sequences or self.metrics_url):
-            raise ValueError("needs max_sequences or metrics_url")
+        if not (self.max_sequences or self.cache_tokens or self.metrics_url):
+            raise ValueError("needs max_sequences, cache_tokens or metrics_url")
         return self
 
 

@@ -5,7 +5,7 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -34,6 +34,7 @@ from admission.policy.source import PolicySource
 from admission.server import port
 from admission.server.settings import Settings
 from admission.server.tuning import tune_interpreter
+from admission.tasks import Tasks
 from admission.telemetry.http import StatusServer
 from admission.telemetry.metrics import Metrics, with_series
 from admission.telemetry.state import StateCollector
@@ -68,7 +69,7 @@ class App:
         self._sampler: Sampler | None = None
         self._heartbeat = time.monotonic()
         self._changed = asyncio.Event()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks = Tasks()
 
     def started(self) -> bool:
         """The policy and tokenizer are loaded. The sampler may still be loading."""
@@ -105,10 +106,9 @@ class App:
             tune_interpreter()
 
             # Undone in reverse: calls end, their quota goes back, and the sampler stops last.
-            cleanup.push_async_callback(self._stop_tasks)
+            cleanup.push_async_callback(self._tasks.stop)
             cleanup.push_async_callback(pipeline.quotas.flush)
             cleanup.callback(reports.give_up_all)
-            cleanup.push_async_callback(pipeline.backend.close)
             await server.start()
             cleanup.push_async_callback(server.stop, FLUSH_SECONDS)
             if listener:
@@ -119,8 +119,8 @@ class App:
             self._start_tasks(frontend, store)
             chats = bool(pipeline.backend.model and pipeline.backend.model.template)
             announce = partial(self._announce, address, status.address, chats)
-            self._spawn(self._report_health(health_service, announce))
-            await self._until(stop.asked)
+            self._tasks.spawn(self._report_health(health_service, announce))
+            await self._tasks.until(stop.asked)
 
             log.info("Stopping. What is running gets up to %g seconds.", settings.drain_seconds)
             pipeline.backend.drain()
@@ -146,7 +146,7 @@ class App:
         if model and settings.sampler != "none":
             self._sampler = Sampler(model, settings.sampler_timeout)
             self._sampler.client.on_change = self._changed.set
-        backend = self._sampler or External(model)
+        backend = self._sampler or External(model, self._tasks)
         backlog = Backlog(backend.headcount)
         self._metrics.registry.register(StateCollector(policies, backend, backlog, store))
         most = settings.judges or min(usable_cpus() + 1, USUAL_MOST_JUDGES)
@@ -193,31 +193,18 @@ class App:
 
     def _start_tasks(self, frontend: Frontend, store: SharedBuckets | None) -> None:
         pipeline, settings = frontend.pipeline, self._settings
-        self._spawn(self._beat())
+        self._tasks.spawn(self._beat())
+        self._tasks.spawn(pipeline.backend.run())
         if settings.policy:
-            self._spawn(pipeline.policies.watch(partial(_follow_policy, frontend)))
+            self._tasks.spawn(pipeline.policies.watch(partial(_follow_policy, frontend)))
         if store:
-            self._spawn(store.watch())
+            self._tasks.spawn(store.watch())
         if (sampler := self._sampler) and settings.sampler == "embedded":
-            self._spawn(supervise_embedded(sampler.client, settings.sampler_arguments()))
+            self._tasks.spawn(supervise_embedded(sampler.client, settings.sampler_arguments()))
         elif sampler:
-            self._spawn(follow_sidecar(sampler.client, Path(settings.sampler[len("unix:") :])))
-
-    def _spawn(self, endless: Coroutine[None, None, None]) -> None:
-        self._tasks.append(asyncio.create_task(endless))
-
-    async def _until(self, event: asyncio.Event) -> None:
-        """Wait for the event. A background task ends only by failing, and that ends the service."""
-        waiter = asyncio.create_task(event.wait())
-        done, _ = await asyncio.wait([waiter, *self._tasks], return_when=asyncio.FIRST_COMPLETED)
-        waiter.cancel()
-        for task in done:
-            task.result()
-
-    async def _stop_tasks(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+            self._tasks.spawn(
+                follow_sidecar(sampler.client, Path(settings.sampler[len("unix:") :]))
+            )
 
     async def _beat(self) -> None:
         while True:

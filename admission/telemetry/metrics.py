@@ -48,6 +48,7 @@ class Metrics:
             "tenant",
         )
         self.abandoned = counter("abandoned", "Callers who left before a verdict.", "tenant")
+        self.preempted = counter("preempted", "Requests whose room was taken back.", "tenant")
         self.served = counter("served_tokens", "Prompt and output tokens computed.", "tenant")
         self.usage = counter(
             "usage_tokens", "Tokens used, for chargeback.", "tenant", "model", "kind"
@@ -76,6 +77,7 @@ class Metrics:
         """A series that first appears at 1 hides that first event from rate()."""
         for tenant in tenants:
             self.abandoned.labels(tenant)
+            self.preempted.labels(tenant)
             for model in (*models, ""):
                 self.count_bill(tenant, model, Bill(Ending.NEVER_RAN))
             for name in NAMES.values():

@@ -1,5 +1,6 @@
 """Gauges that are read from the service's own state at each scrape, so they can't drift."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -56,3 +57,19 @@ class StateCollector(Collector):
         if self.store:
             yield gauge("quota_store_up", "0 while quotas are this replica's own.", self.store.up)
         yield from self.backend.metrics()
+        yield from self._waits()
+
+    def _waits(self) -> Iterator[Metric]:
+        requests, seconds = Counter[tuple[str, str]](), defaultdict[tuple[str, str], float](float)
+        for queue in self.backend.queues.values():
+            for tenant, workload in dict(queue.workloads).items():
+                requests[tenant, workload.lack] += len(workload.waiting)
+                for lack, waited in dict(workload.seconds_waited).items():
+                    seconds[tenant, lack] += waited
+        yield gauge_by("tenant reason", "waiting_for", "Requests that wait, by why.", +requests)
+        total = CounterMetricFamily(
+            "admission_waited_seconds_total", "Their waits, summed.", labels=["tenant", "reason"]
+        )
+        for key, waited in seconds.items():
+            total.add_metric(key, waited)
+        yield total

@@ -10,6 +10,7 @@ from admission.bounds.validation import Measured
 from admission.capacity.bill import Ending, Outcome, bill_for
 from admission.capacity.fair_queue import FairQueue, Headcount
 from admission.capacity.lease import Lease
+from admission.capacity.replica import Replica
 from admission.capacity.room import Room
 from admission.policy.policy import Tenant
 from admission.v1.verdict_pb2 import BOUND_RUNNING_REQUESTS
@@ -18,10 +19,12 @@ from admission.v1.verdict_pb2 import BOUND_RUNNING_REQUESTS
 class Line:
     def __init__(self, sequences):
         self.headcount, self.started = Headcount(), []
-        self.queue = FairQueue(self.headcount, Room(sequences, 10**6))
+        self.replica = Replica(Room(sequences, 10**6), exact=True)
+        self.queue = FairQueue(self.headcount, [self.replica])
 
-    def join(self, tenant, tokens=10, weight=1, sequences=1, limits=Limits()):  # noqa: B008
-        lease = Lease(Tenant(tenant, weight, limits), Measured(Cost(1, sequences, tokens - 1)))
+    def join(self, tenant, tokens=10, weight=1, sequences=1, limits=Limits(), **more):  # noqa: B008
+        cost = Cost(1, sequences, tokens - 1, output_is_held=True)
+        lease = Lease(Tenant(tenant, weight, limits, **more), Measured(cost))
         lease.notify = lambda: self.started.append(lease)
         self.queue.join(lease)
         return lease
@@ -65,7 +68,7 @@ def test_small_requests_fill_the_room_but_cannot_starve_a_wide_one(small_tenant)
     wide = line.join("same", tokens=100, sequences=8)
     for _ in range(100):
         line.join(small_tenant)
-    assert line.queue.ledger.used.sequences == 8
+    assert line.replica.used.sequences == 8
     before = 0
     while line.finish_oldest() is not wide:
         before += 1
@@ -105,9 +108,44 @@ def test_being_held_at_running_requests_saves_up_no_credit():
         line.finish_oldest()
     for _ in range(20):
         line.join("busy")
-    line.queue.resize(Room(1, 10**6))
+    line.replica.room = Room(1, 10**6)
     line.end(long_runner)
     assert Counter(line.finish_oldest().tenant.name for _ in range(10))["busy"] in (4, 5, 6)
+
+
+def test_a_tenant_whose_priority_is_lowered_is_not_starved_for_what_it_had():
+    line = Line(1)
+    for _ in range(50):
+        line.join("steady")
+    for _ in range(500):
+        line.join("demoted", priority=1)
+        line.finish_oldest()
+    for _ in range(20):
+        line.join("demoted")
+    assert Counter(line.finish_oldest().tenant.name for _ in range(10))["demoted"] in (4, 5, 6)
+
+
+@pytest.mark.parametrize(
+    ("room", "has_rivals", "taken"), [(100, True, 96), (100, False, 100), (16, True, 16)]
+)
+def test_a_flood_leaves_headroom_unless_it_is_alone_or_the_room_is_small(room, has_rivals, taken):
+    line = Line(room)
+    for _ in range(300):
+        line.join("flood", has_rivals=has_rivals)
+    assert line.replica.sequences == taken
+    assert (line.join("light") in line.started) == (taken < room)
+
+
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_the_work_for_a_request_does_not_grow_with_the_queue(sequences, monkeypatch):
+    looks, lacks = [], Replica.lacks
+    monkeypatch.setattr(Replica, "lacks", lambda *given: looks.append(1) or lacks(*given))
+    line = Line(65)
+    for _ in range(2000):
+        line.join("a", sequences=sequences)
+    for _ in range(2000):
+        line.finish_oldest()
+    assert len(looks) < 5 * 2000
 
 
 def test_room_that_is_saved_for_a_wide_request_is_lent_to_those_who_end_in_time():
@@ -116,13 +154,13 @@ def test_room_that_is_saved_for_a_wide_request_is_lent_to_those_who_end_in_time(
     wide = line.join("b", tokens=129, sequences=128)
     for _ in range(400):
         line.join("c", tokens=101)
-    assert line.queue.ledger.used.sequences == 128
+    assert line.replica.used.sequences == 128
 
     for lease in slow:
         lease.steps_run = 950
     for lease in line.started[2:]:
         line.end(lease)
-    assert line.queue.ledger.used.sequences == 2
+    assert line.replica.used.sequences == 2
     for lease in slow:
         line.end(lease)
     assert line.started[-1] is wide

@@ -85,7 +85,7 @@ class Capacity(RuleBasedStateMachine):
     @invariant()
     def nothing_is_overdrawn(self):
         costs = [each.admission.cost for _, each in self.started() if not each.generation.ending]
-        used = self.bench.queue.ledger.used
+        used = self.bench.queue.replicas[0].used
         assert sum(cost.sequences for cost in costs) <= used.sequences <= ROOM.sequences
         assert (
             sum(c.prompt_tokens + c.output_tokens for c in costs)
@@ -100,7 +100,7 @@ class Capacity(RuleBasedStateMachine):
         self.loop.run_until_complete(settle())
         self.loop.call_soon(self.bench.crash)
         self.loop.run_until_complete(settle())
-        assert self.bench.queue.ledger.used == (0, 0)
+        assert self.bench.queue.replicas[0].used == (0, 0)
         for tenant in TENANTS:
             left = self.loop.run_until_complete(self.bench.quota_left(QUOTA, tenant))
             assert left == QUOTA - self.used[tenant]

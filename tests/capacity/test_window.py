@@ -7,8 +7,10 @@ from statistics import mean
 
 import pytest
 
-from admission.backends.external.metrics_page import Load, MetricsPage, PageLost, parse
-from admission.backends.external.window import BLIND, FIRST, Window
+from admission.backends.external.client import EngineClient
+from admission.backends.external.follower import read_every_address
+from admission.backends.external.metrics_page import Load, PageLost, parse
+from admission.backends.external.window import BLIND, FIRST, Demand, Window
 from tests.support.upstream import Upstream
 
 TICK = 0.1
@@ -25,8 +27,8 @@ def simulate(capacity, replicas, lag_seconds, seconds=120):
         used = [sum(o == r for o, _ in running) + waiting.count(r) for r in range(replicas)]
         for replica, window in enumerate(windows):
             if pages and (window.growing or tick % 5 == replica):
-                window.follow(pages[0], used[replica], True, now)
-            waiting += [replica] * (max(1, round(window.size)) - used[replica])
+                window.follow(pages[0], Demand(used[replica]), now)
+            waiting += [replica] * (window.size - used[replica])
         while waiting and len(running) < capacity:
             running.append((waiting.popleft(), now + chance.uniform(1, 9)))
         made += len(running)
@@ -50,37 +52,86 @@ def test_the_engine_stays_full_and_the_waiting_happens_here(capacity, replicas, 
 def test_a_frozen_page_moves_the_window_once(load):
     window, sizes = Window(), set()
     for second in range(100):
-        window.follow(load, window.size, True, second)
+        window.follow(load, Demand(window.size), second)
         sizes.add(window.size)
     assert len(sizes) == 1
 
 
 def test_a_full_cache_stops_growth():
     window = Window()
-    window.follow(Load(4, 0, cache=0.99), 4, True, 0)
+    window.follow(Load(4, 0, cache=0.99), Demand(4), 0)
     assert window.size == FIRST
 
 
 def test_without_a_page_an_unexplored_engine_is_not_throttled_and_a_known_one_is_not_flooded():
     unexplored, known = Window(), Window()
-    known.follow(Load(3, 1), 4, True, 0)
+    for made in (1, 2):
+        known.follow(Load(3, 1, made=made), Demand(4), 0)
     for window in (unexplored, known):
         window.go_blind(None)
     assert (unexplored.size, known.size) == (BLIND, 4)
 
 
-def test_both_engines_pages_are_read():
-    vllm = """# TYPE vllm:num_requests_running gauge
+def test_an_engine_that_refuses_is_full_at_what_it_ran():
+    window = Window(40)
+    window.follow(Load(20, 0), Demand(20, short=False), 0)
+    window.see_refusal(0)
+    for second in range(1, 20):
+        window.follow(Load(20, 0, made=second), Demand(20), second)
+    assert window.size == 20
+
+
+PAGES = {
+    "vLLM's data-parallel ranks, and its deferred requests": (
+        """# TYPE vllm:num_requests_running gauge
 vllm:num_requests_running{engine="0"} 3.0
 vllm:num_requests_running{engine="1"} 4.0
-vllm:num_requests_waiting{engine="0"} 2.0
-vllm:num_requests_waiting_by_reason{reason="capacity"} 2.0
-vllm:kv_cache_usage_perc{engine="0"} 0.5
-"""
-    sglang = "sglang:num_running_reqs 7\nsglang:num_queue_reqs 2\nsglang:token_usage 0.5\n"
-    assert parse(vllm) == parse(sglang) == Load(7, 2, 0.5)
+vllm:num_requests_waiting{engine="0"} 9.0
+vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 2.0
+vllm:num_requests_waiting_by_reason{engine="0",reason="deferred"} 7.0
+vllm:kv_cache_usage_perc{engine="0"} 0.25
+vllm:kv_cache_usage_perc{engine="1"} 0.75
+vllm:cache_config_info{engine="0",kv_cache_size_tokens="1000"} 1.0
+vllm:cache_config_info{engine="1",kv_cache_size_tokens="1000"} 1.0
+vllm:prompt_tokens_total{engine="0"} 30
+vllm:prompt_tokens_total{engine="1"} 12
+vllm:generation_tokens_total{engine="0"} +Inf
+""",
+        Load(7, 2, 0.5, 0, 2000, 42),
+    ),
+    "SGLang's rows for each priority and tensor-parallel rank": (
+        """sglang:num_running_reqs{priority="",tp_rank="0"} 7
+sglang:num_running_reqs{priority="",tp_rank="1"} 7
+sglang:num_running_reqs{priority="1",tp_rank="0"} 3
+sglang:num_running_reqs{priority="2",tp_rank="0"} 4
+sglang:num_queue_reqs 2
+sglang:token_usage 0.5
+sglang:max_total_num_tokens 2000
+""",
+        Load(7, 2, 0.5, 0, 2000),
+    ),
+    "llama.cpp": (
+        """llamacpp:requests_processing 7
+llamacpp:requests_deferred 2
+llamacpp:tokens_predicted_total 5
+""",
+        Load(7, 2, made=5),
+    ),
+}
+
+
+@pytest.mark.parametrize("engine", PAGES)
+def test_each_engines_page_is_read(engine):
+    page, load = PAGES[engine]
+    assert parse(page) == load
+
+
+@pytest.mark.parametrize(
+    "page", ["<html>", "vllm:num_requests_running{ 1", "sglang:num_queue_reqs NaN"]
+)
+def test_any_other_page_is_lost(page):
     with pytest.raises(PageLost):
-        parse("<html>")
+        parse(page)
 
 
 async def test_the_load_is_summed_over_every_address_of_the_name(monkeypatch):
@@ -93,11 +144,11 @@ async def test_the_load_is_summed_over_every_address_of_the_name(monkeypatch):
             "getaddrinfo",
             lambda name, *rest: [a for h in hosts.get(name, [name]) for a in resolve(h, *rest)],
         )
-        page = MetricsPage(f"http://engine.test:{first.server_port}/metrics")
-        assert await page.read() == Load(3, 5, addresses=2)
+        client, url = EngineClient(), f"http://engine.test:{first.server_port}/metrics"
+        assert await read_every_address(client, url) == Load(3, 5)
         second.page = "gone"
-        assert await page.read() == Load(1, 0)
-        await page.close()
+        assert await read_every_address(client, url) == Load(1, 0)
+        await client.aclose()
 
 
 def test_a_guess_ends_when_the_page_is_back():

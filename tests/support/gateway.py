@@ -47,7 +47,16 @@ def finish(connection):
 
 
 class Guarded(ExitStack):
-    def __init__(self, policy, *flags, engine=None, replicas=1, edits=None, file="ext-proc.yaml"):
+    def __init__(
+        self,
+        policy,
+        *flags,
+        engine=None,
+        replicas=1,
+        edits=None,
+        file="ext-proc.yaml",
+        names_tenants=True,
+    ):
         """`edits` replaces texts in Envoy's file."""
         super().__init__()
         self.engine = engine or self.enter_context(Upstream())
@@ -56,7 +65,9 @@ class Guarded(ExitStack):
         ]
         self.service = self.services[0]
         ports = {50051: [each.port for each in self.services], 8000: self.engine.server_port}
-        self.envoy = self.enter_context(Envoy(file, ports, NAMES_TENANTS | (edits or {})))
+        self.envoy = self.enter_context(
+            Envoy(file, ports, (NAMES_TENANTS if names_tenants else {}) | (edits or {}))
+        )
 
     def begin(self, *request, port=None, **details):
         return begin(port or self.envoy.port, *request, **details)

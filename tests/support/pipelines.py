@@ -15,6 +15,7 @@ from admission.judging.judges import Judges
 from admission.pipeline import Caller, Pipeline
 from admission.policy.policy import build_policy
 from admission.policy.source import PolicySource
+from admission.tasks import Tasks
 from admission.telemetry.metrics import Metrics
 from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest
 from admission.v1.verdict_pb2 import Admission
@@ -30,9 +31,7 @@ class Bench:
     def __init__(self, model, policy="", sequences=1, cache_tokens=10_000, guard=False):
         self.now = 0.0
         self.buckets = LocalBuckets(lambda: self.now)
-        engine = (External if guard else Sampler)(model)
-        self.queue = engine.queue("")
-        self.queue._clock = lambda: self.now
+        engine = External(model, Tasks()) if guard else Sampler(model)
         self._hello = Hello(
             fingerprint=model.fingerprint,
             context_tokens=model.context_tokens,
@@ -42,6 +41,8 @@ class Bench:
         policies = PolicySource(None, engine)
         policies.current = build_policy(policy.encode(), engine, None)
         engine.configure(policies.current)
+        self.queue = engine.queue("")
+        self.queue.clock, self.queue._reviewed_at = lambda: self.now, 0
         quotas, backlog = Quotas(self.buckets), Backlog(engine.headcount)
         self.pipeline = Pipeline(policies, engine, quotas, backlog, Metrics(), Judges(0))
         if not guard:

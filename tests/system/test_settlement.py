@@ -48,7 +48,10 @@ def settled(guarded, store):
 
     def used():
         kinds = ("prompt", "output")
-        return [service.metric("admission_usage_tokens_total", kind=kind, tenant="metered") for kind in kinds]
+        return [
+            service.metric("admission_usage_tokens_total", kind=kind, tenant="metered")
+            for kind in kinds
+        ]
 
     def charged(prompt, output):
         eventually(lambda: service.metric("admission_room_used") == 0)

@@ -1,24 +1,26 @@
 """Somebody else's engines, to which a gateway sends the caller's own bytes."""
 
-import asyncio
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from prometheus_client import Metric
 
 from admission.backends.backend import Backend, Want
-from admission.backends.external.follower import Follower
+from admission.backends.external.pool import Pool, stated_room
 from admission.backends.external.rules import ExternalRules
 from admission.bounds.findings import NOTHING, Findings, refusing, violation
 from admission.bounds.table import Bound
-from admission.capacity.fair_queue import FairQueue
-from admission.capacity.room import ENDLESS, Room
+from admission.capacity.room import Room
 from admission.gauges import gauge_by
 from admission.model import Model
 from admission.policy.policy import Policy, Tenant
-from admission.policy.schema import EngineSection, PolicyFile
+from admission.policy.schema import PolicyFile
+from admission.tasks import Tasks
 from admission.v1 import verdict_pb2 as pb
+
+K = TypeVar("K")
 
 
 class External(Backend):
@@ -26,37 +28,24 @@ class External(Backend):
 
     rules = ExternalRules()
 
-    def __init__(self, model: Model | None) -> None:
+    def __init__(self, model: Model | None, tasks: Tasks) -> None:
         super().__init__(model)
-        self.queues = {"": FairQueue(self.headcount, ENDLESS)}
-        self.followers: dict[str, Follower] = {}
-        self._sections: Mapping[str, EngineSection] = {}
+        self._tasks = tasks
+        self._pools: dict[str, Pool] = {}
         self._rooms: dict[str, dict[Bound, float]] = {}
 
     def configure(self, policy: Policy) -> None:
-        """A queue outlives a change of its section, and with it every lease that it has given."""
-        old, new = self._sections, policy.engines
-        # Replaced and not changed in place, since a scrape reads them on another thread.
-        queues, followers = dict(self.queues), dict(self.followers)
-        for name in (name for name in {*old, *new} if old.get(name) != new.get(name)):
-            if name in followers:
-                followers.pop(name).task.cancel()
-            section = new.get(name)
-            queue = queues.setdefault(name, FairQueue(self.headcount))
-            if section and section.metrics_url:
-                followers[name] = Follower(queue, str(section.metrics_url), section.max_sequences)
-            else:
-                queue.resize(_room(section))
-            if name and not section:
-                del queues[name]
-        self.queues, self.followers, self._sections = queues, followers, new
-        self._rooms = stated_rooms(policy)
-
-    async def close(self) -> None:
-        tasks = [follower.task for follower in self.followers.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        pools = {
+            name: self._pools.get(name) or Pool(self.headcount, self._tasks)
+            for name in ("", *policy.engines)
+        }
+        for name, pool in pools.items():
+            pool.configure(policy.engines.get(name))
+        for pool in (pool for name, pool in self._pools.items() if name not in pools):
+            pool.stop()
+            pool.queue.turn_away_waiting()
+        self._pools, self._rooms = pools, stated_rooms(policy)
+        self.queues = {name: pool.queue for name, pool in pools.items()}
 
     @staticmethod
     def vet(file: PolicyFile) -> None:
@@ -74,9 +63,6 @@ class External(Backend):
     def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
         return self._rooms
 
-    def queue(self, model: str) -> FairQueue:
-        return self.queues.get(model) or self.queues[""]
-
     def turns_away(self, wants: Want, room: Room) -> Findings:
         # While it drains it still serves its queue, since a gateway can't retry for a client.
         if wants is Want.LEASE:
@@ -84,19 +70,36 @@ class External(Backend):
         message = "This service is a guard, and generates nothing. Call Check or Acquire."
         return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_SAMPLER, "", message))
 
+    def gone(self) -> Findings:
+        message = "The model's engine was removed while the request waited for it."
+        return refusing(violation(pb.REASON_UNAVAILABLE, pb.BOUND_MODEL, "model", message), 1.0)
+
     def metrics(self) -> Iterator[Metric]:
-        ledgers = {("sequences", name or "default"): q.ledger for name, q in self.queues.items()}
-        total = {key: n for key, each in ledgers.items() if (n := each.total.sequences) < math.inf}
-        used = {key: each.used.sequences for key, each in ledgers.items()}
-        yield gauge_by("resource engine", "room", "The engine's room.", total)
+        pools = {name or "default": pool for name, pool in self._pools.items()}
+        total, used, room, taken = {}, {}, {}, {}
+        for name, pool in pools.items():
+            total["sequences", name] = pool.queue.room.sequences
+            used["sequences", name] = sum(each.sequences for each in pool.queue.replicas)
+            for replica in pool.queue.replicas:
+                for resource, (size, part) in replica.gauges(pool.queue.clock()).items():
+                    key = name, replica.address, resource
+                    room[key], taken[key] = size, part
+        yield gauge_by("resource engine", "room", "The engine's room.", _finite(total))
         yield gauge_by("resource engine", "room_used", "Room handed out.", used)
-        pages = {name or "default": each.up for name, each in self.followers.items()}
+        labels = "engine replica resource"
+        yield gauge_by(labels, "replica_room", "A replica's room.", _finite(room))
+        yield gauge_by(labels, "replica_room_used", "How much of it is handed out.", taken)
+        pages = {name: pool.follower.up for name, pool in pools.items() if pool.follower}
         yield gauge_by("engine", "engine_metrics_up", "0 while an engine's page is lost.", pages)
 
 
 def stated_rooms(policy: Policy) -> dict[str, dict[Bound, float]]:
-    return {name: _room(section).as_limits() for name, section in policy.engines.items()}
+    """An engine that preempts needs no cache for all of max_tokens, so only sequences refuse."""
+    return {
+        name: stated_room(section)._replace(cache_tokens=math.inf).as_limits()
+        for name, section in policy.engines.items()
+    }
 
 
-def _room(section: EngineSection | None) -> Room:
-    return Room(section.max_sequences, math.inf) if section and section.max_sequences else ENDLESS
+def _finite(values: Mapping[K, float]) -> dict[K, float]:
+    return {key: value for key, value in values.items() if value < math.inf}

@@ -1,85 +1,71 @@
-"""Keeping a queue's room in step with its engine's metrics page."""
+"""Keeping a replica's room in step with its metrics page."""
 
 import asyncio
 import logging
-import math
 import time
+from collections.abc import Awaitable, Callable
 
-from admission.backends.external.metrics_page import Load, MetricsPage, PageLost
-from admission.backends.external.window import FIRST, Window
+from admission.backends.external.client import EngineClient, addresses_of
+from admission.backends.external.metrics_page import Load, PageLost, parse, together
+from admission.backends.external.readings import GROWING_SECONDS, Readings
+from admission.backends.external.window import FIRST
 from admission.capacity.fair_queue import FairQueue
-from admission.capacity.room import Room
+from admission.capacity.replica import Replica
+from admission.capacity.room import Lack, Room
 
 log = logging.getLogger(__name__)
 
-# A page costs its engine some milliseconds, so it is read often only while the room grows.
-TICK_SECONDS = 0.1
-BUSY_SECONDS, IDLE_SECONDS = 0.5, 5.0
 # A page that stays the same for this long, while requests end, is not the engine's any more.
 FROZEN_SECONDS = 5.0
 
 
 class Follower:
-    def __init__(self, queue: FairQueue, url: str, most: int | None) -> None:
+    def __init__(self, queue: FairQueue, replica: Replica, stated: Room) -> None:
         self.up = True
-        self._queue = queue
-        self._page = MetricsPage(url)
-        self._most = most
-        self._window = Window(max(FIRST, queue.ledger.used.sequences))
-        # The last load, when it first showed, and the queue's departures by then.
+        self._queue, self._replica = queue, replica
+        self._readings = Readings(queue, replica, stated)
+        # The last load, when it first showed, and the replica's departures by then.
         self._last: tuple[Load | None, float, int] = (None, 0.0, 0)
-        self._resize()
-        self.task = asyncio.create_task(self._run())
 
-    async def _run(self) -> None:
-        try:
-            while True:
-                was_short = self._queue.short_of_room
-                await self._read()
-                self._resize()
-                await self._pause(was_short)
-        finally:
-            await self._page.close()
+    async def follow(self, read: Callable[[], Awaitable[Load]]) -> None:
+        while True:
+            try:
+                self._see(await read())
+            except PageLost as error:
+                self._lose(error)
+            began = time.monotonic()
+            while time.monotonic() - began < self._readings.interval:
+                await asyncio.sleep(GROWING_SECONDS)
 
-    async def _read(self) -> None:
-        queue = self._queue
-        try:
-            load = await self._page.read()
-            self._check_moving(load)
-        except PageLost as error:
-            self._window.go_blind(self._most)
-            if self.up:
-                says = "Lost an engine's metrics page (%s). Its room is %d until that is back."
-                log.warning(says, error, round(self._window.size))
-            self.up = False
-            return
-        used = queue.ledger.used.sequences
-        if not self.up:
-            log.info("The engine's metrics page is back.")
-            self._window.see_again(used)
-        self.up = True
-        self._window.follow(load, used, queue.short_of_room, time.monotonic())
-
-    def _check_moving(self, load: Load) -> None:
+    def _see(self, load: Load) -> None:
         last, since, departures = self._last
         # An engine's error ends a request and moves no counter, so a few prove nothing.
-        ended = self._queue.departures - departures
+        ended = self._replica.departures - departures
         # Only while requests wait does it matter, and only then is a change certain.
-        if load != last or (self.up and not self._queue.short_of_room):
-            self._last = (load, time.monotonic(), self._queue.departures)
+        if load != last or (self.up and not self._queue.short_of(Lack.SEQUENCES)):
+            self._last = (load, time.monotonic(), self._replica.departures)
         elif time.monotonic() - since > FROZEN_SECONDS and ended > FIRST:
             raise PageLost("it has stopped changing")
+        if not self.up:
+            log.info("The engine's metrics page is back.")
+        self.up = True
+        self._readings.see(load)
 
-    def _resize(self) -> None:
-        self._window.size = min(self._window.size, self._most or math.inf)
-        self._queue.resize(Room(max(1, round(self._window.size)), math.inf))
+    def _lose(self, error: PageLost) -> None:
+        self._readings.go_blind()
+        if self.up:
+            says = "Lost an engine's metrics page (%s). Its room is %d until that is back."
+            log.warning(says, error, self._replica.room.sequences)
+        self.up = False
 
-    async def _pause(self, was_short: bool) -> None:
-        began = time.monotonic()
-        while True:
-            await asyncio.sleep(TICK_SECONDS)
-            at_most = self._window.size == self._most
-            eager = self._queue.short_of_room and (self._window.growing or not was_short)
-            usual = BUSY_SECONDS if self._queue.ledger.used.sequences else IDLE_SECONDS
-            if (eager and not at_most) or time.monotonic() - began >= usual:
-                return
+
+async def read_every_address(client: EngineClient, url: str) -> Load:
+    """The sum over the addresses that answer. Raises PageLost if none does."""
+
+    async def read(address: str) -> Load:
+        return parse(await client.get(url, address))
+
+    results = await asyncio.gather(*map(read, await addresses_of(url)), return_exceptions=True)
+    if loads := [each for each in results if isinstance(each, Load)]:
+        return together(loads)
+    raise PageLost(str(results[0]))

@@ -1,86 +1,98 @@
-"""An engine's load, from the Prometheus page of every address that its name has."""
+"""An engine's load, from its Prometheus page."""
 
-import asyncio
-import socket
+import math
 from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
-TIMEOUT_SECONDS = 3.0
-# vLLM's names and SGLang's.
-SERIES = {
-    **dict.fromkeys(("vllm:num_requests_running", "sglang:num_running_reqs"), "running"),
-    **dict.fromkeys(("vllm:num_requests_waiting", "sglang:num_queue_reqs"), "waiting"),
-    **dict.fromkeys(("vllm:kv_cache_usage_perc", "sglang:token_usage"), "cache"),
-    **dict.fromkeys(("vllm:generation_tokens_total", "sglang:generation_tokens_total"), "made"),
+GAUGES = {
+    "running": (
+        "vllm:num_requests_running",
+        "sglang:num_running_reqs",
+        "llamacpp:requests_processing",
+    ),
+    "waiting": ("vllm:num_requests_waiting", "sglang:num_queue_reqs", "llamacpp:requests_deferred"),
+    "waiting_by_reason": ("vllm:num_requests_waiting_by_reason",),
+    "cache": ("vllm:kv_cache_usage_perc", "sglang:token_usage"),
+    "cache_tokens": ("vllm:cache_config_info", "sglang:max_total_num_tokens"),
 }
+COUNTERS = {
+    "made": (
+        *("vllm:generation_tokens_total", "sglang:generation_tokens_total"),
+        "llamacpp:tokens_predicted_total",
+    ),
+    # SGLang counts a prompt only when its request ends, and llama.cpp leaves cached tokens out.
+    "read": ("vllm:prompt_tokens_total",),
+}
+SERIES = {name: figure for figure, names in (GAUGES | COUNTERS).items() for name in names}
+PREFIXES = tuple(name + end for name in SERIES for end in "{ ")
 
 
 class Load(NamedTuple):
     running: float
+    # Those that wait for room. vLLM also defers requests, for a grammar or a transfer of cache.
     waiting: float
     # The share of the cache that is in use.
     cache: float = 0
-    # Tokens ever made. It tells a steady engine from a page that has frozen.
+    # Output tokens ever made.
     made: float = 0
-    addresses: int = 1
+    # The cache's size, or 0 if the page doesn't give it.
+    cache_tokens: float = 0
+    # The tokens of all the prompts that it has finished reading.
+    read: float | None = None
 
 
 class PageLost(Exception):
     pass
 
 
-class MetricsPage:
-    def __init__(self, url: str) -> None:
-        # Imported here so that a guard without a metrics_url doesn't pay for an HTTP client.
-        import httpx2
-
-        self._url = httpx2.URL(url)
-        self._client = httpx2.AsyncClient(trust_env=False, timeout=None)
-
-    async def read(self) -> Load:
-        """The sum over the addresses that answer. Raises PageLost if none does."""
-        loop = asyncio.get_running_loop()
-        try:
-            async with asyncio.timeout(TIMEOUT_SECONDS):
-                found = await loop.getaddrinfo(self._url.host, None, type=socket.SOCK_STREAM)
-        except OSError as error:
-            raise PageLost(f"its name does not resolve: {error}") from error
-        # An engine with an address of each family must count once.
-        family = min(each[0] for each in found)
-        addresses = {str(each[4][0]) for each in found if each[0] == family}
-        results = await asyncio.gather(*map(self._fetch, addresses), return_exceptions=True)
-        loads = [each for each in results if isinstance(each, Load)]
-        if not loads:
-            raise PageLost(str(results[0]).partition("\n")[0] or "it is too slow")
-        running, waiting, cache, made, _ = map(sum, zip(*loads, strict=True))
-        return Load(running, waiting, cache / len(loads), made, len(loads))
-
-    async def close(self) -> None:
-        await self._client.aclose()
-
-    async def _fetch(self, address: str) -> Load:
-        async with asyncio.timeout(TIMEOUT_SECONDS):
-            reply = await self._client.get(
-                self._url.copy_with(host=address),
-                headers={"host": self._url.netloc.decode()},
-                extensions={"sni_hostname": self._url.host},
-            )
-        if reply.status_code != 200:
-            raise PageLost(f"it answers {reply.status_code}")
-        return parse(reply.text)
-
-
 def parse(page: str) -> Load:
     # A page has thousands of lines, and the parser is slow.
-    wanted = "\n".join(line for line in page.splitlines() if line.startswith(tuple(SERIES)))
-    values = defaultdict(list)
-    for family in text_string_to_metric_families(wanted):
-        for sample in family.samples:
-            if sample.name in SERIES and sample.value >= 0:
-                values[SERIES[sample.name]].append(sample.value)
-    if not (values["running"] and values["waiting"]):
-        raise PageLost("it shows neither vLLM's queue nor SGLang's")
-    cache = sum(values["cache"]) / max(len(values["cache"]), 1)
-    return Load(sum(values["running"]), sum(values["waiting"]), cache, sum(values["made"]))
+    wanted = "\n".join(line for line in page.splitlines() if line.startswith(PREFIXES))
+    try:
+        samples = [s for family in text_string_to_metric_families(wanted) for s in family.samples]
+    except ValueError as error:
+        raise PageLost("it is not in Prometheus' format") from error
+    ranks: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for sample in samples:
+        if sample.labels.get("reason", "capacity") != "capacity":
+            continue
+        if not 0 <= (value := _value(sample)) < math.inf:
+            continue
+        figure, rank = (
+            SERIES[sample.name],
+            sample.labels.get("engine", sample.labels.get("dp_rank", "")),
+        )
+        # SGLang repeats a gauge for each tensor-parallel rank, and has a row for each priority
+        # beside the total. So within a data-parallel rank, the largest row is the whole.
+        seen = ranks[figure].get(rank, 0)
+        ranks[figure][rank] = max(seen, value) if figure in GAUGES else seen + value
+    if not (ranks["running"] and ranks["waiting"]):
+        raise PageLost("it shows no queue of vLLM, SGLang or llama.cpp")
+    total = {figure: sum(values.values()) for figure, values in ranks.items()}
+    return Load(
+        running=total["running"],
+        waiting=total.get("waiting_by_reason", total["waiting"]),
+        cache=fmean(ranks["cache"].values() or [0]),
+        made=total.get("made", 0),
+        cache_tokens=total.get("cache_tokens", 0),
+        read=total.get("read"),
+    )
+
+
+def together(loads: Sequence[Load]) -> Load:
+    """Of several replicas among which somebody else chooses."""
+    running, waiting, cache, made, cache_tokens, read = zip(*loads, strict=True)
+    all_read = None if None in read else sum(read)
+    return Load(sum(running), sum(waiting), fmean(cache), sum(made), sum(cache_tokens), all_read)
+
+
+def _value(sample: Sample) -> float:
+    if sample.name != "vllm:cache_config_info":
+        return sample.value
+    size = sample.labels.get("kv_cache_size_tokens", "")
+    return int(size) if size.isdecimal() else math.nan

@@ -11,6 +11,7 @@ from admission.backends.sampler.rules import SamplerRules
 from admission.bounds.findings import NOTHING, Findings, refusing, violation
 from admission.bounds.table import DEFAULTS, Bound
 from admission.capacity.fair_queue import FairQueue
+from admission.capacity.replica import Replica
 from admission.capacity.room import Room
 from admission.errors import SetupError
 from admission.gauges import gauge, gauge_by
@@ -27,7 +28,9 @@ class Sampler(Backend):
         if not model.tokenizer:
             raise SetupError(f"The sampler can't run {model.name} without its tokenizer.json.")
         super().__init__(model)
-        self._queue = FairQueue(self.headcount)
+        self._replica = Replica(exact=True)
+        self._queue = FairQueue(self.headcount, [self._replica])
+        self.queues = {"": self._queue}
         self.client = SamplerClient(model, self._queue, silence_seconds)
 
     @property
@@ -61,25 +64,23 @@ class Sampler(Backend):
     def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
         return {"": self.client.room.as_limits()} if self.client.room else {}
 
-    def queue(self, model: str) -> FairQueue:
-        return self._queue
-
     def turns_away(self, wants: Want, room: Room) -> Findings:
         if wants is Want.LEASE:
             message = "This service runs requests on its own sampler. Call Generate."
             return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_SAMPLER, "", message))
         # A request may have been judged for an earlier sampler, whose room was larger.
-        if self.ready and self._queue.ledger.total.holds(room):
-            return NOTHING
+        return NOTHING if self.ready and self._replica.room.holds(room) else self.gone()
+
+    def gone(self) -> Findings:
         message = "This replica is shutting down." if self.draining else "The sampler is not ready."
         found = violation(pb.REASON_UNAVAILABLE, pb.BOUND_SAMPLER, "", message)
         return refusing(found, self.client.seconds_until_back())
 
     def metrics(self) -> Iterator[Metric]:
-        client, ledger = self.client, self._queue.ledger
+        client = self.client
         for name, meaning, room in (
-            ("room", "The engine's room.", ledger.total),
-            ("room_used", "Room handed out.", ledger.used),
+            ("room", "The engine's room.", self._replica.room),
+            ("room_used", "Room handed out.", self._replica.used),
         ):
             yield gauge_by("resource", name, meaning, room._asdict())
         yield gauge("sampler_up", "1 while the sampler is connected.", client.up)

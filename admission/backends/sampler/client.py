@@ -13,7 +13,7 @@ from admission.backends.sampler.generation import Generation, Settle
 from admission.capacity.bill import Ending
 from admission.capacity.fair_queue import FairQueue
 from admission.capacity.lease import Lease
-from admission.capacity.room import Room
+from admission.capacity.room import NO_ROOM, Room
 from admission.internal.v1.sampler_pb2 import Hello, RunRequest, RunResponse
 from admission.internal.v1.sampler_pb2_grpc import SamplerServiceStub
 from admission.model import Model
@@ -45,7 +45,7 @@ class SamplerClient:
         self.expected_back = 0.0
         self.on_change: Callable[[], None] = lambda: None
         self._model = model
-        self._queue = queue
+        self._queue, (self._replica,) = queue, queue.replicas
         self._silence_seconds = silence_seconds
         self._ids = itertools.count(1)
         self._generations: dict[int, Generation] = {}
@@ -119,20 +119,28 @@ class SamplerClient:
                 f"{self._model.context_tokens}; give both the same --context-tokens"
             )
         self.hello, self.up = hello, True
-        self._queue.resize(Room(hello.sequences, hello.cache_tokens))
+        self._resize(Room(hello.sequences, hello.cache_tokens))
         log.info(
             "The sampler runs on %s, with room for %d sequences and %d cache tokens.",
             *(hello.hardware, hello.sequences, hello.cache_tokens),
         )
         self.on_change()
 
+    def _resize(self, room: Room) -> None:
+        self._replica.room = room
+        self._queue.refresh()
+
     def _drop_all(self) -> None:
         if not self.up:
             return
         self.up, self.cache_tokens_held = False, 0
         self.losses += 1
-        self._queue.close()
+        self._resize(NO_ROOM)
+        self._queue.turn_away_waiting()
         lost, self._generations = self._generations, {}
         for generation in lost.values():
             generation.end(Ending.ENGINE_LOST)
+        # These have been given room, and have not been submitted yet.
+        for lease in list(self._replica.running):
+            self._queue.release(lease)
         self.on_change()

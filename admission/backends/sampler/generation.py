@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from admission.capacity.bill import Ending, Outcome
+from admission.capacity.bill import PREEMPTED, Ending, Outcome
 from admission.capacity.lease import Lease
 from admission.internal.v1.sampler_pb2 import Progress
 from admission.v1 import generation_pb2
@@ -15,6 +15,7 @@ Settle = Callable[[Lease, Outcome], object]
 FAULTS = {
     Ending.FAILED: "The sampler failed on this request.",
     Ending.ENGINE_LOST: "The sampler stopped in mid-stream.",
+    Ending.PREEMPTED: PREEMPTED,
 }
 
 
@@ -31,6 +32,9 @@ class Generation:
         self._finishes_as = Ending.FINISHED
         self._deltas: list[ChoiceDelta] = []
         self._news = asyncio.Event()
+        lease.notify = lambda: self._stop(Ending.PREEMPTED)
+        if lease.preempted:
+            lease.notify()
 
     async def take(self) -> tuple[list[ChoiceDelta], Ending | None]:
         """All deltas since the last call, and the ending if no more will come."""
@@ -41,8 +45,11 @@ class Generation:
 
     def close(self) -> None:
         """The caller has left. The room comes back when the sampler confirms."""
-        if not self.ending:
-            self._finishes_as = Ending.ABANDONED
+        self._stop(Ending.ABANDONED)
+
+    def _stop(self, ending: Ending) -> None:
+        if not self.ending and self._finishes_as is Ending.FINISHED:
+            self._finishes_as = ending
             self._cancel()
 
     def advance(self, progress: Progress) -> None:

@@ -1,0 +1,54 @@
+"""Asking an engine's replicas for a page, each at its own address."""
+
+import asyncio
+import socket
+from urllib.parse import urlsplit
+
+from admission.backends.external.metrics_page import PageLost
+
+TIMEOUT_SECONDS = 3.0
+
+
+async def addresses_of(url: str) -> list[str]:
+    """Every IP:PORT that the URL's host has. Raises PageLost if it has none."""
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    try:
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            loop = asyncio.get_running_loop()
+            found = await loop.getaddrinfo(parts.hostname, port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        raise PageLost(f"the name {parts.hostname} does not resolve: {error}") from error
+    # An engine with an address of each family must count once.
+    family = min(each[0] for each in found)
+    form = "{}:{}" if family == socket.AF_INET else "[{}]:{}"
+    return sorted({form.format(each[4][0], port) for each in found if each[0] == family})
+
+
+class EngineClient:
+    def __init__(self) -> None:
+        # Imported here so that a guard that follows no engine doesn't pay for an HTTP client.
+        import httpx2
+
+        self._errors = httpx2.HTTPError, OSError
+        self._client = httpx2.AsyncClient(trust_env=False, timeout=None)
+
+    async def get(self, url: str, address: str) -> str:
+        """Raises PageLost unless the answer is 200."""
+        parts = urlsplit(url)
+        user, at, host = parts.netloc.rpartition("@")
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                reply = await self._client.get(
+                    parts._replace(netloc=user + at + address).geturl(),
+                    headers={"host": host},
+                    extensions={"sni_hostname": parts.hostname},
+                )
+        except self._errors as error:
+            raise PageLost(str(error).partition("\n")[0] or "it is too slow") from error
+        if reply.status_code != 200:
+            raise PageLost(f"it answers {reply.status_code}")
+        return reply.text
+
+    async def aclose(self) -> None:
+        await self._client.aclose()

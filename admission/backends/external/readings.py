@@ -1,0 +1,85 @@
+"""What the readings of an engine's metrics page teach us about its replica. It does no I/O."""
+
+import math
+
+from admission.backends.external.metrics_page import Load
+from admission.backends.external.window import FIRST, Demand, Window
+from admission.capacity.fair_queue import FairQueue
+from admission.capacity.replica import Replica
+from admission.capacity.room import Lack, Room
+
+# A page costs its engine some milliseconds, so it is read often only while requests wait for it.
+GROWING_SECONDS, READING_SECONDS, BUSY_SECONDS, IDLE_SECONDS = 0.1, 0.2, 0.5, 2.0
+
+
+class Readings:
+    def __init__(self, queue: FairQueue, replica: Replica, stated: Room) -> None:
+        """The room never exceeds the one that the policy has `stated`."""
+        self._queue, self._replica, self._stated = queue, replica, stated
+        self._window = Window(max(FIRST, replica.sequences))
+        self._last: tuple[Load, float] | None = None
+        self._cache_tokens = math.inf
+        self._blind = False
+        replica.on_full = self._see_refusal
+        self._resize()
+
+    @property
+    def interval(self) -> float:
+        """The seconds after which the page should be read again."""
+        replica, short_of = self._replica, self._queue.short_of
+        if replica.room.sequences < self._stated.sequences and short_of(Lack.SEQUENCES):
+            if self._window.growing or self._window.limit == FIRST:
+                return GROWING_SECONDS
+            return READING_SECONDS if self._window.exploring else BUSY_SECONDS
+        if replica.prefill.unread and short_of(Lack.PREFILL):
+            return READING_SECONDS
+        return BUSY_SECONDS if replica.running else IDLE_SECONDS
+
+    def see(self, load: Load) -> None:
+        replica, queue, now = self._replica, self._queue, self._queue.clock()
+        prefill = replica.prefill
+        if self._blind:
+            self._window.see_again(replica.sequences)
+        before, then = self._last or (load, now)
+        self._blind, self._last = False, (load, now)
+
+        # Counters fall when an engine restarts.
+        if load.made and load.made >= before.made and before.running and load.running:
+            unread = sum(lease.measured.cost.sequences for lease in prefill.unread)
+            decoding = max(1, (before.running + load.running) / 2 - max(0, unread - load.waiting))
+            replica.pace.followed = True
+            replica.pace.observe((load.made - before.made) / decoding, now - then)
+        if load.read is not None:
+            prefill.followed = True
+            prefill.confirm(max(0, load.read - (before.read or 0)), bool(load.waiting), now)
+        if load.cache_tokens:
+            self._cache_tokens = load.cache_tokens
+            unread = sum(lease.measured.cost.prompt_tokens for lease in prefill.unread)
+            replica.cache.correct(load.cache * load.cache_tokens, unread)
+
+        # Where another replica has the room that a request waits for, this one need not grow.
+        short = queue.short_of(Lack.SEQUENCES) and replica.room.sequences < self._stated.sequences
+        demand = Demand(
+            replica.sequences, short, queue.spares_room, prefill.has_long_prompt, replica.departures
+        )
+        self._window.follow(load, demand, now)
+        self._resize()
+
+    def go_blind(self) -> None:
+        stated = self._stated.sequences
+        self._window.go_blind(int(stated) if stated < math.inf else None)
+        self._blind, self._last = True, None
+        self._replica.unfollow()
+        self._resize()
+
+    def _see_refusal(self) -> None:
+        self._window.see_refusal(self._queue.clock())
+        self._resize()
+
+    def _resize(self) -> None:
+        learned = Room(self._window.size, self._cache_tokens)
+        room = Room(*map(min, learned, self._stated))
+        unexplored = min(self._window.unexplored, self._stated.sequences - room.sequences)
+        if (room, unexplored) != (self._replica.room, self._replica.unexplored):
+            self._replica.room, self._replica.unexplored = room, unexplored
+            self._queue.refresh()

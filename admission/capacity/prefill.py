@@ -1,0 +1,104 @@
+"""The prompts that a replica has been sent and has yet to read.
+
+An engine says nothing of a prompt until it has read all of it, and then only by a counter on its
+metrics page. Waiting for that would leave the engine idle between prompts. So reading is predicted
+from the engine's recent speed, and each page corrects the prediction.
+"""
+
+import math
+from typing import NamedTuple
+
+from admission.capacity.lease import Lease
+
+# An engine is given this long's worth to read, and no less than vLLM's smallest step.
+BUDGET_SECONDS, LEAST_BUDGET = 0.25, 2048
+# The speed is that of about so much of the latest work.
+SPEED_WINDOW = 100_000
+# Our count of a prompt may be an estimate, so this much of it on the counter confirms it.
+CONFIRMING_PART = 0.8
+# A prompt that the counter never confirms is given up after this many times its predicted time.
+PATIENCE = 5
+
+
+class _Unread(NamedTuple):
+    # In engine time.
+    work: float
+    given_up_at: float
+
+
+class Prefill:
+    def __init__(self) -> None:
+        # Without a counter to follow, no prompt is taken to be unread.
+        self.followed = False
+        self.unread: dict[Lease, _Unread] = {}
+        self._work = 0.0
+        # Those that ended before a page confirmed them. The counter's next rise includes them.
+        self._ended: dict[Lease, _Unread] = {}
+        self._unexplained_tokens = 0.0
+        self._done_at = self._busy_since = 0.0
+        self._recent_work, self._recent_seconds = float(LEAST_BUDGET), BUDGET_SECONDS
+
+    @property
+    def speed(self) -> float:
+        return self._recent_work / self._recent_seconds
+
+    @property
+    def budget(self) -> float:
+        return max(LEAST_BUDGET, self.speed * BUDGET_SECONDS)
+
+    @property
+    def has_long_prompt(self) -> bool:
+        return any(each.work > LEAST_BUDGET for each in self.unread.values())
+
+    def left(self, now: float) -> float:
+        return max(0, self._done_at - now) * self.speed
+
+    def ahead_of(self, work: float, now: float) -> float:
+        """What delays a prompt in an engine that reads several side by side, a chunk of each."""
+        return min(self.left(now), sum(min(each.work, work) for each in self.unread.values()))
+
+    def add(self, lease: Lease, work: float, now: float) -> None:
+        if not self.followed:
+            return
+        if not (self.unread or self._ended):
+            self._busy_since = now
+        self._work += work
+        self._done_at = max(self._done_at, now) + work / self.speed
+        seconds = max(self._work, LEAST_BUDGET) / self.speed
+        self.unread[lease] = _Unread(work, now + PATIENCE * (seconds + BUDGET_SECONDS))
+
+    def remove(self, lease: Lease, now: float) -> None:
+        if unread := self.unread.pop(lease, None):
+            self._ended[lease] = unread
+            self._work -= unread.work
+            self._done_at = min(self._done_at, now + self._work / self.speed)
+
+    def confirm(self, tokens: float, engine_queues: bool, now: float) -> None:
+        """The engine has finished prompts of so many tokens, cached ones included."""
+        tokens, work = tokens + self._unexplained_tokens, 0.0
+        waiting = sorted(self.unread.items(), key=lambda each: each[1].work)
+        for lease, unread in [*self._ended.items(), *waiting]:
+            prompt = lease.measured.cost.prompt_tokens
+            if tokens >= CONFIRMING_PART * prompt:
+                tokens, work = max(0, tokens - prompt), work + unread.work
+                self.unread.pop(lease, None)
+            elif now > unread.given_up_at and not engine_queues:
+                self.unread.pop(lease, None)
+        self._ended.clear()
+        self._unexplained_tokens = tokens if self.unread else 0
+        if work and now > self._busy_since:
+            kept = math.exp(-work / SPEED_WINDOW)
+            self._recent_work = kept * self._recent_work + work
+            self._recent_seconds = kept * self._recent_seconds + now - self._busy_since
+            self._busy_since = now
+
+        # All that is unconfirmed may be left, and at most the longest prompt is nearly read.
+        works = [each.work for each in self.unread.values()]
+        self._work = sum(works)
+        least = self._work - max(works, default=0)
+        self._done_at = now + min(max(self.left(now), least), self._work) / self.speed
+
+    def stop_following(self) -> None:
+        self.followed, self._work, self._done_at = False, 0, 0
+        self.unread.clear()
+        self._ended.clear()

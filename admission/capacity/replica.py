@@ -1,0 +1,133 @@
+"""One copy of an engine, and what it has been given."""
+
+import math
+from collections.abc import Callable
+
+from admission.capacity.cache import Cache
+from admission.capacity.engine_time import prefill_time
+from admission.capacity.lease import Lease
+from admission.capacity.pace import Pace
+from admission.capacity.prefill import Prefill
+from admission.capacity.room import NO_ROOM, Lack, Room
+
+# Outputs are only forecast, so this much of the cache is left for the forecast's errors.
+SAFETY = 0.03
+
+
+class Replica:
+    def __init__(self, room: Room = NO_ROOM, address: str = "", exact: bool = False) -> None:
+        """An `exact` one can't preempt, so each request reserves its whole max_tokens."""
+        self.room = room
+        # Further sequences that it probably has. Shares are judged by them, but none is handed out.
+        self.unexplored = 0.0
+        # HOST:PORT where we choose among replicas, and otherwise empty.
+        self.address = address
+        self.exact = exact
+        self.up = True
+        self.running: dict[Lease, None] = {}
+        self.sequences = 0
+        self.cache, self.prefill, self.pace = Cache(), Prefill(), Pace()
+        # What its conversations are expected to add in their next turns.
+        self.room_to_grow = 0.0
+        # How many requests have ever given their room back.
+        self.departures = 0
+        # Called when the engine refuses a request for being full, or can't be reached.
+        self.on_full: Callable[[], None] = lambda: None
+        self.on_lost: Callable[[], None] = lambda: None
+
+    @property
+    def used(self) -> Room:
+        return Room(self.sequences, self.cache.at_peak)
+
+    def gauges(self, now: float) -> dict[str, tuple[float, float]]:
+        """Each resource's size, and how much of it is handed out."""
+        return {
+            "sequences": (self.room.sequences, self.sequences),
+            "cache_tokens": (self.room.cache_tokens, self.cache.at_peak),
+            "unread_tokens": (self.prefill.budget, self.prefill.left(now)),
+        }
+
+    def cached(self, lease: Lease) -> int:
+        """The tokens of its prompt that should be in this replica's cache."""
+        return self.cache.kept.matched(lease.measured.blocks)
+
+    def need(self, lease: Lease) -> Room:
+        return Room(lease.size.sequences, lease.size.cache_tokens - self.cached(lease))
+
+    def free(self, lease: Lease, headroom: Room | None) -> Room:
+        """What a request may use. Without `headroom` to leave, its tenant is a light one."""
+        sequences, cache = self.room.sequences - self.sequences, self.room.cache_tokens
+        if headroom is None:
+            return Room(sequences, cache - self.cache.now)
+        cache = cache * (1 if self.exact else 1 - SAFETY) - self.cache.at_peak
+        if lease.home is self:
+            return Room(sequences - headroom.sequences, cache)
+        return Room(sequences, cache - self.room_to_grow).plus(headroom, -1)
+
+    def lacks(self, lease: Lease, headroom: Room | None, now: float) -> Lack | None:
+        if not self.running and not self.cache.kept.tokens and self.room.sequences:
+            # Even a request that is larger than the room runs, alone.
+            return None
+        need, free = self.need(lease), self.free(lease, headroom)
+        if need.sequences > free.sequences and (self.running or not self.room.sequences):
+            return Lack.SEQUENCES
+        # An engine that can preempt finds room for a small request sooner than we could.
+        small = headroom is None and need.cache_tokens < SAFETY * self.room.cache_tokens
+        if need.cache_tokens > free.cache_tokens and (self.exact or not small):
+            return Lack.CACHE
+        if (left := self.prefill.left(now)) < (budget := self.prefill.budget):
+            return None
+        if headroom is None:
+            # A light tenant's short prompt is read beside a long one.
+            left = self.prefill.ahead_of(self._work(lease), now)
+        # With nobody to protect, a second budget keeps the engine's steps at their fullest.
+        roomy = headroom is None or headroom is NO_ROOM
+        return None if roomy and left < 2 * budget else Lack.PREFILL
+
+    def start(self, lease: Lease, now: float) -> None:
+        cost = lease.measured.cost
+        lease.replica, lease.cached_tokens = self, self.cached(lease)
+        self.running[lease] = None
+        self.sequences += cost.sequences
+        tokens = cost.tokens if self.exact else cost.prompt_tokens
+        self.cache.add(lease, tokens, growth=lease.size.cache_tokens - tokens)
+        self.prefill.add(lease, self._work(lease), now)
+
+    def release(self, lease: Lease, now: float) -> None:
+        sequences = lease.measured.cost.sequences
+        del self.running[lease]
+        self.sequences -= sequences
+        self.departures += 1
+        self.cache.remove(lease, growth=sequences * lease.steps_left)
+        self.prefill.remove(lease, now)
+
+    def steps_until_free(self, lease: Lease) -> float:
+        """How long a request must wait for its room, if nothing else starts."""
+        free = self.room.plus(self.used, -1)
+        for other in sorted(self.running, key=lambda each: each.steps_left):
+            if (free := free.plus(other.size)).holds(lease.size):
+                return other.steps_left
+        return 0
+
+    def count_steps(self, lease: Lease, now: float) -> None:
+        """Bring a request's output up to date. Only our sampler reports it as it is made."""
+        if self.exact or not (pace := self.pace.tokens_per_second):
+            return
+        if lease not in self.prefill.unread:
+            lease.steps_run = min(
+                lease.steps_run + pace * (now - lease.counted_at), lease.most_steps
+            )
+        lease.counted_at = now
+
+    def unfollow(self) -> None:
+        """Its metrics page is gone, and with it all that corrects our own counts."""
+        self.prefill.stop_following()
+        self.cache.forget_error()
+        self.pace.followed, self.unexplored = False, 0
+
+    @property
+    def limits_cache(self) -> bool:
+        return not self.exact and self.room.cache_tokens < math.inf
+
+    def _work(self, lease: Lease) -> float:
+        return prefill_time(lease.measured.cost.prompt_tokens, self.cached(lease))

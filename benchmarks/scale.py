@@ -1,0 +1,113 @@
+"""A light tenant beside a heavy one on a simulated GPU engine: vLLM's own priority, and a guard.
+
+Start the engine with benchmarks/simulated/serve.sh. Each run gets a new guard, which is told
+nothing but the engine's metrics_url.
+"""
+
+import asyncio
+import json
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import click
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.simulated.loads import LOADS, MODEL, Run
+from benchmarks.streams import until_idle
+from tests.support.gateway import Guarded
+from tests.support.processes import http_get
+
+TABLE = {
+    "short": "Short jobs",
+    "reasoning": "Long outputs",
+    "documents": "40,000-token\nprompts",
+    "agents": "Agents' growing\nhistories",
+}
+COUNTERS = {
+    "prompt": "vllm:prompt_tokens_total",
+    "output": "vllm:generation_tokens_total",
+    "preemptions": "vllm:num_preemptions_total",
+}
+BELIEVES_TENANT = {"- remove: x-tenant": "- remove: x-unused"}
+
+
+def counters(port: int) -> dict[str, float]:
+    page = text_string_to_metric_families(http_get(f"http://127.0.0.1:{port}/metrics")[1])
+    values = {each.name: each.value for family in page for each in family.samples}
+    return {key: values[name] for key, name in COUNTERS.items()}
+
+
+def run_once(load: str, way: str, port: int, seconds: float, priority: int, tenants: dict) -> dict:
+    asyncio.run(until_idle(port))
+    with ExitStack() as stack:
+        if way == "direct":
+            run = Run(
+                [port], seconds, {name: {"priority": -priority} for name in ("chat", "burst")}
+            )
+        else:
+            urgent = {name: {"priority": priority} for name in ("chat", "burst")}
+            policy = {
+                "engine": {"metrics_url": f"http://127.0.0.1:{port}/metrics"},
+                "limits": {"queue_seconds": 115},
+                "tenants": {"batch": {}, "reader": {}, "writer": {}} | urgent | tenants,
+            }
+            engine, flags = (
+                SimpleNamespace(server_port=port),
+                ("--model", MODEL, "--context-tokens", 131_072),
+            )
+            guarded = Guarded(
+                policy, *flags, engine=engine, edits=BELIEVES_TENANT, names_tenants=False
+            )
+            run = Run([stack.enter_context(guarded).envoy.port], seconds)
+            # A guard is ready before its first judge is, and that is no part of the load.
+            time.sleep(2)
+        before = counters(port)
+        figures = asyncio.run(run.run(LOADS[load]))
+        return figures | {"engine": {key: n - before[key] for key, n in counters(port).items()}}
+
+
+def draw(results: dict[str, dict[str, dict]], file: Path) -> None:
+    from matplotlib import pyplot
+
+    figure, panel = pyplot.subplots(figsize=(8, 3.4), layout="constrained")
+    loads = [load for load in TABLE if load in results]
+    for shift, way, label in (
+        (-0.2, "direct", "vLLM's own priority"),
+        (0.2, "guard", "with the guard"),
+    ):
+        waits = [results[load][way]["chat"]["first_token_p50"] for load in loads]
+        bars = panel.bar([at + shift for at in range(len(loads))], waits, 0.38, label=label)
+        panel.bar_label(bars, fmt="%g s")
+    panel.set_xticks(range(len(loads)), [TABLE[load] for load in loads])
+    panel.set(yscale="log", ylim=(0.03, 60), ylabel="median first token, seconds")
+    panel.set_title("A short question beside another tenant's load (simulated 70B model)")
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.legend(frameon=False)
+    figure.savefig(file, dpi=110)
+
+
+@click.command(help=__doc__)
+@click.argument("loads", nargs=-1, type=click.Choice(list(LOADS)))
+@click.option("--port", default=8000, help="Where the engine listens on loopback.")
+@click.option("--seconds", default=60.0)
+@click.option("--way", "ways", multiple=True, type=click.Choice(["direct", "guard"]))
+@click.option("--priority", default=1, help="That of the light tenants. The others have 0.")
+@click.option("--tenants", default="{}", help="More of the policy's tenants, as JSON.")
+@click.option("--plot", type=Path, help="Draw the first tokens here.")
+def main(
+    loads: tuple[str, ...], ways: tuple[str, ...], tenants: str, plot: Path | None, **options: float
+) -> None:
+    results: dict[str, dict[str, dict]] = {}
+    for load in loads or TABLE:
+        for way in ways or ("direct", "guard"):
+            figures = run_once(load, way, tenants=json.loads(tenants), **options)
+            results.setdefault(load, {})[way] = figures
+            print(load, way, json.dumps(figures), flush=True)
+    if plot:
+        draw(results, plot)
+
+
+if __name__ == "__main__":
+    main()
