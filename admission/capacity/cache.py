@@ -4,6 +4,7 @@ Reserving max_tokens would leave most of a cache empty, and so would reserving e
 output: requests are not all at their largest at once. What must fit is the peak of their sum.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -71,6 +72,8 @@ class Cache:
         self._unshared: dict[Lease, float] = {}
         self._unshared_tokens = 0.0
         self._growth = 0.0
+        # By how much the peak may well be higher.
+        self.doubt = 0.0
         # What the engine holds beyond our own count, such as other guards' requests.
         self._error = self._last_error = 0.0
 
@@ -107,6 +110,10 @@ class Cache:
             requests.append(Growth(lease.steps_left, cost.sequences, freed))
         self._unshared_tokens = sum(self._unshared.values())
         self._growth = peak_growth(requests)
+        # The ends are only guessed. Their error grows as the root of their number, so it matters
+        # most in a cache that few requests fill. It can't exceed all the growth that there is.
+        all_growth = sum(each.sequences * each.steps_left for each in requests)
+        self.doubt = min(math.hypot(*(each.tokens for each in requests)) / 2, all_growth)
 
     def correct(self, used: float, unread: float) -> None:
         """The engine says that it uses so much. It may hold any part of the `unread` prompts."""

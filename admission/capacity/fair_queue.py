@@ -167,7 +167,7 @@ class FairQueue:
 
     @property
     def spares_room(self) -> bool:
-        return any(self._shares.has_rivals(self._active[name]) for name in self._turns.waiting)
+        return any(map(self._shares.has_rivals, self._active.values()))
 
     @property
     def tokens_per_second(self) -> float:
@@ -201,6 +201,8 @@ class FairQueue:
         self._claimants.pop(lease, None)
         self._headcount.waiting[lease.tenant.name] -= 1
         self._turns.leave(lease.tenant.name, lease)
+        # Not sooner, or its tenant would lose its turn, and the room that was saved with it.
+        self._turns.charge(lease.tenant.name, lease.empty_steps)
 
     def _in_turn(self) -> list[Workload]:
         able = []
@@ -215,7 +217,7 @@ class FairQueue:
         now = self.clock()
         if self._saving:
             (lease, empty, since), self._saving = self._saving, None
-            self._turns.charge(lease.tenant.name, empty * (now - since) * self.tokens_per_second)
+            lease.empty_steps += empty * (now - since) * self.tokens_per_second
         while self._turns.waiting:
             look = Dispatch(self.replicas, self._turns, self._shares, self._claimants, now)
             if found := look.next(self._in_turn()):

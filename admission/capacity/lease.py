@@ -58,6 +58,8 @@ class Lease:
     overdue_at: float = math.inf
     # The tokens of the requests that have started while it was this one's turn.
     passed_by: float = 0
+    # The sequences that have stood empty for it, times their steps.
+    empty_steps: float = 0
     started_at: float = 0
     seconds_run: float = 0
     # The part of its prompt that we expect the replica to have cached.

@@ -47,8 +47,12 @@ class Prefill:
         return max(LEAST_BUDGET, self.speed * BUDGET_SECONDS)
 
     @property
-    def has_long_prompt(self) -> bool:
-        return any(each.work > LEAST_BUDGET for each in self.unread.values())
+    def has_large_request(self) -> bool:
+        """It is given more than a step can take, in tokens or maybe in sequences."""
+        large = (
+            lease.size.sequences > 1 or u.work > LEAST_BUDGET for lease, u in self.unread.items()
+        )
+        return any(large)
 
     def left(self, now: float) -> float:
         return max(0, self._done_at - now) * self.speed

@@ -10,15 +10,15 @@ from admission.capacity.pace import Pace
 from admission.capacity.prefill import Prefill
 from admission.capacity.room import NO_ROOM, Lack, Room
 
-# Outputs are only forecast, so this much of the cache is left for the forecast's errors.
-SAFETY = 0.03
+# Outputs are only forecast, so at least this much of the cache is left for the forecast's errors.
+SAFETY = 0.02
 
 
 class Replica:
     def __init__(self, room: Room = NO_ROOM, address: str = "", exact: bool = False) -> None:
         """An `exact` one can't preempt, so each request reserves its whole max_tokens."""
         self.room = room
-        # Further sequences that it probably has. Shares are judged by them, but none is handed out.
+        # Further sequences that it probably has. Shares are judged by them, too.
         self.unexplored = 0.0
         # HOST:PORT where we choose among replicas, and otherwise empty.
         self.address = address
@@ -59,17 +59,20 @@ class Replica:
         sequences, cache = self.room.sequences - self.sequences, self.room.cache_tokens
         if headroom is None:
             return Room(sequences, cache - self.cache.now)
-        cache = cache * (1 if self.exact else 1 - SAFETY) - self.cache.at_peak
-        if lease.home is self:
-            return Room(sequences - headroom.sequences, cache)
-        return Room(sequences, cache - self.room_to_grow).plus(headroom, -1)
+        # What is kept for the forecast's errors serves light tenants as well.
+        margin = max(SAFETY * cache, self.cache.doubt) if self.limits_cache else 0
+        if lease.home is not self:
+            margin = max(margin, headroom.cache_tokens) + self.room_to_grow
+        return Room(sequences - headroom.sequences, cache - self.cache.at_peak - margin)
 
     def lacks(self, lease: Lease, headroom: Room | None, now: float) -> Lack | None:
         if not self.running and not self.cache.kept.tokens and self.room.sequences:
             # Even a request that is larger than the room runs, alone.
             return None
         need, free = self.need(lease), self.free(lease, headroom)
-        if need.sequences > free.sequences and (self.running or not self.room.sequences):
+        # A wide request need not wait for a room that has not been found out to grow.
+        places = free.sequences + (self.unexplored if free.sequences >= 1 else 0)
+        if need.sequences > places and (self.running or not self.room.sequences):
             return Lack.SEQUENCES
         # An engine that can preempt finds room for a small request sooner than we could.
         small = headroom is None and need.cache_tokens < SAFETY * self.room.cache_tokens

@@ -58,15 +58,16 @@ class Engine:
     def __init__(self, world, sequences, cache_tokens, slower):
         self.world, self.sequences, self.cache_tokens = world, sequences, cache_tokens
         self.slower, self.stepping = slower, False
-        self.running, self.waiting = [], []
+        # The page counts as waiting only those that a step has had no room for.
+        self.running, self.waiting, self.left_out = [], [], []
         # The tokens of each finished history that are still cached, oldest first.
         self.cache = OrderedDict()
-        self.made = self.read = self.preemptions = 0
+        self.made = self.begun = self.read = self.preemptions = 0
 
     def page(self):
-        running, waiting = (sum(c.n for c in calls) for calls in (self.running, self.waiting))
+        running, waiting = (sum(c.n for c in calls) for calls in (self.running, self.left_out))
         used = sum(call.tokens for call in self.running) / self.cache_tokens
-        return Load(running, waiting, used, self.made, self.cache_tokens, self.read)
+        return Load(running, waiting, used, self.made - self.begun, self.cache_tokens, self.read)
 
     def add(self, call):
         if call.lease and call.lease.state is not State.RUNNING:
@@ -102,7 +103,7 @@ class Engine:
             budget -= count
             work += [(call, count)] if count else []
         self.evict(free)
-        self.stepping = bool(work)
+        self.stepping, self.left_out = bool(work), list(self.waiting)
         if work:
             seconds = step_seconds([(call.computed, count) for call, count in work])
             self.world.after(seconds * self.slower, self.finish_step, work)
@@ -126,7 +127,7 @@ class Engine:
                 continue
             if call.first_token is None:
                 call.first_token = world.now
-                self.read += call.prompt
+                self.read, self.begun = self.read + call.prompt, self.begun + call.n
             call.made += 1
             self.made += call.n
             ended += [call] if call.made == call.output else []

@@ -12,6 +12,7 @@ from admission.capacity.fair_queue import FairQueue, Headcount
 from admission.capacity.lease import Lease
 from admission.capacity.replica import Replica
 from admission.capacity.room import Room
+from admission.capacity.shares import LEAST_HEADROOM
 from admission.policy.policy import Tenant
 from admission.v1.verdict_pb2 import BOUND_RUNNING_REQUESTS
 
@@ -154,7 +155,7 @@ def test_room_that_is_saved_for_a_wide_request_is_lent_to_those_who_end_in_time(
     wide = line.join("b", tokens=129, sequences=128)
     for _ in range(400):
         line.join("c", tokens=101)
-    assert line.replica.used.sequences == 128
+    assert line.replica.used.sequences == 128 - int(128 * LEAST_HEADROOM)
 
     for lease in slow:
         lease.steps_run = 950

@@ -65,7 +65,7 @@ def test_a_full_cache_stops_growth():
 
 def test_without_a_page_an_unexplored_engine_is_not_throttled_and_a_known_one_is_not_flooded():
     unexplored, known = Window(), Window()
-    for made in (1, 2):
+    for made in (1, 2, 3):
         known.follow(Load(3, 1, made=made), Demand(4), 0)
     for window in (unexplored, known):
         window.go_blind(None)

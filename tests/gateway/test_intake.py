@@ -6,6 +6,7 @@ import pytest
 
 from admission.gateway import intake
 from admission.gateway.intake import CrowdedOut, Intake
+from admission.watchdog import MemoryWatchdog
 from tests.support.pipelines import settle
 
 
@@ -47,7 +48,7 @@ async def test_stragglers_go_on_until_memory_is_short(monkeypatch):
     await asyncio.sleep(0.1)
     assert len(senders.begun) == 9
     assert not any(task.done() for task in flood)
-    monkeypatch.setattr(intake, "MOST_GROWTH", -(2**40))
+    monkeypatch.setattr(MemoryWatchdog, "growth", 2**40)
     for task in flood:
         with pytest.raises(CrowdedOut):
             await task

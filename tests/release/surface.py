@@ -42,7 +42,9 @@ def series(model):
     with Valkey() as store, Service("--model", model, "--quota-store", store.url) as service:
         for sample in service.samples():
             if not sample.name.startswith("process_"):
-                labels = sample.labels | ({"hash": "*"} if "hash" in sample.labels else {})
+                labels = {
+                    k: "*" if k == "hash" or v == model else v for k, v in sample.labels.items()
+                }
                 yield f"series {sample.name} {sorted(labels.items())}"
 
 

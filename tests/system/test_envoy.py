@@ -83,7 +83,9 @@ def test_real_clients_bodies_arrive_byte_for_byte(envoy, received):
     ]
     recorded.append(("/v1/completions", json.dumps({"prompt": "Hi", "x": "x" * 31 * MIB}).encode()))
     assert {send(envoy, body, path)[0] for path, body in recorded} == {200}
-    assert [(each.path, each.body) for each in received] == recorded
+    # A stream that would have no usage is asked for it, after the client's own bytes.
+    asking = b',"stream_options":{"include_usage":true}}'
+    assert [(each.path, each.body.replace(asking, b"}")) for each in received] == recorded
 
 
 @pytest.mark.parametrize("chunked", [False, True])

@@ -17,6 +17,8 @@ from tests.support.upstream import PROMPT_TOKENS, Upstream
 
 PATH = "/v1/completions"
 ASKED = {"model": "m", "prompt": [5], "max_tokens": 40, "stream": True}
+# The tokens that the mock engine reports for it.
+STREAM = PROMPT_TOKENS + 2
 TENANTS = {
     "light": {},
     "urgent": {"priority": 1},
@@ -203,7 +205,9 @@ def test_each_model_may_have_its_own_engine(agent_folder):
         guarded.engine.go_on.set()
         assert {finish(call).status for call in calls} == {200}
         eventually(
-            lambda: guarded.service.metric("admission_usage_tokens_total", model="agent") == 6
+            lambda: (
+                guarded.service.metric("admission_usage_tokens_total", model="agent") == 2 * STREAM
+            )
         )
 
 
@@ -232,7 +236,7 @@ def test_a_report_finds_its_replica_and_a_stream_that_outlives_its_guard_is_stil
         eventually(lambda: all(guarded.post("/health", None).status == 200 for _ in range(30)))
         guarded.engine.go_on.set()
         assert all(finish(call).body.endswith(b"[DONE]\n\n") for call in calls)
-        eventually(lambda: second.metric("admission_served_tokens_total") - before == 30 * 3)
+        eventually(lambda: second.metric("admission_served_tokens_total") - before == 30 * STREAM)
 
 
 def test_the_shipped_file_holds_5000_open_streams():
@@ -255,7 +259,9 @@ def test_the_shipped_file_holds_5000_open_streams():
         assert holds(guarded, running=streams, queued=0)
         guarded.engine.go_on.set()
         await asyncio.gather(*(reader.readuntil(b"[DONE]") for reader, _ in connections))
-        eventually(lambda: guarded.service.metric("admission_served_tokens_total") == 3 * streams)
+        eventually(
+            lambda: guarded.service.metric("admission_served_tokens_total") == STREAM * streams
+        )
 
     with Guarded({}) as guarded:
         guarded.engine.go_on.clear()

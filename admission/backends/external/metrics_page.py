@@ -25,6 +25,7 @@ COUNTERS = {
         *("vllm:generation_tokens_total", "sglang:generation_tokens_total"),
         "llamacpp:tokens_predicted_total",
     ),
+    "first_tokens": ("vllm:time_to_first_token_seconds_count",),
     # SGLang counts a prompt only when its request ends, and llama.cpp leaves cached tokens out.
     "read": ("vllm:prompt_tokens_total",),
 }
@@ -38,7 +39,8 @@ class Load(NamedTuple):
     waiting: float
     # The share of the cache that is in use.
     cache: float = 0
-    # Output tokens ever made.
+    # Output tokens ever made. First tokens are left out if they can be, as a request may make its
+    # only one without ever showing as running.
     made: float = 0
     # The cache's size, or 0 if the page doesn't give it.
     cache_tokens: float = 0
@@ -78,7 +80,7 @@ def parse(page: str) -> Load:
         running=total["running"],
         waiting=total.get("waiting_by_reason", total["waiting"]),
         cache=fmean(ranks["cache"].values() or [0]),
-        made=total.get("made", 0),
+        made=total.get("made", 0) - total.get("first_tokens", 0),
         cache_tokens=total.get("cache_tokens", 0),
         read=total.get("read"),
     )

@@ -3,10 +3,12 @@
 import math
 
 from admission.backends.external.metrics_page import Load
-from admission.backends.external.window import FIRST, Demand, Window
+from admission.backends.external.window import FIRST, FULL_CACHE, Demand, Window
 from admission.capacity.fair_queue import FairQueue
+from admission.capacity.prefill import LEAST_BUDGET
 from admission.capacity.replica import Replica
 from admission.capacity.room import Lack, Room
+from admission.capacity.shares import MOST_HEADROOM
 
 # A page costs its engine some milliseconds, so it is read often only while requests wait for it.
 GROWING_SECONDS, READING_SECONDS, BUSY_SECONDS, IDLE_SECONDS = 0.1, 0.2, 0.5, 2.0
@@ -26,12 +28,12 @@ class Readings:
     @property
     def interval(self) -> float:
         """The seconds after which the page should be read again."""
-        replica, short_of = self._replica, self._queue.short_of
-        if replica.room.sequences < self._stated.sequences and short_of(Lack.SEQUENCES):
+        replica = self._replica
+        if self._short:
             if self._window.growing or self._window.limit == FIRST:
                 return GROWING_SECONDS
             return READING_SECONDS if self._window.exploring else BUSY_SECONDS
-        if replica.prefill.unread and short_of(Lack.PREFILL):
+        if replica.prefill.unread and self._queue.short_of(Lack.PREFILL):
             return READING_SECONDS
         return BUSY_SECONDS if replica.running else IDLE_SECONDS
 
@@ -44,23 +46,28 @@ class Readings:
         self._blind, self._last = False, (load, now)
 
         # Counters fall when an engine restarts.
-        if load.made and load.made >= before.made and before.running and load.running:
-            unread = sum(lease.measured.cost.sequences for lease in prefill.unread)
-            decoding = max(1, (before.running + load.running) / 2 - max(0, unread - load.waiting))
-            replica.pace.followed = True
-            replica.pace.observe((load.made - before.made) / decoding, now - then)
         if load.read is not None:
             prefill.followed = True
             prefill.confirm(max(0, load.read - (before.read or 0)), bool(load.waiting), now)
+        if load.made and load.made >= before.made and before.running and load.running:
+            being_read = sum(each.work > LEAST_BUDGET for each in prefill.unread.values())
+            running = (before.running + load.running) / 2
+            decoding = max(1, running / 2, running - being_read)
+            replica.pace.followed = True
+            replica.pace.observe((load.made - before.made) / decoding, now - then)
         if load.cache_tokens:
             self._cache_tokens = load.cache_tokens
             unread = sum(lease.measured.cost.prompt_tokens for lease in prefill.unread)
-            replica.cache.correct(load.cache * load.cache_tokens, unread)
+            # Requests that it has preempted are out of its figure, and still need their cache.
+            if not (load.waiting and load.cache > FULL_CACHE):
+                replica.cache.correct(load.cache * load.cache_tokens, unread)
 
-        # Where another replica has the room that a request waits for, this one need not grow.
-        short = queue.short_of(Lack.SEQUENCES) and replica.room.sequences < self._stated.sequences
         demand = Demand(
-            replica.sequences, short, queue.spares_room, prefill.has_long_prompt, replica.departures
+            replica.sequences,
+            self._short,
+            queue.spares_room,
+            prefill.has_large_request,
+            replica.departures,
         )
         self._window.follow(load, demand, now)
         self._resize()
@@ -71,6 +78,13 @@ class Readings:
         self._blind, self._last = True, None
         self._replica.unfollow()
         self._resize()
+
+    @property
+    def _short(self) -> bool:
+        """More sequences are wanted. Those that stand empty for a wide request are no shortage."""
+        room = self._replica.room.sequences
+        in_use = self._replica.sequences + 1 >= (1 - MOST_HEADROOM) * room
+        return in_use and room < self._stated.sequences and self._queue.short_of(Lack.SEQUENCES)
 
     def _see_refusal(self) -> None:
         self._window.see_refusal(self._queue.clock())

@@ -29,8 +29,12 @@ PATIENCE_SECONDS = 1.0
 SURE_SECONDS = 5.0
 # The pause before a probe. It grows each time that one finds the same limit.
 SHORTEST_PAUSE, LONGEST_PAUSE = 30.0, 600.0
-# A probe goes ahead if the headroom would be back in the first of these, or after the second.
+# A probe goes ahead if the headroom would be back in the first of these. Where the limit is only
+# the usual one, it also does after the second.
 RECOVERY_SECONDS, OVERDUE_SECONDS = 2.0, 120.0
+# Other guards' sequences are averaged over this long. Guards that reacted to each other sooner than
+# a page can lag would swing.
+OTHERS_SECONDS = 5.0
 
 
 class Demand(NamedTuple):
@@ -40,7 +44,7 @@ class Demand(NamedTuple):
     # Requests wait here for want of sequences.
     short: bool = True
     spares_room: bool = False
-    # A long prompt is being read, which can hold others in the engine's queue.
+    # A long prompt or a wide request is being read, which can hold others in the engine's queue.
     reading: bool = False
     # How many of our requests have ever ended.
     departures: int = 0
@@ -58,8 +62,11 @@ class Window:
         self._step, self._awaited, self._grew_at = 0.5, 0.0, 0.0
         self._pause, self._probe_at = SHORTEST_PAUSE, -math.inf
         self._departures: deque[tuple[float, int]] = deque()
-        self._others: deque[float] = deque([0], maxlen=3)
-        self._ours = 0.0
+        self._stalls = 0
+        self._demand = Demand(0)
+        # The engine's sequences that are not ours: the last readings, and a running mean.
+        self._not_ours: deque[float] = deque([0], maxlen=3)
+        self._others = self._followed_at = 0.0
 
     @property
     def unexplored(self) -> float:
@@ -75,12 +82,14 @@ class Window:
     def size(self) -> int:
         """The sequences that this guard may have in the engine."""
         # A freed place stays empty for a step or two, unless a request already waits for it.
-        small = LEAST_HEADROOM * self.limit < 1
-        size = self.limit + (small and self._seen_full and not self._refuses)
-        if others := min(self._others):
+        spares = self._demand.spares_room and LEAST_HEADROOM * self.limit >= 1
+        cushioned = self._seen_full and not (spares or self._refuses)
+        size = self.limit + (math.ceil(self.limit / 100) if cushioned else 0)
+        # A page is a little behind or ahead of our own count, so a few strangers are only noise.
+        if (others := self._others) > max(0.5, LEAST_HEADROOM * self.limit):
             # Each of several guards yields a little if it has the larger part, until none has.
-            yielded = max(1, math.sqrt(size) / 4) * (self._ours - others) / (self._ours + others)
-            size -= others + yielded
+            ours = self._demand.sequences
+            size -= others + max(1, math.sqrt(size) / 4) * (ours - others) / (ours + others)
         return max(1, round(size))
 
     def follow(self, load: Load, demand: Demand, now: float) -> None:
@@ -92,12 +101,25 @@ class Window:
         # A page that has frozen, or that lags behind a long step, says nothing new.
         if load == self._last:
             return
-        self._last, self._ours = load, demand.sequences
-        self._others.append(max(0, load.running + load.waiting - demand.sequences))
+        if self._last and load.cache_tokens > self._last.cache_tokens:
+            # It has gained a replica, or been restarted with other flags.
+            self._probe_at = -math.inf
+        self._last, self._demand = load, demand
+        # Where the engine is overfull, each guard's part of it shrinks in proportion.
+        asked = load.running + load.waiting
+        places = max(self.limit, load.running)
+        self._not_ours.append(max(0, asked - demand.sequences) * places / max(asked, places))
+        weight, self._followed_at = min(1, (now - self._followed_at) / OTHERS_SECONDS), now
+        self._others += weight * (min(self._not_ours) - self._others)
+        rose = load.running > self._most_running
+        # It has stopped taking more, though it is asked for more than it has ever run.
+        stalled = asked > self._most_running and not (rose or demand.reading)
+        self._stalls = self._stalls + 1 if stalled else 0
         self._most_running = max(self._most_running, load.running)
-        self.limit = max(self.limit, load.running)
+        if (beyond := load.running - self.limit) > 0:
+            self.limit, self._others = load.running, self._others + min(beyond, self._not_ours[-1])
         if load.waiting:
-            self._see_queue(load, demand, now)
+            self._see_queue(load, now)
             return
         self._queued = None
         if self.growing:
@@ -129,10 +151,11 @@ class Window:
         since, departures = self._departures[0]
         rate = (demand.departures - departures) / max(now - since, RECOVERY_SECONDS)
         quick = rate * RECOVERY_SECONDS >= headroom
-        return now > self._probe_at + (0 if quick else OVERDUE_SECONDS)
+        overdue = LONGEST_PAUSE if self._seen_full else OVERDUE_SECONDS
+        return now > self._probe_at + (0 if quick else overdue)
 
     def _grow(self, load: Load, demand: Demand, now: float) -> None:
-        taken_up = load.running >= self._awaited
+        taken_up = load.running >= max(self._awaited, 0.8 * self.limit - FIRST)
         if not (taken_up or now - self._grew_at > PATIENCE_SECONDS):
             return
         # What overshoots the limit must run before any headroom comes back.
@@ -143,8 +166,7 @@ class Window:
         if before < USUAL <= self.limit and demand.spares_room:
             self.limit, self._step, self._probe_at = USUAL, 0.5, now
 
-    def _see_queue(self, load: Load, demand: Demand, now: float) -> None:
-        first = not self._queued
+    def _see_queue(self, load: Load, now: float) -> None:
         since, most = self._queued or (now, 0)
         self._queued = since, max(most, load.running)
         if load.cache >= FULL_CACHE:
@@ -155,11 +177,8 @@ class Window:
         elif now - since > SURE_SECONDS and load.running + load.waiting > self.limit / 2:
             self._most_running, self._queued = self._queued[1], None
             self._settle_on(max(self._most_running, 1), now)
-        elif not (first or demand.reading or load.running > most):
-            # It has stopped taking more, though it is asked for more than it has ever run.
-            asked = load.running + load.waiting
-            if asked > self._most_running >= self.limit / 2:
-                self._settle_on(self._most_running, now)
+        elif self._stalls >= 2 and self._most_running >= self.limit / 2:
+            self._settle_on(self._most_running, now)
 
     def _settle_on(self, limit: float, now: float) -> None:
         if now > self._probe_at:
