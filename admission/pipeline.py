@@ -186,7 +186,7 @@ class Pipeline:
             self.metrics.count_unchecked(may_run_a_model=True)
         # Tokenizing is the costly part, so what is sure to refuse later refuses now.
         if caller.waits:
-            decision.enforce(self.backend.turns_away(caller.wants, NO_ROOM))
+            decision.enforce(self.backend.turns_away(caller.wants, model, NO_ROOM))
         if caller.waits and charged and caller.attempt == 1:
             decision.add(self.backlog.look_ahead(decision.tenant, self.backend.queue(model)))
         if charged:
@@ -201,7 +201,12 @@ class Pipeline:
 
     async def _queue(self, caller: Caller, lease: Lease, decision: _Decision) -> None:
         cost = lease.measured.cost
-        decision.enforce(self.backend.turns_away(caller.wants, Room(cost.sequences, cost.tokens)))
+        decision.enforce(
+            self.backend.turns_away(
+                caller.wants, lease.measured.model, Room(cost.sequences, cost.tokens)
+            )
+        )
+        lease.only_replica = await self.backend.replica_for(lease)
         queue = self.backend.queue(lease.measured.model)
         began = time.monotonic()
         try:

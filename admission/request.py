@@ -169,6 +169,8 @@ class Delivery(NamedTuple):
     hides_output: bool = False
     # The body names its own priority in the engine's queue.
     has_priority: bool = False
+    # The id of a stored response that it continues, which only one replica has.
+    continues: str = ""
 
 
 class Request(NamedTuple):

@@ -12,6 +12,8 @@ from admission.bounds.config import EngineRules, ValidationConfig
 from admission.bounds.findings import Findings
 from admission.bounds.table import Bound
 from admission.capacity.fair_queue import TICK_SECONDS, FairQueue, Headcount
+from admission.capacity.lease import Lease
+from admission.capacity.replica import Replica
 from admission.capacity.room import Room
 from admission.model import Catalog, Model
 from admission.policy.policy import Policy, Tenant
@@ -30,8 +32,8 @@ class Want(Enum):
 class Backend(ABC):
     rules: ClassVar[EngineRules]
 
-    def __init__(self, model: Model | None) -> None:
-        self.model = model
+    def __init__(self, model: Model | None, aliases: tuple[str, ...] = ()) -> None:
+        self.model, self._aliases = model, aliases
         self.headcount = Headcount()
         self.draining = False
         # By the name of the model that has an engine of its own, and under "" for any other.
@@ -39,7 +41,7 @@ class Backend(ABC):
         self.queues: Mapping[str, FairQueue] = {}
 
     def config(self, policy: Policy, tenant: Tenant) -> ValidationConfig:
-        models = Catalog(self.model, policy.models)
+        models = Catalog(self.model, policy.models, self._aliases)
         return ValidationConfig(
             tenant.name, tenant.limits, models, self.rules, self.rooms(), tenant.observes
         )
@@ -81,8 +83,12 @@ class Backend(ABC):
         """The most that a request can ever get, by its model's name. "" is for any other."""
 
     @abstractmethod
-    def turns_away(self, wants: Want, room: Room) -> Findings:
+    def turns_away(self, wants: Want, model: str, room: Room) -> Findings:
         """Why a call can't wait for so much room now, if it can't."""
+
+    async def replica_for(self, lease: Lease) -> Replica | None:
+        """The one replica that can run a request, where not any can."""
+        return None
 
     @abstractmethod
     def gone(self) -> Findings:

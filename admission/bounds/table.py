@@ -126,6 +126,7 @@ TABLE = (
     Rule(pb.BOUND_JUDGING_SECONDS, "The work of judging a request. It may wait 1.5 times as long "
          "for its turn.", "seconds", 10, least=0.001, whole=False),
     Rule(pb.BOUND_JUDGING, "Judging it meets no fault, and fits in a judge's memory."),
+    Rule(pb.BOUND_ENGINE, "A replica of the model's engine is up, where the guard chooses one."),
 )
 # fmt: on
 

@@ -38,12 +38,11 @@ class Backlog:
         self.bytes_held: Counter[str] = Counter()
         self.headcount = headcount
         self._all_bytes = 0
-        self._pool_bytes = POOL_BYTES
+        self._pool_bytes: float = POOL_BYTES
         self._last_stay = 0.0
 
     def configure(self, policy: Policy) -> None:
-        limits = (tenant.limits.of(pb.BOUND_QUEUED_BYTES) for tenant in policy.tenants.values())
-        self._pool_bytes = max(POOL_BYTES, 2 * max(limits))
+        self._pool_bytes = max(POOL_BYTES, 2 * policy.largest(pb.BOUND_QUEUED_BYTES))
 
     def check_bytes(self, tenant: Tenant, size: int) -> Findings:
         held = self.bytes_held[tenant.name]

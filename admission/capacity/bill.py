@@ -17,6 +17,8 @@ class Ending(Enum):
 
     # The other endings cost nothing.
     NEVER_RAN = auto()
+    # The engine found fault with the request.
+    REJECTED = auto()
     FAILED = auto()
     # The engine died or fell silent while it had the request.
     ENGINE_LOST = auto()
@@ -28,6 +30,9 @@ class Ending(Enum):
     PREEMPTED = auto()
     # The gateway has not said what became of it.
     UNREPORTED = auto()
+
+
+ENGINE_FAULTS = (Ending.FAILED, Ending.ENGINE_LOST, Ending.UNREACHED)
 
 
 class Outcome(NamedTuple):

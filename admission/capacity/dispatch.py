@@ -41,8 +41,8 @@ class Dispatch:
                 return lease, found
             if workload.lack is Lack.TURN:
                 workload.lack = found
-            # A turn waits for one replica only, and briefly, so it holds nobody up.
-            if not lease.home:
+            # A request that waits for one replica holds nobody up from the others.
+            if not (lease.home or lease.only_replica):
                 self.blocked[lease] = found
         return None
 
@@ -102,6 +102,8 @@ class Dispatch:
 
     def _place(self, lease: Lease, headroom: Callable[[Room], Room | None]) -> Replica | Lack:
         now, lack = self._now, None
+        if (only := lease.only_replica) and only.up:
+            return only.lacks(lease, headroom(only.room), now) or only
         if lease.conversation and (home := lease.conversation.home).up:
             if not (lack := home.lacks(lease, headroom(home.room), now)):
                 return home

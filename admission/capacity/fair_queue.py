@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from weakref import WeakSet
 
-from admission.capacity.bill import Bill, Ending
+from admission.capacity.bill import ENGINE_FAULTS, Bill, Ending
 from admission.capacity.conversations import Conversation, Conversations
 from admission.capacity.dispatch import Dispatch
 from admission.capacity.engine_time import decode_time, prefill_time
@@ -134,8 +134,8 @@ class FairQueue:
             return
         if bill.ending is Ending.ENGINE_FULL:
             replica.on_full()
-        elif bill.ending is Ending.UNREACHED:
-            replica.on_lost()
+        elif bill.ending in ENGINE_FAULTS:
+            replica.on_fault(bill.ending)
         elif bill.ending is Ending.FINISHED and bill.output_tokens:
             steps = bill.output_tokens / lease.measured.cost.sequences
             self.workloads[lease.tenant.name].outputs.add(steps)
@@ -192,7 +192,13 @@ class FairQueue:
         """Requests of a like size share a lane, so only the first of each needs looking at."""
         tenant, (sequences, tokens) = lease.tenant, map(int, lease.size)
         lane = 64 * sequences.bit_length() + tokens.bit_length() // 3
-        lane = RETRY_LANE if lease.attempt > 1 else TURN_LANE if lease.home else lane
+        lane = (
+            RETRY_LANE
+            if lease.attempt > 1
+            else TURN_LANE
+            if lease.home or lease.only_replica
+            else lane
+        )
         self._turns.join(tenant.name, lease, lane, tenant.weight, tenant.priority)
 
     def _leave_line(self, lease: Lease) -> None:

@@ -44,6 +44,8 @@ class Lease:
 
     # Which try this is, of a request that was taken back or found no engine.
     attempt: int = 1
+    # Set where no other replica can run it.
+    only_replica: "Replica | None" = None
     # The queue wants its room back. Its holder must end it.
     preempted: bool = False
 

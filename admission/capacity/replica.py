@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from admission.capacity.bill import Ending
 from admission.capacity.cache import Cache
 from admission.capacity.engine_time import prefill_time
 from admission.capacity.lease import Lease
@@ -31,9 +32,9 @@ class Replica:
         self.room_to_grow = 0.0
         # How many requests have ever given their room back.
         self.departures = 0
-        # Called when the engine refuses a request for being full, or can't be reached.
+        # Called when the engine refuses a request for being full, and when it fails on one.
         self.on_full: Callable[[], None] = lambda: None
-        self.on_lost: Callable[[], None] = lambda: None
+        self.on_fault: Callable[[Ending], None] = lambda _: None
 
     @property
     def used(self) -> Room:

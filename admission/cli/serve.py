@@ -7,7 +7,6 @@ import shlex
 import shutil
 import sys
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from admission.cli.options import (
 )
 from admission.errors import SetupError
 from admission.logs import FORMATS, start_logging
-from admission.server.settings import DEFAULT_LISTEN, DEFAULT_MODEL, Settings
+from admission.server.settings import DEFAULT_LISTEN, DEFAULT_MODEL, Settings, reachable
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +34,12 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
 @click.command()
 @model_and_policy
 @sampler_option("embedded", "Start a sampler, guard another engine, or use a running sampler.")
+@setting(
+    "--engine",
+    "A guard's engine, in place of the policy's engine.url. May be repeated.",
+    multiple=True,
+    metavar="URL",
+)
 @setting("--listen", "The gRPC address.", default=DEFAULT_LISTEN, **ADDRESS)
 @setting(
     "--metrics-listen",
@@ -83,27 +88,34 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
 @setting("--tls-client-ca", "Demand client certificates signed by this CA.", type=FILE)
 def serve(**flags: Any) -> None:
     """Run the service, by default with a sampler on HuggingFaceTB/SmolLM2-135M-Instruct."""
-    # Imported here so that the other commands start quickly.
-    from admission.server.app import App
-
     if flags["sampler"] != "none":
         flags["model"] = flags["model"] or DEFAULT_MODEL
     elif flags["http_listen"]:
-        raise click.UsageError("--http-listen needs a sampler. A guard takes HTTP through Envoy.")
-    settings = Settings(**flags)
+        raise click.UsageError("--http-listen needs a sampler. For a guard, run `admission guard`.")
+    if flags["engine"] and flags["sampler"] != "none":
+        raise click.UsageError("--engine is for a guard. Run `admission guard`.")
+    run(Settings(**flags))
+
+
+def run(settings: Settings) -> None:
+    # Imported here so that the other commands start quickly.
+    from admission.server.app import App
+
     start_logging("admission", settings.log_format)
     try:
-        app = App(settings, partial(_announce, settings))
         with suppress(KeyboardInterrupt):
-            asyncio.new_event_loop().run_until_complete(app.run())
+            asyncio.new_event_loop().run_until_complete(App(settings, _announce).run())
     except SetupError as error:
         log.error("Error: %s", error)
         sys.exit(2)
 
 
 def _announce(settings: Settings, address: str, metrics_address: str, chats: bool) -> None:
-    target = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-    if settings.sampler == "none":
+    target = reachable(address)
+    if settings.own_envoy and settings.http_listen:
+        scheme = "https" if settings.tls_cert else "http"
+        command = f"curl {scheme}://{reachable(settings.http_listen)}/v1/models"
+    elif settings.sampler == "none":
         command = f"grpcurl -plaintext {target} admission.v1.AdmissionService/ListBounds"
     else:
         elsewhere = "" if target == DEFAULT_LISTEN else f" --address {target}"

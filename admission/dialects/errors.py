@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from admission.bounds.findings import show
 from admission.bounds.table import NAMES, RULES
@@ -26,17 +26,19 @@ ANTHROPIC_TYPES = {
 }
 
 
-class HttpError(NamedTuple):
+class HttpAnswer(NamedTuple):
+    """One that we give ourselves, and not an engine."""
+
     status: int
     headers: dict[str, str]
     body: bytes
 
 
-def openai_error(refusal: pb.Refusal) -> HttpError:
+def openai_error(refusal: pb.Refusal) -> HttpAnswer:
     return _json(_status(refusal), _headers(refusal), {"error": _openai_fields(refusal)})
 
 
-def responses_error(refusal: pb.Refusal) -> HttpError:
+def responses_error(refusal: pb.Refusal) -> HttpAnswer:
     """Codex shortens its history only if the overflow comes as an event of the stream."""
     if not (refusal.streams and _overflows(refusal)):
         return openai_error(refusal)
@@ -44,10 +46,10 @@ def responses_error(refusal: pb.Refusal) -> HttpError:
     response |= {"status": "failed", "output": [], "error": _openai_fields(refusal)}
     event = {"type": "response.failed", "sequence_number": 0, "response": response}
     body = f"event: response.failed\ndata: {json.dumps(event)}\n\n"
-    return HttpError(200, {"content-type": "text/event-stream"}, body.encode())
+    return HttpAnswer(200, {"content-type": "text/event-stream"}, body.encode())
 
 
-def anthropic_error(refusal: pb.Refusal) -> HttpError:
+def anthropic_error(refusal: pb.Refusal) -> HttpAnswer:
     first, status, message = refusal.violations[0], _status(refusal), _message(refusal)
     if _overflows(refusal):
         # Claude Code and LangChain look for these words, and the first reads the two numbers.
@@ -58,11 +60,20 @@ def anthropic_error(refusal: pb.Refusal) -> HttpError:
     return _json(status, _headers(refusal), {"type": "error", "error": error})
 
 
-def other_error(status: int, code: str, message: str, retry: bool = True) -> HttpError:
+def other_error(status: int, code: str, message: str, retry: bool = True) -> HttpAnswer:
     """One that is no refusal."""
     kind = "server_error" if status >= 500 else "invalid_request_error"
     error = {"message": message, "type": kind, "code": code, "param": None}
     return _json(status, {} if retry else {"x-should-retry": "false"}, {"error": error})
+
+
+def model_listing(models: list[Any], name: str | None) -> HttpAnswer:
+    """The answer to GET /v1/models, or to that path with a model's name after it."""
+    if name is None:
+        return _json(200, {}, {"object": "list", "data": models})
+    if found := next((each for each in models if each["id"] == name), None):
+        return _json(200, {}, found)
+    return other_error(404, "model_not_found", "That model is not served here.")
 
 
 def rate_limit_headers(allowances: Iterable[pb.Allowance]) -> dict[str, str]:
@@ -110,7 +121,7 @@ def _headers(refusal: pb.Refusal) -> dict[str, str]:
     return headers | rate_limit_headers(refusal.allowances)
 
 
-def _json(status: int, headers: dict[str, str], body: object) -> HttpError:
-    return HttpError(
+def _json(status: int, headers: dict[str, str], body: object) -> HttpAnswer:
+    return HttpAnswer(
         status, {"content-type": "application/json", **headers}, json.dumps(body).encode()
     )

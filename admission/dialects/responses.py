@@ -1,6 +1,7 @@
 """OpenAI's Responses, turned into a chat as vLLM turns it."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from admission.request import Lazy, Media, Message, Request
 
 # The engine adds a stored history that we never see.
 STORED = ("previous_response_id", "conversation", "prompt", "previous_input_messages")
+RESPONSE_ID = r"[A-Za-z0-9_-]{1,256}"
 # A custom tool is shown to the model as a function that takes one string.
 CUSTOM_PARAMETERS = {
     "type": "object",
@@ -48,7 +50,10 @@ def read(document: Document) -> Request:
     request = reading.request(
         document, sent, [chat], prompts="input", max_tokens="max_output_tokens"
     )
-    return request._replace(unplaced=[*request.unplaced, *stored])
+    previous = body.get("previous_response_id")
+    known = isinstance(previous, str) and re.fullmatch(RESPONSE_ID, previous)
+    delivery = request.delivery._replace(continues=known[0] if known else "")
+    return request._replace(unplaced=[*request.unplaced, *stored], delivery=delivery)
 
 
 def _messages(instructions: Any, items: list[Any]) -> list[Message]:

@@ -21,7 +21,7 @@ class Dialect(NamedTuple):
     path: str
     # Its Request also knows how a change is written back.
     read: Callable[[Document], Request]
-    error: Callable[[pb.Refusal], errors.HttpError] = errors.openai_error
+    error: Callable[[pb.Refusal], errors.HttpAnswer] = errors.openai_error
     only_counts: bool = False
     # Whose spelling its replies have for their usage. See usage.py.
     usage: str = "openai"
@@ -73,6 +73,8 @@ HARMLESS = re.compile(
     rf"|POST {PLAIN}/(detokenize|responses/[\w-]+/cancel){QUERY}",
     re.ASCII,
 )
+LISTS_MODELS = re.compile(rf"GET {PLAIN}?/v1/models(/(?P<id>[^?]+?))?{QUERY}", re.ASCII)
+NAMES_RESPONSE = re.compile(rf"{PLAIN}/responses/(?P<id>{responses.RESPONSE_ID})(/\w+)?{QUERY}")
 
 
 def dialect_of(path: str) -> Dialect | None:

@@ -27,15 +27,15 @@ def listener(options: EnvoyOptions) -> Config:
         stat_prefix=INNER,
         codec_type="HTTP1",
         # A completion that doesn't stream is silent until its end.
-        stream_idle_timeout="600s",
+        stream_idle_timeout=f"{options.queue_seconds + 485}s",
         # For receiving a request and for its wait in the guard's queue.
-        request_timeout="180s",
+        request_timeout=f"{options.queue_seconds + 65}s",
         # The outer hop learns that a stream was cut when this has passed. The default is a second.
         delayed_close_timeout="0.1s",
         local_reply_config=local_replies.of_inner_hop(),
         route_config={"virtual_hosts": [_virtual_host(options)]},
         http_filters=[
-            _ask_guard(),
+            _ask_guard(options.queue_seconds),
             _require_stamp(),
             # Envoy picks a route before any filter runs, and so before the stamp names a replica.
             http_filter("set_filter_state", "Config", clear_route_cache=True),
@@ -86,17 +86,17 @@ def _virtual_host(options: EnvoyOptions) -> Config:
     }
 
 
-def _ask_guard() -> Config:
+def _ask_guard(queue_seconds: int) -> Config:
     return http_filter(
         "ext_proc",
         "ExternalProcessor",
         grpc_service=_guard_service(
             # Asks for a lease, and says how many seconds a request may wait for it.
-            {"key": "x-admission-lease", "value": "115"},
+            {"key": "x-admission-lease", "value": str(queue_seconds)},
             # Says that this Envoy hides usage, runs requests again and routes to replicas.
             {"key": "x-admission-protocol", "value": "2"},
         ),
-        message_timeout="120s",
+        message_timeout=f"{queue_seconds + 5}s",
         # A guard that dies cuts no reply. The next filter keeps new requests out.
         failure_mode_allow=True,
         metadata_options={"receiving_namespaces": {"untyped": [STAMP]}},

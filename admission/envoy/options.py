@@ -28,6 +28,8 @@ class EnvoyOptions:
     admin_socket: str | None = None
     # The largest request_bytes of any tenant.
     request_bytes: int = 32 * MIB
+    # The longest that a request may wait in the guard's queue.
+    queue_seconds: int = 115
 
     @property
     def buffer_bytes(self) -> int:

@@ -35,8 +35,8 @@ def listener(options: EnvoyOptions) -> Config:
         stat_prefix="openai",
         # The inner hop's timeouts are shorter, and end a request first. These two are for what
         # it can't see: a client that stops reading its reply, or a request that isn't passed on.
-        stream_idle_timeout="3600s",
-        request_timeout="190s",
+        stream_idle_timeout=f"{options.queue_seconds + 3485}s",
+        request_timeout=f"{options.queue_seconds + 75}s",
         # Clients then leave an Envoy that is stopping. No request is cut.
         common_http_protocol_options={"max_connection_duration": "20s"},
         http1_safe_max_connection_duration=True,

@@ -6,6 +6,7 @@ configuration names those files, and they name the certificates.
 
 import ipaddress
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from admission.envoy.parts import Config, extension, typed
@@ -13,12 +14,9 @@ from admission.envoy.parts import Config, extension, typed
 SOCKET, KIND = "envoy.transport_sockets.tls", "transport_sockets.tls.v3"
 
 
-def write_tls_secrets(certificates: Path, secrets: Path) -> None:
-    """Fills the folder `secrets`, given a folder that has tls.crt, tls.key and ca.crt."""
-    chain, key, authority = (
-        {"filename": str(certificates.absolute() / name)}
-        for name in ("tls.crt", "tls.key", "ca.crt")
-    )
+def write_tls_secrets(files: Sequence[Path], secrets: Path) -> None:
+    """Fills the folder `secrets`, given the certificate, its key and that of the CA."""
+    chain, key, authority = ({"filename": str(file.absolute())} for file in files)
     contents = {
         "identity": {"tls_certificate": {"certificate_chain": chain, "private_key": key}},
         "authority": {"validation_context": {"trusted_ca": authority}},

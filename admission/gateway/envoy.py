@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from admission.capacity.bill import PREEMPTED
-from admission.dialects.errors import HttpError, other_error
+from admission.dialects.errors import HttpAnswer, other_error
 from admission.internal.v1 import ext_proc_pb2 as pb
 
 # The namespace of the dynamic metadata that the filters after ours read.
@@ -50,14 +50,18 @@ def after_reply_phase(message: pb.ProcessingRequest) -> pb.ProcessingResponse | 
     return None
 
 
-def stamped(answer: pb.ProcessingResponse, **more: Any) -> pb.ProcessingResponse:
-    """The last answer to a request that may go on to the engine."""
+def stamped(answer: pb.ProcessingResponse, replica: str, **more: Any) -> pb.ProcessingResponse:
+    """The last answer to a request that may go on to the engine.
+
+    Without the address of a `replica`, Envoy chooses.
+    """
+    more |= {"replica": replica} if replica else {}
     answer.dynamic_metadata.update({NAMESPACE: {"judged": True, **more}})
     return answer
 
 
 def refusal(
-    error: HttpError, request_id: str, details: str = "admission_refused"
+    error: HttpAnswer, request_id: str, details: str = "admission_refused"
 ) -> pb.ProcessingResponse:
     response = pb.ImmediateResponse(
         status=pb.HttpStatus(code=error.status),

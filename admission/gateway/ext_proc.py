@@ -11,16 +11,31 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
-from admission.backends import Want
+from admission.backends import External, Want
 from admission.bounds.table import TRANSPORT_BYTES
 from admission.bounds.validation import Submission
 from admission.capacity.bill import Ending, Outcome
 from admission.capacity.lease import Lease
-from admission.dialects.errors import HttpError, openai_error, other_error, rate_limit_headers
-from admission.dialects.table import Dialect, dialect_of, is_barred, is_harmless, unknown_path
+from admission.dialects.errors import (
+    HttpAnswer,
+    model_listing,
+    openai_error,
+    other_error,
+    rate_limit_headers,
+)
+from admission.dialects.table import (
+    LISTS_MODELS,
+    NAMES_RESPONSE,
+    Dialect,
+    dialect_of,
+    is_barred,
+    is_harmless,
+    unknown_path,
+)
 from admission.gateway import envoy
 from admission.gateway.bodies import MODES, Buffered, CannotRelease, StreamClosed
 from admission.gateway.frontend import Frontend, caller_of, trace_of, until_preempted
@@ -41,7 +56,8 @@ QUIET_SECONDS = 2.0
 
 
 class ExternalProcessor:
-    def __init__(self, frontend: Frontend, reports: Reports) -> None:
+    def __init__(self, frontend: Frontend, engines: External, reports: Reports) -> None:
+        self._engines = engines
         self._pipeline = frontend.pipeline
         self._frontend = frontend
         self._reports = reports
@@ -82,7 +98,7 @@ class ExternalProcessor:
         metadata: Mapping[str, str],
         caller: Caller,
         context: Context,
-    ) -> HttpError | None:
+    ) -> HttpAnswer | None:
         """Lets the request go on, or returns what its client is told instead."""
         if not (path := headers.get(":path")):
             return _misconfigured("must send :path")
@@ -90,11 +106,14 @@ class ExternalProcessor:
         method, has_body = headers.get(":method", ""), not first.request_headers.end_of_stream
         body = MODES.get(first.protocol_config.request_body_mode, Buffered)(context)
         dialect = dialect_of(path)
+        if self._engines.is_fleet and (asked := LISTS_MODELS.fullmatch(f"{method} {path}")):
+            return model_listing(await self._engines.models(), asked["id"] and unquote(asked["id"]))
         if not dialect and is_barred(method, path, tenant.limits):
             return await self._judge_on_headers(caller, unknown_path(), None, body, has_body)
         if not dialect or not (has_body or method == "POST"):
             self._pipeline.metrics.count_unchecked(has_body and not is_harmless(method, path))
-            return await _let_pass(body, has_body)
+            stored = NAMES_RESPONSE.fullmatch(path)
+            return await self._let_pass(body, has_body, stored["id"] if stored else "")
         if problem := _unsafe_mode(first, leased=LEASE_KEY in metadata):
             return _misconfigured(problem)
 
@@ -131,15 +150,24 @@ class ExternalProcessor:
         dialect: Dialect | None,
         body: Buffered,
         has_body: bool,
-    ) -> HttpError | None:
+    ) -> HttpAnswer | None:
         verdict = await self._pipeline.admit(caller, submission)
         if isinstance(verdict, pb.Refusal):
             return (dialect.error if dialect else openai_error)(verdict)
-        return await _let_pass(body, has_body)
+        return await self._let_pass(body, has_body)
+
+    async def _let_pass(
+        self, body: Buffered, has_body: bool, stored: str = ""
+    ) -> HttpAnswer | None:
+        replica = await self._engines.address_for(response_id=stored)
+        await body.context.write(envoy.stamped(envoy.after_headers(), replica))
+        if has_body:
+            await body.relay()
+        return None
 
     async def _judge_body(
         self, caller: Caller, submission: Submission, dialect: Dialect, body: Buffered
-    ) -> HttpError | None:
+    ) -> HttpAnswer | None:
         async with self._while_open(body.context):
             verdict = await self._pipeline.admit(caller, submission)
             if isinstance(verdict, pb.Refusal):
@@ -153,7 +181,7 @@ class ExternalProcessor:
             if caller.waits and not verdict.measured.free:
                 await self._hold(verdict, caller, dialect, body.context, answers)
             else:
-                envoy.stamped(answers[0])
+                envoy.stamped(answers[0], await self._engines.address_for(verdict.measured.model))
                 await _write(body.context, answers)
         return None
 
@@ -171,6 +199,7 @@ class ExternalProcessor:
             headers = rate_limit_headers(lease.admission.allowances)
             envoy.stamped(
                 answers[0],
+                lease.replica.address if lease.replica else "",
                 lease=json.dumps(stamp),
                 headers=headers,
                 hide_usage=lease.measured.hides_usage,
@@ -217,13 +246,6 @@ async def _write(context: Context, answers: list[wire.ProcessingResponse]) -> No
         await context.write(answers.pop(0))
 
 
-async def _let_pass(body: Buffered, has_body: bool) -> HttpError | None:
-    await body.context.write(envoy.stamped(envoy.after_headers()))
-    if has_body:
-        await body.relay()
-    return None
-
-
 def _unsafe_mode(first: wire.ProcessingRequest, leased: bool) -> str | None:
     """A gateway that doesn't tell its modes is taken to buffer."""
     modes = first.protocol_config
@@ -243,6 +265,6 @@ def _name(mode: int) -> object:
     return (names | {0: "NONE"}).get(mode, mode)
 
 
-def _misconfigured(problem: str) -> HttpError:
+def _misconfigured(problem: str) -> HttpAnswer:
     message = f"The gateway's ext_proc filter {problem}."
     return other_error(500, "gateway_misconfigured", message, retry=False)

@@ -15,7 +15,7 @@ from admission.backends.sampler.generation import FAULTS, Generation
 from admission.bounds.validation import Submission
 from admission.capacity.bill import Ending
 from admission.capacity.lease import Lease
-from admission.dialects.errors import HttpError, other_error, rate_limit_headers
+from admission.dialects.errors import HttpAnswer, model_listing, other_error, rate_limit_headers
 from admission.dialects.replies import ChatCompletion, Completion, Json, Reply
 from admission.dialects.table import CHAT, COMPLETIONS, Dialect
 from admission.gateway.frontend import Frontend, caller_of
@@ -54,16 +54,11 @@ class HttpService:
         for dialect, shape in ((COMPLETIONS, Completion), (CHAT, ChatCompletion)):
             app.router.add_post(f"/v1{dialect.path}", partial(self._generate, dialect, shape))
         app.router.add_get("/v1/models", self._list_models)
-        app.router.add_get("/v1/models/{name:.+}", self._get_model)
+        app.router.add_get("/v1/models/{name:.+}", self._list_models)
         return app
 
-    async def _list_models(self, _: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [self._model]})
-
-    async def _get_model(self, request: web.Request) -> web.Response:
-        if request.match_info["name"] != self._model["id"]:
-            return _error(other_error(404, "model_not_found", "That model is not served here."))
-        return web.json_response(self._model)
+    async def _list_models(self, request: web.Request) -> web.Response:
+        return _answer(model_listing([self._model], request.match_info.get("name")))
 
     async def _generate(
         self, dialect: Dialect, shape: type[Reply], request: web.Request
@@ -100,7 +95,7 @@ class HttpService:
     ) -> web.StreamResponse | None:
         """None if it was taken back before its client had seen anything, and can be run again."""
         if isinstance(lease, pb.Refusal):
-            refused = _error(dialect.error(lease))
+            refused = _answer(dialect.error(lease))
             refused.headers["x-request-id"] = caller.request_id
             return refused
         generation = self._sampler.client.submit(
@@ -118,7 +113,7 @@ class HttpService:
                 if ending is Ending.PREEMPTED and repeatable:
                     return None
                 if ending in ERRORS:
-                    return _error(ERRORS[ending])
+                    return _answer(ERRORS[ending])
                 headers |= {"content-type": "application/json"}
                 pieces = _whole(generation, reply, deltas)
             async with aclosing(pieces):
@@ -188,7 +183,7 @@ async def _events(
         yield b"".join(b"data: %b\n\n" % event for event in events)
 
 
-def _error(error: HttpError) -> web.Response:
+def _answer(error: HttpAnswer) -> web.Response:
     return web.Response(status=error.status, headers=error.headers, body=error.body)
 
 
@@ -200,4 +195,4 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         message = (
             "This service has POST /v1/completions and /v1/chat/completions, and GET /v1/models."
         )
-        return _error(other_error(error.status, "path", message))
+        return _answer(other_error(error.status, "path", message))

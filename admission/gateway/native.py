@@ -46,7 +46,7 @@ def reported_usage(wire: bytes) -> Outcome | None:
     figures = sent.usage.prompt_tokens, sent.usage.completion_tokens, sent.usage.cached_tokens
     if not sent.HasField("usage") or min(figures) < 0:
         return None
-    return Outcome(Ending.FINISHED if any(figures) else Ending.FAILED, *figures)
+    return Outcome(Ending.FINISHED if any(figures) else Ending.REJECTED, *figures)
 
 
 def _decode(kind: Envelope, wire: list[bytes], limits: Limits) -> Checks[Request | None]:

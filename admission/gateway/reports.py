@@ -71,8 +71,9 @@ def outcome_of(metered: Metered, details: str, stamp: Stamp) -> Outcome:
         if details.startswith(start):
             return Outcome(ending)
     if metered.failed:
-        full = details == "via_upstream" and metered.status in (429, 503)
-        return Outcome(Ending.ENGINE_FULL if full else Ending.FAILED)
+        if details == "via_upstream" and metered.status in (429, 503):
+            return Outcome(Ending.ENGINE_FULL)
+        return Outcome(Ending.REJECTED if 300 <= metered.status < 500 else Ending.FAILED)
     # OpenAI's SDK leaves at `[DONE]`, which can be before the reply's last byte.
     ending = Ending.FINISHED if metered.final or details == "via_upstream" else Ending.ABANDONED
     prompt = metered.prompt_tokens

@@ -137,9 +137,9 @@ class AdmissionService:
         return wire
 
     async def _hold(self, lease: Lease, context: Context) -> None:
-        outcome = Outcome(Ending.NEVER_RAN)
+        outcome, replica = Outcome(Ending.NEVER_RAN), lease.replica.address if lease.replica else ""
         try:
-            await context.write(api.AcquireResponse(**_fields(lease)))
+            await context.write(api.AcquireResponse(**_fields(lease), replica=replica))
             lease.forget_input()
             # A gateway that goes away without a word has probably sent the prompt on.
             outcome = Outcome(Ending.ABANDONED, output_tokens=0)

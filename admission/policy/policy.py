@@ -2,7 +2,7 @@
 
 import hashlib
 import heapq
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -54,11 +54,17 @@ class Policy:
     def tenant(self, name: str) -> Tenant:
         return self.tenants.get(name) or self.tenants[OTHER]
 
+    def largest(self, bound: Bound) -> float:
+        return max(tenant.limits.of(bound) for tenant in self.tenants.values())
+
 
 def build_policy(
-    content: bytes, kind: BackendKind, load: Callable[[ModelSection], Model]
+    content: bytes,
+    kind: BackendKind,
+    load: Callable[[ModelSection], Model],
+    engine_url: Sequence[str] = (),
 ) -> Policy:
-    kind.vet(file := parse(content))
+    kind.vet(file := parse(content, engine_url))
     models: dict[str, Model] = {}
     for name, section in file.models.items():
         for alias in dict.fromkeys((name, *section.aliases)):

@@ -3,7 +3,7 @@
 import difflib
 import gc
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -113,24 +113,46 @@ class TenantSection(_LimitedSection):
     mode: Mode | None = None
 
 
+def _origins(given: Any) -> tuple[str, ...]:
+    """An SDK's base URL, which ends in /v1, names the same engine."""
+    origins = []
+    for each in given if isinstance(given, list) else [given]:
+        text = str(each).strip()
+        if not (found := re.fullmatch(r"(?:http://)?([^/@?#\s]+)(?:/v1)?/?", text, re.I)):
+            raise ValueError(f"must be http://HOST:PORT, without TLS or a path, and not {text}")
+        origins.append(str(HttpUrl(f"http://{found[1]}")).rstrip("/"))
+    return tuple(dict.fromkeys(origins))
+
+
 class EngineSection(_Section):
+    # Each address of each of these is a replica, and the guard chooses among them.
+    url: Annotated[tuple[str, ...], BeforeValidator(_origins)] = ()
     max_sequences: int | None = Field(default=None, ge=1)
     cache_tokens: int | None = Field(default=None, ge=1)
     metrics_url: HttpUrl | None = None
 
     @model_validator(mode="after")
     def _says_something(self) -> "EngineSection":
-        if not (self.max_sequences or self.cache_tokens or self.metrics_url):
-            raise ValueError("needs max_sequences, cache_tokens or metrics_url")
+        if not (self.url or self.max_sequences or self.cache_tokens or self.metrics_url):
+            raise ValueError("needs url, max_sequences, cache_tokens or metrics_url")
+        if self.url and self.metrics_url:
+            raise ValueError("has url and metrics_url; remove the second, since url finds the page")
         return self
 
 
 class ModelSection(_Section):
-    path: str
+    # If it is left out, the model's engine is asked.
+    path: str | None = None
     revision: str | None = None
     aliases: tuple[str, ...] = ()
     context_tokens: int | None = Field(default=None, ge=2)
     engine: EngineSection | None = None
+
+    @model_validator(mode="after")
+    def _can_be_found(self) -> "ModelSection":
+        if not (self.path or (self.engine and self.engine.url)):
+            raise _KeyProblem("path", "is needed, unless the model has an engine with a url")
+        return self
 
 
 class PolicyFile(_LimitedSection):
@@ -168,9 +190,15 @@ def _load(content: bytes) -> Any:
         gc.enable()
 
 
-def parse(content: bytes) -> PolicyFile:
+def parse(content: bytes, engine_url: Sequence[str] = ()) -> PolicyFile:
+    """`engine_url` is from the command line, and replaces the file's."""
     try:
-        return PolicyFile.model_validate(_load(content))
+        document = _load(content)
+        document = {} if document is None else document
+        if engine_url and isinstance(document, dict):
+            own = document.get("engine") if isinstance(document.get("engine"), dict) else {}
+            document["engine"] = {**(own or {}), "url": list(engine_url), "metrics_url": None}
+        return PolicyFile.model_validate(document)
     except MarkedYAMLError as error:
         raise SetupError(f"line {error.problem_mark.line + 1}: {error.problem}") from error
     except YAMLError as error:

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from admission.errors import SetupError
-from admission.model import Model, load_model
+from admission.model import Model
+from admission.model.served import NoAnswer, ask_engine, load_served
 from admission.policy.changes import describe_change
 from admission.policy.policy import BackendKind, Policy, build_policy
 from admission.policy.schema import ModelSection, says_nothing
@@ -19,12 +20,15 @@ STEADY_POLLS = 4
 # A rejected file is tried again this often, in case a model that it names has arrived.
 RETRY_POLLS = 60
 
-# A path, a revision and a context.
-ModelFiles = tuple[str, str | None, int | None]
+# A path, a revision, a context, and the URLs of the engine that knows those that are left out.
+ModelFiles = tuple[str | None, str | None, int | None, tuple[str, ...]]
 
 
 class PolicySource:
-    def __init__(self, path: Path | None, kind: BackendKind) -> None:
+    def __init__(
+        self, path: Path | None, kind: BackendKind, engine_url: Sequence[str] = ()
+    ) -> None:
+        self._engine_url = engine_url
         self._path = path
         self._kind = kind
         self._models: dict[ModelFiles, Model] = {}
@@ -71,15 +75,32 @@ class PolicySource:
         models: dict[ModelFiles, Model] = {}
 
         def load(section: ModelSection) -> Model:
-            files = (section.path, section.revision, section.context_tokens)
-            models[files] = models.get(files) or self._models.get(files) or load_model(*files)
+            asks = section.engine and not (section.path and section.context_tokens)
+            urls = section.engine.url if section.engine and asks else ()
+            files = (section.path, section.revision, section.context_tokens, urls)
+            models[files] = models.get(files) or self._models.get(files) or _load(*files)
             return models[files]
 
         try:
             if isinstance(content, str):
                 raise SetupError(content)
-            policy = build_policy(content, self._kind, load)
+            policy = build_policy(content, self._kind, load, self._engine_url)
         except SetupError as error:
-            raise SetupError(f"Bad policy {self._path}: {str(error).rstrip('.')}.") from error
+            raise SetupError(
+                f"Bad policy {self._path or 'from --engine'}: {str(error).rstrip('.')}."
+            ) from error
         self._models = models
         return policy
+
+
+def _load(
+    path: str | None, revision: str | None, context: int | None, urls: Sequence[str]
+) -> Model:
+    try:
+        served = ask_engine(urls) if urls else []
+    except NoAnswer as error:
+        if not path:
+            raise SetupError(f"{error}, so give the model's folder or hub name here") from error
+        log.warning("%s. %s has its own context, unless you give context_tokens.", error, path)
+        served = []
+    return load_served(served, path, revision, context)

@@ -4,18 +4,20 @@ import asyncio
 import logging
 import signal
 import socket
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from admission.backends import External, Sampler
+from admission.backends import Backend, External, Sampler
 from admission.backends.sampler.supervisor import follow_sidecar, supervise_embedded
 from admission.capacity.backlog import Backlog
 from admission.capacity.buckets import LocalBuckets
@@ -32,6 +34,7 @@ from admission.model import load_model
 from admission.pipeline import Pipeline
 from admission.policy.source import PolicySource
 from admission.server import port
+from admission.server.guard import chosen_by_envoy, learn_model, load_policy
 from admission.server.settings import Settings
 from admission.server.tuning import tune_interpreter
 from admission.tasks import Tasks
@@ -39,6 +42,9 @@ from admission.telemetry.http import StatusServer
 from admission.telemetry.metrics import Metrics, with_series
 from admission.telemetry.state import StateCollector
 from admission.telemetry.tracing import start_tracing
+
+if TYPE_CHECKING:
+    from admission.server.own_envoy import OwnEnvoy
 
 log = logging.getLogger(__name__)
 
@@ -59,14 +65,17 @@ class Service(Protocol):
 
 
 class App:
-    def __init__(self, settings: Settings, announce: Callable[[str, str, bool], None]) -> None:
-        """When first ready, `announce` gets both addresses and whether the model takes a chat."""
+    def __init__(
+        self, settings: Settings, announce: Callable[[Settings, str, str, bool], None]
+    ) -> None:
+        """When first ready, `announce` gets both addresses, and whether the model takes a chat."""
         self._settings = settings
         self._announce = announce
         self._metrics = Metrics()
         self._pipeline: Pipeline | None = None
-        # A guard has none.
+        # It has one of these two.
         self._sampler: Sampler | None = None
+        self._engines: External | None = None
         self._heartbeat = time.monotonic()
         self._changed = asyncio.Event()
         self._tasks = Tasks()
@@ -111,18 +120,23 @@ class App:
             cleanup.callback(reports.give_up_all)
             await server.start()
             cleanup.push_async_callback(server.stop, FLUSH_SECONDS)
-            if listener:
+            if listener and self._sampler:
                 services.append(await self._serve_http(listener, frontend, cleanup))
             self._heartbeat, self._pipeline = time.monotonic(), pipeline
 
             stop = _Signals()
             self._start_tasks(frontend, store)
-            chats = bool(pipeline.backend.model and pipeline.backend.model.template)
-            announce = partial(self._announce, address, status.address, chats)
-            self._tasks.spawn(self._report_health(health_service, announce))
+            self._tasks.spawn(self._report_health(health_service))
+            envoy = None
+            if listener and settings.own_envoy:
+                services.append(envoy := self._start_envoy(listener, address, pipeline, cleanup))
+            self._tasks.spawn(self._announce_when_ready(address, status.address, envoy))
             await self._tasks.until(stop.asked)
 
             log.info("Stopping. What is running gets up to %g seconds.", settings.drain_seconds)
+            if envoy:
+                self._tasks.spawn(envoy.drain())
+                await asyncio.sleep(0)
             pipeline.backend.drain()
             self._changed.set()
             await self._drain(services, stop, NOTICE_SECONDS if frontend.called else 0)
@@ -137,16 +151,19 @@ class App:
     def _build_pipeline(self, store: SharedBuckets | None) -> Pipeline:
         """Blocks the loop, on which nothing runs yet, so that Ctrl-C interrupts a download."""
         settings = self._settings
-        kind = External if settings.sampler == "none" else Sampler
-        policies = PolicySource(settings.policy, kind)
-        model = None
-        if settings.model:
+        backend: Backend
+        if settings.sampler == "none":
+            policies = load_policy(settings)
+            model, aliases = learn_model(settings, policies)
+            alone = settings.own_envoy and not chosen_by_envoy(policies.current)
+            backend = self._engines = External(model, self._tasks, aliases, alone)
+        else:
+            assert settings.model
+            policies = PolicySource(settings.policy, Sampler)
             log.info("Loading %s.", settings.model)
             model = load_model(settings.model, settings.revision, settings.context_tokens)
-        if model and settings.sampler != "none":
-            self._sampler = Sampler(model, settings.sampler_timeout)
-            self._sampler.client.on_change = self._changed.set
-        backend = self._sampler or External(model, self._tasks)
+            backend = self._sampler = Sampler(model, settings.sampler_timeout)
+            backend.client.on_change = self._changed.set
         backlog = Backlog(backend.headcount)
         self._metrics.registry.register(StateCollector(policies, backend, backlog, store))
         most = settings.judges or min(usable_cpus() + 1, USUAL_MOST_JUDGES)
@@ -162,8 +179,8 @@ class App:
         services: list[AdmissionService | ExternalProcessor | Reports] = [
             AdmissionService(frontend, client, self._settings.slow_reader_seconds)
         ]
-        if not client:
-            services += [ExternalProcessor(frontend, reports), reports]
+        if self._engines:
+            services += [ExternalProcessor(frontend, self._engines, reports), reports]
         server.add_generic_rpc_handlers([service.handler() for service in services])
         health_service = health.aio.HealthServicer()
         await _set_health(health_service, serving=False)
@@ -191,6 +208,21 @@ class App:
         log.info("OpenAI's API is on %s://%s:%d/v1.", scheme, host, listener.getsockname()[1])
         return service
 
+    def _start_envoy(
+        self, listener: socket.socket, address: str, pipeline: Pipeline, cleanup: AsyncExitStack
+    ) -> "OwnEnvoy":
+        """`listener` has shown that Envoy's port is free, and `address` is our own."""
+        from admission.server.own_envoy import OwnEnvoy, envoy_options
+
+        host = str(self._settings.http_listen).rpartition(":")[0]
+        clients = f"{host}:{listener.getsockname()[1]}"
+        listener.close()
+        self._settings = replace(self._settings, listen=address, http_listen=clients)
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="admission-")))
+        envoy = OwnEnvoy(envoy_options(self._settings, pipeline.policies.current, folder), folder)
+        self._tasks.spawn(envoy.run())
+        return envoy
+
     def _start_tasks(self, frontend: Frontend, store: SharedBuckets | None) -> None:
         pipeline, settings = frontend.pipeline, self._settings
         self._tasks.spawn(self._beat())
@@ -211,17 +243,24 @@ class App:
             self._heartbeat = time.monotonic()
             await asyncio.sleep(1)
 
-    async def _report_health(
-        self, service: health.aio.HealthServicer, announce: Callable[[], None]
-    ) -> None:
-        announced = False
+    async def _report_health(self, service: health.aio.HealthServicer) -> None:
         while True:
             self._changed.clear()
             await _set_health(service, self.ready())
-            if self.ready() and not announced:
-                announced = True
-                announce()
             await self._changed.wait()
+
+    async def _announce_when_ready(
+        self, address: str, metrics: str, envoy: "OwnEnvoy | None"
+    ) -> None:
+        if self._engines:
+            await self._engines.checked()
+        if envoy:
+            await envoy.ready.wait()
+        while not self.ready():
+            await self._changed.wait()
+            await asyncio.sleep(0)
+        model = self._pipeline.backend.model if self._pipeline else None
+        self._announce(self._settings, address, metrics, bool(model and model.template))
 
 
 async def _follow_policy(frontend: Frontend) -> None:

@@ -1,9 +1,10 @@
-"""What `admission serve` was told. The flags' help says what each means."""
+"""What `admission serve` or `admission guard` was told. The flags' help says what each means."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_ENGINE = "http://127.0.0.1:8000"
 DEFAULT_LISTEN = "127.0.0.1:50051"
 SAMPLER_FLAGS = (
     "model",
@@ -40,7 +41,16 @@ class Settings:
     tls_cert: Path | None
     tls_key: Path | None
     tls_client_ca: Path | None
+    engine: tuple[str, ...] = ()
+    trust_headers: bool = False
+    # `http_listen` is the address of an Envoy that this process runs.
+    own_envoy: bool = False
 
     def sampler_arguments(self) -> list[str]:
         values = {name: getattr(self, name) for name in SAMPLER_FLAGS}
         return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value]
+
+
+def reachable(address: str) -> str:
+    """Where a program on this machine finds a server that listens on an address."""
+    return address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")

@@ -247,8 +247,11 @@ class AcquireResponse(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     ADJUSTED_REQUEST_FIELD_NUMBER: _builtins.int
     ADJUSTED_OPENAI_BODY_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
     adjusted_openai_body: _builtins.bytes
     """For `openai` and `http` alike."""
+    replica: _builtins.str
+    """Where to run it, as IP:PORT. Set only when the policy gives its engine a `url`."""
     @_builtins.property
     def admission(self) -> _verdict_pb2.Admission: ...
     @_builtins.property
@@ -262,10 +265,11 @@ class AcquireResponse(_message.Message):
         refusal: _verdict_pb2.Refusal | None = ...,
         adjusted_request: _generation_pb2.GenerationRequest | None = ...,
         adjusted_openai_body: _builtins.bytes = ...,
+        replica: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adjusted", b"adjusted", "adjusted_openai_body", b"adjusted_openai_body", "adjusted_request", b"adjusted_request", "admission", b"admission", "refusal", b"refusal", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adjusted", b"adjusted", "adjusted_openai_body", b"adjusted_openai_body", "adjusted_request", b"adjusted_request", "admission", b"admission", "refusal", b"refusal", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adjusted", b"adjusted", "adjusted_openai_body", b"adjusted_openai_body", "adjusted_request", b"adjusted_request", "admission", b"admission", "refusal", b"refusal", "replica", b"replica", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_adjusted: _TypeAlias = _typing.Literal["adjusted_request", "adjusted_openai_body"]  # noqa: Y015
     _WhichOneofArgType_adjusted: _TypeAlias = _typing.Literal["adjusted", b"adjusted"]  # noqa: Y015

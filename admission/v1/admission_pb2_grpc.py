@@ -81,6 +81,7 @@ class AdmissionServiceServicer:
         """For a gateway that runs the request on an engine that we guard. The first
         message is judged and waits for room, and the one answer is the verdict.
         The lease lasts until the gateway sends the usage or ends the stream.
+        If a preemptible tenant's room is taken back, the call ends as ABORTED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -45,6 +45,7 @@ class AdmissionServiceStub:
     """For a gateway that runs the request on an engine that we guard. The first
     message is judged and waits for room, and the one answer is the verdict.
     The lease lasts until the gateway sends the usage or ends the stream.
+    If a preemptible tenant's room is taken back, the call ends as ABORTED.
     """
     ListBounds: _grpc.UnaryUnaryMultiCallable[_admission_pb2.ListBoundsRequest, _admission_pb2.ListBoundsResponse]
     """The limits in force for the caller."""
@@ -66,6 +67,7 @@ class AdmissionServiceAsyncStub(AdmissionServiceStub):
     """For a gateway that runs the request on an engine that we guard. The first
     message is judged and waits for room, and the one answer is the verdict.
     The lease lasts until the gateway sends the usage or ends the stream.
+    If a preemptible tenant's room is taken back, the call ends as ABORTED.
     """
     ListBounds: _aio.UnaryUnaryMultiCallable[_admission_pb2.ListBoundsRequest, _admission_pb2.ListBoundsResponse]  # type: ignore[assignment]
     """The limits in force for the caller."""
@@ -102,6 +104,7 @@ class AdmissionServiceServicer(metaclass=_abc_1.ABCMeta):
         """For a gateway that runs the request on an engine that we guard. The first
         message is judged and waits for room, and the one answer is the verdict.
         The lease lasts until the gateway sends the usage or ends the stream.
+        If a preemptible tenant's room is taken back, the call ends as ABORTED.
         """
 
     @_abc_1.abstractmethod

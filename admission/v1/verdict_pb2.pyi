@@ -135,6 +135,7 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_RUNNING_REQUESTS: _Bound.ValueType  # 86
     BOUND_JUDGING_SECONDS: _Bound.ValueType  # 87
     BOUND_JUDGING: _Bound.ValueType  # 88
+    BOUND_ENGINE: _Bound.ValueType  # 89
 
 class Bound(_Bound, metaclass=_BoundEnumTypeWrapper):
     """The rule that was broken. Lower-cased and without its prefix, each name is
@@ -193,6 +194,7 @@ BOUND_REQUESTS_PER_MINUTE: Bound.ValueType  # 85
 BOUND_RUNNING_REQUESTS: Bound.ValueType  # 86
 BOUND_JUDGING_SECONDS: Bound.ValueType  # 87
 BOUND_JUDGING: Bound.ValueType  # 88
+BOUND_ENGINE: Bound.ValueType  # 89
 Global___Bound: _TypeAlias = Bound  # noqa: Y015
 
 @_typing.final

@@ -68,7 +68,7 @@ def test_the_script_makes_what_python_would(tmp_path, keys, tls, record):
 def test_envoy_accepts_every_option_at_once(tmp_path):
     for name, pem in tls_secret().items():
         (tmp_path / name).write_text(pem)
-    write_tls_secrets(tmp_path, tmp_path)
+    write_tls_secrets([tmp_path / name for name in ("tls.crt", "tls.key", "ca.crt")], tmp_path)
     options = EnvoyOptions(
         engine=None,
         trust_headers=True,

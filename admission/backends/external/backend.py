@@ -3,24 +3,25 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any
 
 from prometheus_client import Metric
 
 from admission.backends.backend import Backend, Want
+from admission.backends.external.directory import Directory, healthy
+from admission.backends.external.gauges import pool_metrics
 from admission.backends.external.pool import Pool, stated_room
 from admission.backends.external.rules import ExternalRules
 from admission.bounds.findings import NOTHING, Findings, refusing, violation
 from admission.bounds.table import Bound
+from admission.capacity.lease import Lease
+from admission.capacity.replica import Replica
 from admission.capacity.room import Room
-from admission.gauges import gauge_by
 from admission.model import Model
 from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
 from admission.tasks import Tasks
 from admission.v1 import verdict_pb2 as pb
-
-K = TypeVar("K")
 
 
 class External(Backend):
@@ -28,24 +29,55 @@ class External(Backend):
 
     rules = ExternalRules()
 
-    def __init__(self, model: Model | None, tasks: Tasks) -> None:
-        super().__init__(model)
-        self._tasks = tasks
+    def __init__(
+        self, model: Model | None, tasks: Tasks, aliases: tuple[str, ...] = (), alone: bool = False
+    ) -> None:
+        """`alone` says that the gateway has no engine of its own to fall back on."""
+        super().__init__(model, aliases)
+        self._tasks, self._alone = tasks, alone
         self._pools: dict[str, Pool] = {}
         self._rooms: dict[str, dict[Bound, float]] = {}
+        self._directory = Directory()
 
     def configure(self, policy: Policy) -> None:
         pools = {
-            name: self._pools.get(name) or Pool(self.headcount, self._tasks)
+            name: self._pools.get(name) or Pool(name, self.headcount, self._tasks)
             for name in ("", *policy.engines)
         }
         for name, pool in pools.items():
             pool.configure(policy.engines.get(name))
         for pool in (pool for name, pool in self._pools.items() if name not in pools):
-            pool.stop()
-            pool.queue.turn_away_waiting()
+            pool.close()
         self._pools, self._rooms = pools, stated_rooms(policy)
         self.queues = {name: pool.queue for name, pool in pools.items()}
+
+    async def checked(self) -> None:
+        """Returns once each replica is known to be up or down."""
+        for pool in self._pools.values():
+            await pool.known.wait()
+
+    @property
+    def is_fleet(self) -> bool:
+        """No one engine can list all its models."""
+        return any(pool.chooses for name, pool in self._pools.items() if name)
+
+    async def models(self) -> list[Any]:
+        return await self._directory.models(self._pools.values())
+
+    async def address_for(self, model: str = "", response_id: str = "") -> str:
+        """Where to send a request that takes no room. It is empty if the gateway chooses."""
+        pools = self._pools.values()
+        if response_id and (holder := await self._directory.holder(response_id, pools)):
+            return holder.replica.address
+        own = self._pool(model)
+        members = healthy([own]) or (healthy(pools) if self._alone and not model else [])
+        return members[0].replica.address if members else ""
+
+    async def replica_for(self, lease: Lease) -> Replica | None:
+        if not (response_id := lease.measured.delivery.continues):
+            return None
+        holder = await self._directory.holder(response_id, [self._pool(lease.measured.model)])
+        return holder.replica if holder else None
 
     @staticmethod
     def vet(file: PolicyFile) -> None:
@@ -63,34 +95,29 @@ class External(Backend):
     def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
         return self._rooms
 
-    def turns_away(self, wants: Want, room: Room) -> Findings:
+    def turns_away(self, wants: Want, model: str, room: Room) -> Findings:
         # While it drains it still serves its queue, since a gateway can't retry for a client.
-        if wants is Want.LEASE:
+        if wants is Want.OUTPUT:
+            message = "This service is a guard, and generates nothing. Call Check or Acquire."
+            return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_SAMPLER, "", message))
+        pool = self._pool(model)
+        # A request that takes no room is the gateway's to send on, or to fail.
+        if not room.sequences:
             return NOTHING
-        message = "This service is a guard, and generates nothing. Call Check or Acquire."
-        return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_SAMPLER, "", message))
+        if self._alone and not pool.chooses:
+            message = "model is not served here. GET /v1/models lists those that are."
+            return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message))
+        return self.gone() if pool.down else NOTHING
 
     def gone(self) -> Findings:
-        message = "The model's engine was removed while the request waited for it."
-        return refusing(violation(pb.REASON_UNAVAILABLE, pb.BOUND_MODEL, "model", message), 1.0)
+        message = "No replica of the model's engine is up."
+        return refusing(violation(pb.REASON_UNAVAILABLE, pb.BOUND_ENGINE, "", message), 1.0)
 
     def metrics(self) -> Iterator[Metric]:
-        pools = {name or "default": pool for name, pool in self._pools.items()}
-        total, used, room, taken = {}, {}, {}, {}
-        for name, pool in pools.items():
-            total["sequences", name] = pool.queue.room.sequences
-            used["sequences", name] = sum(each.sequences for each in pool.queue.replicas)
-            for replica in pool.queue.replicas:
-                for resource, (size, part) in replica.gauges(pool.queue.clock()).items():
-                    key = name, replica.address, resource
-                    room[key], taken[key] = size, part
-        yield gauge_by("resource engine", "room", "The engine's room.", _finite(total))
-        yield gauge_by("resource engine", "room_used", "Room handed out.", used)
-        labels = "engine replica resource"
-        yield gauge_by(labels, "replica_room", "A replica's room.", _finite(room))
-        yield gauge_by(labels, "replica_room_used", "How much of it is handed out.", taken)
-        pages = {name: pool.follower.up for name, pool in pools.items() if pool.follower}
-        yield gauge_by("engine", "engine_metrics_up", "0 while an engine's page is lost.", pages)
+        return pool_metrics(list(self._pools.values()))
+
+    def _pool(self, model: str) -> Pool:
+        return self._pools.get(model) or self._pools[""]
 
 
 def stated_rooms(policy: Policy) -> dict[str, dict[Bound, float]]:
@@ -99,7 +126,3 @@ def stated_rooms(policy: Policy) -> dict[str, dict[Bound, float]]:
         name: stated_room(section)._replace(cache_tokens=math.inf).as_limits()
         for name, section in policy.engines.items()
     }
-
-
-def _finite(values: Mapping[K, float]) -> dict[K, float]:
-    return {key: value for key, value in values.items() if value < math.inf}

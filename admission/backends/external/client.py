@@ -26,12 +26,14 @@ async def addresses_of(url: str) -> list[str]:
 
 
 class EngineClient:
-    def __init__(self) -> None:
+    def __init__(self, tls: bool = False) -> None:
         # Imported here so that a guard that follows no engine doesn't pay for an HTTP client.
         import httpx2
 
-        self._errors = httpx2.HTTPError, OSError
-        self._client = httpx2.AsyncClient(trust_env=False, timeout=None)
+        self._errors, self._refusal = (httpx2.HTTPError, OSError), httpx2.ConnectError
+        # vLLM closes a connection that is idle for 5 seconds. Certificates are slow to load.
+        limits = httpx2.Limits(max_connections=None, keepalive_expiry=4)
+        self._client = httpx2.AsyncClient(trust_env=False, timeout=None, limits=limits, verify=tls)
 
     async def get(self, url: str, address: str) -> str:
         """Raises PageLost unless the answer is 200."""
@@ -45,9 +47,10 @@ class EngineClient:
                     extensions={"sni_hostname": parts.hostname},
                 )
         except self._errors as error:
-            raise PageLost(str(error).partition("\n")[0] or "it is too slow") from error
+            cause = str(error).partition("\n")[0] or "it is too slow"
+            raise PageLost(cause, refused=isinstance(error, self._refusal)) from error
         if reply.status_code != 200:
-            raise PageLost(f"it answers {reply.status_code}")
+            raise PageLost(f"it answers {reply.status_code}", reply.status_code)
         return reply.text
 
     async def aclose(self) -> None:

@@ -23,7 +23,8 @@ class Follower:
     def __init__(self, queue: FairQueue, replica: Replica, stated: Room) -> None:
         self.up = True
         self._queue, self._replica = queue, replica
-        self._readings = Readings(queue, replica, stated)
+        self._name = replica.address or "an engine"
+        self._readings = Readings(queue, replica, stated, trusted=bool(replica.address))
         # The last load, when it first showed, and the replica's departures by then.
         self._last: tuple[Load | None, float, int] = (None, 0.0, 0)
 
@@ -47,15 +48,15 @@ class Follower:
         elif time.monotonic() - since > FROZEN_SECONDS and ended > FIRST:
             raise PageLost("it has stopped changing")
         if not self.up:
-            log.info("The engine's metrics page is back.")
+            log.info("The metrics page of %s is back.", self._name)
         self.up = True
         self._readings.see(load)
 
     def _lose(self, error: PageLost) -> None:
         self._readings.go_blind()
         if self.up:
-            says = "Lost an engine's metrics page (%s). Its room is %d until that is back."
-            log.warning(says, error, self._replica.room.sequences)
+            says = "Lost the metrics page of %s (%s). Its room is %d until that is back."
+            log.warning(says, self._name, error, self._replica.room.sequences)
         self.up = False
 
 

@@ -49,7 +49,11 @@ class Load(NamedTuple):
 
 
 class PageLost(Exception):
-    pass
+    """`status` is that of the answer, if one came. `refused` says that no connection was made."""
+
+    def __init__(self, cause: str, status: int = 0, refused: bool = False) -> None:
+        super().__init__(cause)
+        self.status, self.refused = status, refused
 
 
 def parse(page: str) -> Load:

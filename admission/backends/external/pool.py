@@ -1,17 +1,30 @@
-"""One engine of the policy: its queue, its replicas, and following them."""
+"""One engine of the policy: its queue, and the replicas that come and go behind it."""
 
 import asyncio
+import logging
 import math
+import time
+from collections import Counter
 from contextlib import aclosing
 from functools import partial
 
-from admission.backends.external.client import EngineClient
+from admission.backends.external.client import EngineClient, addresses_of
 from admission.backends.external.follower import Follower, read_every_address
+from admission.backends.external.member import Member
+from admission.backends.external.metrics_page import PageLost
+from admission.backends.external.readings import SMALL_FLEET
+from admission.capacity.bill import Ending
 from admission.capacity.fair_queue import FairQueue, Headcount
 from admission.capacity.replica import Replica
 from admission.capacity.room import ENDLESS, Room
 from admission.policy.schema import EngineSection
 from admission.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+DNS_SECONDS = 2.0
+# Failed requests get one line of the log in this time.
+LOG_SECONDS = 5.0
 
 
 def stated_room(section: EngineSection | None) -> Room:
@@ -21,31 +34,115 @@ def stated_room(section: EngineSection | None) -> Room:
 
 
 class Pool:
-    def __init__(self, headcount: Headcount, tasks: Tasks) -> None:
-        self._replica, self._tasks = Replica(ENDLESS), tasks
-        self.queue = FairQueue(headcount, [self._replica])
-        self.follower: Follower | None = None
-        self._section: EngineSection | None = None
+    """With `url` each address is a replica. Otherwise the gateway chooses, and all count as one."""
+
+    def __init__(self, name: str, headcount: Headcount, tasks: Tasks) -> None:
+        self.name, self._tasks = name or "default", tasks
+        self.section: EngineSection | None = None
+        self._whole = Replica(ENDLESS)
+        self.queue = FairQueue(headcount, [self._whole])
+        # These are by address. They are replaced and never changed, since a scrape reads them.
+        self.members: dict[str, Member] = {}
+        self.followers: dict[str, Follower] = {}
+        self.failures: Counter[tuple[str, Ending]] = Counter()
+        # Its replicas have all been checked once, so none that is up means an outage.
+        self.known = asyncio.Event()
+        self.known.set()
         self._task: asyncio.Task[None] | None = None
+        self._member_tasks: dict[str, asyncio.Task[None]] = {}
+        self._logged_at = -math.inf
+        self._whole.on_fault = partial(self._note_fault, "")
+
+    @property
+    def chooses(self) -> bool:
+        return bool(self.section and self.section.url)
+
+    @property
+    def down(self) -> bool:
+        return self.known.is_set() and not any(replica.up for replica in self.queue.replicas)
 
     def configure(self, section: EngineSection | None) -> None:
         """The queue outlives a change of its section, and with it every lease that it has given."""
-        if section == self._section:
+        if section == self.section:
             return
-        self.stop()
-        self._section, self.follower = section, None
+        if not section:
+            self.queue.turn_away_waiting()
+        stated, restated = stated_room(section), stated_room(section) != stated_room(self.section)
+        self.section = section
+        self._stop_following()
+        if section and section.url:
+            self.known.clear()
+            self.queue.replicas = [member.replica for member in self.members.values()]
+            self._task = self._tasks.spawn(self._follow_names(section.url, restated))
+            return
+        self._set_members({})
+        self.known.set()
         if section and section.metrics_url:
-            self.follower = Follower(self.queue, self._replica, stated_room(section))
-            self._task = self._tasks.spawn(self._follow(self.follower, str(section.metrics_url)))
+            self.followers = {"": (follower := Follower(self.queue, self._whole, stated))}
+            self._task = self._tasks.spawn(self._follow_page(follower, str(section.metrics_url)))
         else:
-            self._replica.room = stated_room(section)
-            self.queue.refresh()
+            self._whole.room = stated
+        self.queue.refresh()
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        """The engine has left the policy. What runs on it goes on to its end."""
+        self.queue.turn_away_waiting()
+        self._stop_following()
+        self._set_members({})
+
+    def _stop_following(self) -> None:
         if self._task:
             self._task.cancel()
-        self._replica.unfollow()
+        self._whole.unfollow()
 
-    async def _follow(self, follower: Follower, url: str) -> None:
-        async with aclosing(EngineClient()) as client:
+    async def _follow_page(self, follower: Follower, url: str) -> None:
+        async with aclosing(EngineClient(tls=url.startswith("https"))) as client:
             await follower.follow(partial(read_every_address, client, url))
+
+    async def _follow_names(self, urls: tuple[str, ...], restated: bool) -> None:
+        found: dict[str, list[str]] = {}
+        while True:
+            for url in urls:
+                try:
+                    found[url] = await addresses_of(url)
+                except PageLost as error:
+                    # The last addresses stay, and their health checks say whether they are gone.
+                    if url not in found:
+                        log.warning(
+                            "The engine %s has no replica at %s: %s.", self.name, url, error
+                        )
+                    found.setdefault(url, [])
+            self._set_members({each: url for url in urls for each in found[url]}, restated)
+            restated = False
+            for member in self.members.values():
+                await member.checked.wait()
+            self.known.set()
+            await asyncio.sleep(DNS_SECONDS * max(1, len(urls) / SMALL_FLEET))
+
+    def _set_members(self, urls: dict[str, str], restated: bool = False) -> None:
+        """`urls` has the URL of each address. A member that is `restated` keeps its replica."""
+        replicas = {address: member.replica for address, member in self.members.items()}
+        members = {} if restated else {a: m for a, m in self.members.items() if a in urls}
+        for address in self.members.keys() - members.keys():
+            self._member_tasks.pop(address).cancel()
+            replicas[address].up &= address in urls
+        for address in (address for address in urls if address not in members):
+            if not (replica := replicas.get(address)):
+                replica = Replica(address=address)
+                replica.up, replica.on_fault = False, partial(self._note_fault, address)
+            members[address] = Member(self.queue, replica, urls[address], stated_room(self.section))
+            self._member_tasks[address] = self._tasks.spawn(members[address].run())
+        self.members, self.followers = members, {a: each.follower for a, each in members.items()}
+        chosen = [member.replica for member in members.values()]
+        self.queue.replicas = chosen if self.chooses else [self._whole]
+        if self.chooses:
+            self.queue.refresh()
+
+    def _note_fault(self, address: str, ending: Ending) -> None:
+        self.failures[address, ending] += 1
+        if time.monotonic() - self._logged_at > LOG_SECONDS:
+            self._logged_at = time.monotonic()
+            where = f"{self.name} at {address}" if address else self.name
+            log.warning("A request failed on the engine %s: %s.", where, ending.name.lower())
+        if member := self.members.get(address):
+            member.suspect(ending)

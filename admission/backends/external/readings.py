@@ -12,13 +12,17 @@ from admission.capacity.shares import MOST_HEADROOM
 
 # A page costs its engine some milliseconds, so it is read often only while requests wait for it.
 GROWING_SECONDS, READING_SECONDS, BUSY_SECONDS, IDLE_SECONDS = 0.1, 0.2, 0.5, 2.0
+SMALL_FLEET = 8
 
 
 class Readings:
-    def __init__(self, queue: FairQueue, replica: Replica, stated: Room) -> None:
-        """The room never exceeds the one that the policy has `stated`."""
+    def __init__(
+        self, queue: FairQueue, replica: Replica, stated: Room, trusted: bool = False
+    ) -> None:
+        """The room never exceeds the `stated` one, and starts there if that is `trusted`."""
         self._queue, self._replica, self._stated = queue, replica, stated
-        self._window = Window(max(FIRST, replica.sequences))
+        known = trusted and stated.sequences < math.inf
+        self._window = Window(stated.sequences if known else max(FIRST, replica.sequences))
         self._last: tuple[Load, float] | None = None
         self._cache_tokens = math.inf
         self._blind = False
@@ -35,7 +39,9 @@ class Readings:
             return READING_SECONDS if self._window.exploring else BUSY_SECONDS
         if replica.prefill.unread and self._queue.short_of(Lack.PREFILL):
             return READING_SECONDS
-        return BUSY_SECONDS if replica.running else IDLE_SECONDS
+        # Nobody waits for this reading, so a large fleet's pages are read less often.
+        leisure = max(1, len(self._queue.replicas) / SMALL_FLEET)
+        return leisure * (BUSY_SECONDS if replica.running else IDLE_SECONDS)
 
     def see(self, load: Load) -> None:
         replica, queue, now = self._replica, self._queue, self._queue.clock()

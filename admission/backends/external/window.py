@@ -174,9 +174,11 @@ class Window:
             # Where the cache's size is known, it is room of its own. Otherwise this must do.
             if not load.cache_tokens:
                 self._settle_on(max(load.running, 1), now)
-        elif now - since > SURE_SECONDS and load.running + load.waiting > self.limit / 2:
+        elif now - since > SURE_SECONDS:
             self._most_running, self._queued = self._queued[1], None
-            self._settle_on(max(self._most_running, 1), now)
+            # A few requests behind a long prompt say nothing of how many the engine can run.
+            if load.running + load.waiting > self.limit / 2 or not self._demand.reading:
+                self._settle_on(max(self._most_running, 1), now)
         elif self._stalls >= 2 and self._most_running >= self.limit / 2:
             self._settle_on(self._most_running, now)
 

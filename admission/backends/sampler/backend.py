@@ -64,7 +64,7 @@ class Sampler(Backend):
     def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
         return {"": self.client.room.as_limits()} if self.client.room else {}
 
-    def turns_away(self, wants: Want, room: Room) -> Findings:
+    def turns_away(self, wants: Want, model: str, room: Room) -> Findings:
         if wants is Want.LEASE:
             message = "This service runs requests on its own sampler. Call Generate."
             return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_SAMPLER, "", message))

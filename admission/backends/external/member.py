@@ -1,0 +1,79 @@
+"""One replica that the guard chooses itself: whether it is healthy, and what it is asked."""
+
+import asyncio
+import logging
+from contextlib import aclosing, suppress
+
+from admission.backends.external.client import EngineClient
+from admission.backends.external.follower import Follower
+from admission.backends.external.metrics_page import Load, PageLost, parse
+from admission.backends.external.readings import SMALL_FLEET
+from admission.capacity.bill import Ending
+from admission.capacity.fair_queue import FairQueue
+from admission.capacity.replica import Replica
+from admission.capacity.room import Room
+
+log = logging.getLogger(__name__)
+
+HEALTH_SECONDS = 1.0
+# A busy engine can miss one check, so it is taken out only after so many in a row.
+MISSES = 2
+
+
+class Member:
+    def __init__(self, queue: FairQueue, replica: Replica, url: str, stated: Room) -> None:
+        self.replica, self.follower = replica, Follower(queue, replica, stated)
+        # Its first health check has ended.
+        self.checked = asyncio.Event()
+        self._queue, self._url, self._client = queue, url, EngineClient()
+        self._suspected = asyncio.Event()
+
+    async def run(self) -> None:
+        async with aclosing(self._client), asyncio.TaskGroup() as group:
+            group.create_task(self.follower.follow(self._read_load))
+            await self._check_health()
+
+    async def get(self, path: str) -> str:
+        """Raises PageLost unless the answer is 200."""
+        return await self._client.get(self._url + path, self.replica.address)
+
+    def suspect(self, ending: Ending) -> None:
+        """A request has failed on it."""
+        if ending is Ending.UNREACHED:
+            self._set_up(False, "a request could not connect")
+        self._suspected.set()
+
+    async def _read_load(self) -> Load:
+        return parse(await self.get("/metrics"))
+
+    async def _check_health(self) -> None:
+        misses = 0
+        while True:
+            self._suspected.clear()
+            try:
+                await self.get("/health")
+                misses, cause = 0, ""
+            except PageLost as error:
+                # An engine without that path has answered too.
+                sure, answers = error.refused or error.status >= 500, 0 < error.status < 500
+                misses, cause = 0 if answers else MISSES if sure else misses + 1, str(error)
+            if not misses or misses >= MISSES or not self.checked.is_set():
+                self._set_up(not misses, cause)
+            self.checked.set()
+            # Even under a stream of failures it is not asked more often than this.
+            await asyncio.sleep(HEALTH_SECONDS / 10)
+            leisure = max(1, len(self._queue.replicas) / SMALL_FLEET / 2)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._suspected.wait(), HEALTH_SECONDS * leisure)
+
+    def _set_up(self, up: bool, cause: str) -> None:
+        if up == self.replica.up and self.checked.is_set():
+            return
+        if up:
+            log.info("The replica %s is up.", self.replica.address)
+        else:
+            log.warning(
+                "The replica %s is down (%s), and gets nothing.", self.replica.address, cause
+            )
+        self.replica.up = up
+        self._queue.refresh()

@@ -1,0 +1,145 @@
+"""The Envoy of `admission guard`: its options, and keeping it running until the guard stops."""
+
+import asyncio
+import logging
+import math
+import os
+import shutil
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import httpx2
+
+from admission.envoy import EnvoyOptions, as_yaml, configuration, write_tls_secrets
+from admission.errors import SetupError
+from admission.machine import usable_cpus
+from admission.policy.policy import Policy
+from admission.server.guard import chosen_by_envoy
+from admission.server.settings import Settings, reachable
+from admission.v1 import verdict_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+RESTART_SECONDS = 0.5
+POLL_SECONDS = 0.1
+# One guard can't keep more of Envoy's threads busy.
+MOST_THREADS = 4
+# Envoy takes this shell's place, beside a watcher that kills it once our end of a pipe closes.
+# Even our SIGKILL brings that about.
+WATCHED = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) 2>/dev/null & exec "$@" 3<&-'
+# Requests that clients have open, and then the reports of their usage.
+OPEN_REQUESTS = r"^(http\.openai\.downstream|cluster\.guard\.upstream)_rq_active$"
+
+
+def find_envoy() -> str:
+    if found := shutil.which("envoy") or shutil.which("envoy", path=Path(sys.executable).parent):
+        return found
+    raise SetupError(
+        "There is no `envoy` on the PATH. It is one file: download 1.40 or later from "
+        "https://github.com/envoyproxy/envoy/releases, or run `brew install envoy`. To use an "
+        "Envoy elsewhere, run `admission serve --sampler none`, and give it `admission envoy`."
+    )
+
+
+def envoy_options(settings: Settings, policy: Policy, folder: Path) -> EnvoyOptions:
+    """With TLS, it writes the files that name the certificates into `folder`."""
+    assert settings.http_listen
+    usual = EnvoyOptions()
+    options = EnvoyOptions(
+        listen=settings.http_listen,
+        guard=reachable(settings.listen),
+        engine=chosen_by_envoy(policy),
+        trust_headers=settings.trust_headers,
+        request_bytes=int(max(usual.request_bytes, policy.largest(pb.BOUND_REQUEST_BYTES))),
+        queue_seconds=math.ceil(max(usual.queue_seconds, policy.largest(pb.BOUND_QUEUE_SECONDS))),
+    )
+    if not settings.tls_cert:
+        return options
+    if not (settings.tls_key and settings.tls_client_ca):
+        raise SetupError("Envoy needs --tls-key and --tls-client-ca too, to call the guard.")
+    write_tls_secrets([settings.tls_cert, settings.tls_key, settings.tls_client_ca], folder)
+    return replace(options, tls_secrets=str(folder))
+
+
+class OwnEnvoy:
+    def __init__(self, options: EnvoyOptions, folder: Path) -> None:
+        self.ready = asyncio.Event()
+        self.busy = False
+        self._file, admin = folder / "envoy.yaml", str(folder / "admin.sock")
+        self._file.write_text(as_yaml(configuration(replace(options, admin_socket=admin))))
+        transport = httpx2.AsyncHTTPTransport(uds=admin, verify=False)
+        self._admin = httpx2.AsyncClient(transport=transport, base_url="http://envoy")
+        self._draining = self._has_served = False
+
+    async def run(self) -> None:
+        """Runs until it is cancelled. Raises SetupError if the first Envoy never comes up."""
+        async with self._admin:
+            while not self._draining:
+                async with self._child() as child:
+                    watching = asyncio.create_task(self._until_ready())
+                    try:
+                        last_words = await _relay_log(child)
+                    finally:
+                        watching.cancel()
+                self.ready.clear()
+                if not self._has_served:
+                    raise SetupError(f"Envoy could not start: {last_words}")
+                log.error("Envoy exited with status %s. Starting another.", child.returncode)
+                await asyncio.sleep(RESTART_SECONDS)
+
+    async def drain(self) -> None:
+        """New connections are refused. It is `busy` until the last request has been reported."""
+        self._draining = self.busy = True
+        with suppress(httpx2.HTTPError, RuntimeError):
+            await self._admin.post("/healthcheck/fail")
+            await self._admin.post("/drain_listeners?inboundonly")
+            while True:
+                stats = await self._admin.get("/stats", params={"filter": OPEN_REQUESTS})
+                if all(line.endswith(" 0") for line in stats.text.splitlines()):
+                    break
+                await asyncio.sleep(POLL_SECONDS)
+        self.busy = False
+
+    @asynccontextmanager
+    async def _child(self) -> AsyncIterator[asyncio.subprocess.Process]:
+        theirs, ours = os.pipe()
+        child = await asyncio.create_subprocess_exec(
+            *("sh", "-c", WATCHED, "envoy", find_envoy(), "--config-path", self._file),
+            *("--disable-hot-restart", "--concurrency", str(min(usable_cpus(), MOST_THREADS))),
+            *("--log-level", "error", "--log-format", "%v"),
+            stdin=theirs,
+            stdout=asyncio.subprocess.DEVNULL,
+            stderr=asyncio.subprocess.PIPE,
+            # A terminal's Ctrl-C must reach us alone, and the watcher kills its whole group.
+            start_new_session=True,
+        )
+        os.close(theirs)
+        try:
+            yield child
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            os.close(ours)
+            await child.wait()
+
+    async def _until_ready(self) -> None:
+        while not self.ready.is_set():
+            await asyncio.sleep(POLL_SECONDS)
+            with suppress(httpx2.HTTPError):
+                if (await self._admin.get("/ready")).is_success:
+                    self._has_served = True
+                    self.ready.set()
+
+
+async def _relay_log(child: asyncio.subprocess.Process) -> str:
+    """Returns the last line, once Envoy has exited."""
+    assert child.stderr
+    last = "it gave no reason."
+    while said := await child.stderr.read(65536):
+        for line in filter(None, said.decode(errors="replace").splitlines()):
+            log.warning("Envoy: %s", last := line[:500])
+    return last
