@@ -12,6 +12,9 @@ from typing import NamedTuple
 from admission.bounds.prefix import Block
 from admission.capacity.lease import Lease
 
+# Each end in a forecast may be wrong by about this part of the request's size.
+DOUBT = 0.7
+
 
 class SharedBlocks:
     """The blocks of some prompts, each counted once however many of them have it."""
@@ -113,7 +116,8 @@ class Cache:
         # The ends are only guessed. Their error grows as the root of their number, so it matters
         # most in a cache that few requests fill. It can't exceed all the growth that there is.
         all_growth = sum(each.sequences * each.steps_left for each in requests)
-        self.doubt = min(math.hypot(*(each.tokens for each in requests)) / 2, all_growth)
+        ends = (each.tokens + each.sequences * each.steps_left for each in requests if each.tokens)
+        self.doubt = min(DOUBT * math.hypot(*ends), all_growth)
 
     def correct(self, used: float, unread: float) -> None:
         """The engine says that it uses so much. It may hold any part of the `unread` prompts."""

@@ -29,8 +29,8 @@ from admission.v1 import verdict_pb2 as pb
 TICK_SECONDS = 0.05
 # Running requests are charged and forecast this often, or less where there are thousands.
 REVIEW_SECONDS, REVIEWS_PER_SECOND = 0.2, 5000
-# A running request's share is charged for so much output ahead, or one tenant could take every
-# place that is free before any of them had cost it anything.
+# A request's first steps are charged in advance, or one tenant could take every place that is
+# free before any of them had cost it anything.
 ADVANCE_STEPS = 128
 # Nothing is taken back for a request that has waited less, since room may come by itself.
 GRACE_SECONDS = 0.25
@@ -253,15 +253,17 @@ class FairQueue:
         lease.state, lease.started_at, lease.counted_at = State.RUNNING, now, now
         self.workloads[name].held = self.workloads[name].held.plus(lease.size)
         self._headcount.running[name] += 1
+        self._charge(lease, _time_so_far(lease))
         ahead = cost.sequences * min(lease.likely_steps, ADVANCE_STEPS)
         lease.advance = decode_time(cost.prompt_tokens, cost.sequences, ahead)
         self._turns.charge(name, 0, lease.advance)
-        self._charge(lease, _time_so_far(lease))
         lease.notify()
 
     def _charge(self, lease: Lease, in_all: float) -> None:
         more, lease.charged = in_all - lease.charged, in_all
-        self._turns.charge(lease.tenant.name, more)
+        covered = min(max(more, 0), lease.advance)
+        lease.advance -= covered
+        self._turns.charge(lease.tenant.name, more, -covered)
         if workload := self.workloads.get(lease.tenant.name):
             workload.recent_time = max(0, workload.recent_time + more)
 

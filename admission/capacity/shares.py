@@ -53,4 +53,7 @@ class Shares:
             return NO_ROOM
         part = min(max(LEAST_HEADROOM, self._bursts.part_of(self.room)), MOST_HEADROOM)
         sequences, cache = (part * each if each < math.inf else 0 for each in room)
+        if workload.held.sequences < sequences / 2:
+            # A tenant that has next to nothing running, such as one that only reads, gets a part.
+            sequences = max(1, sequences / 2)
         return Room(int(sequences) if LEAST_HEADROOM * room.sequences >= 1 else 0, cache)

@@ -234,6 +234,8 @@ def test_no_bound_lacks_a_test():
         # tests/system/test_judges.py has these two.
         "judging",
         "judging_seconds",
+        # And tests/system/test_fleet.py this one.
+        "engine",
         *SCENARIOS,
     }
     assert tested == set(NAMES.values())

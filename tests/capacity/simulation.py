@@ -143,7 +143,7 @@ class World:
         self,
         tenants,
         sequences=64,
-        cache_tokens=110_000,
+        cache_tokens=140_000,
         slower=1,
         engines=1,
         guarded=True,

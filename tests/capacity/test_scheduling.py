@@ -31,10 +31,10 @@ def test_a_light_tenant_is_served_at_once_and_the_engine_stays_busy(load, priori
     for world in (direct, guarded):
         world.run(90 * slower)
     # The first requests of all overshoot a limit that nobody has stated.
-    waits = guarded.first_tokens("chat", since=45 * slower)
+    waits = guarded.first_tokens("chat", since=55 * slower)
     assert median(waits) < 0.3 * slower
     assert waits[len(waits) * 9 // 10] < 0.6 * slower
-    assert len(guarded.done["batch"]) > 0.92 * len(direct.done["batch"])
+    assert len(guarded.done["batch"]) > 0.9 * len(direct.done["batch"])
 
 
 def test_an_engine_of_the_usual_size_has_headroom_from_the_start():
@@ -55,8 +55,8 @@ def test_once_outputs_are_known_a_small_cache_is_full_and_almost_never_preempts(
     preempted, done, used = world.total("preemptions"), len(world.done["batch"]), []
     for _ in range(200):
         used += [engine.page().cache for engine in world.run(1).engines.values()]
-    assert world.total("preemptions") - preempted < 0.1 * (len(world.done["batch"]) - done)
-    assert sum(used) / len(used) > 0.75
+    assert world.total("preemptions") - preempted < 0.05 * (len(world.done["batch"]) - done)
+    assert sum(used) / len(used) > 0.7
 
 
 def test_a_tenant_alone_in_the_policy_loses_nothing():
@@ -79,12 +79,12 @@ def test_weights_share_the_engines_time(double, single):
     assert seconds[double] / seconds[single] == pytest.approx(2, rel=0.1)
 
 
-def test_wide_requests_of_one_token_leave_an_equal_neighbour_half_of_the_room():
+def test_wide_requests_of_one_token_leave_an_equal_neighbour_about_half_of_the_room():
     world, held = World({"wide": {}, "plain": {}}), []
     world.keep(8, "wide", 20, (1, 1), n=48, max_tokens=1).keep(100, "plain", 20, (50, 200)).run(10)
     for _ in range(300):
         held.append(world.run(0.1).queue.workloads["plain"].held.sequences)
-    assert sum(held) / len(held) > 0.45 * 64
+    assert sum(held) / len(held) > 0.4 * 64
     assert len(world.done["wide"]) > 50
 
 

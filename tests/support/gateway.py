@@ -5,7 +5,7 @@ import json
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from tests.support.processes import Envoy, guard
+from tests.support.processes import Envoy, Service, free_port, guard, program
 from tests.support.upstream import Upstream
 
 # Stands in for authentication: the header x-caller becomes x-tenant.
@@ -71,6 +71,27 @@ class Guarded(ExitStack):
 
     def begin(self, *request, port=None, **details):
         return begin(port or self.envoy.port, *request, **details)
+
+    def post(self, *request, **details):
+        return finish(self.begin(*request, **details))
+
+
+class OwnEnvoy(Service):
+    """`admission guard`, which believes the header x-tenant."""
+
+    def __init__(self, policy, *flags, **options):
+        program("envoy")
+        self.http_port = free_port()
+        flags = ("--http-listen", f"127.0.0.1:{self.http_port}", "--trust-headers", *flags)
+        super().__init__(*flags, policy=policy and json.dumps(policy), verb="guard", **options)
+
+    @property
+    def envoy(self):
+        (child,) = (each for each in self.process.children() if each.name() == "envoy")
+        return child
+
+    def begin(self, *request, **details):
+        return begin(self.http_port, *request, **details)
 
     def post(self, *request, **details):
         return finish(self.begin(*request, **details))

@@ -136,7 +136,16 @@ class Process:
 class Service(Process):
     """`admission serve`, with a client."""
 
-    def __init__(self, *flags, policy=None, wait=True, port=None, command="admission", **options):
+    def __init__(
+        self,
+        *flags,
+        policy=None,
+        wait=True,
+        port=None,
+        command="admission",
+        verb="serve",
+        **options,
+    ):
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.metrics_address = f"127.0.0.1:{free_port()}"
@@ -146,7 +155,7 @@ class Service(Process):
             self.policy.write_text(policy)
             flags = (*flags, "--policy", self.policy)
         ports = ("--listen", self.address, "--metrics-listen", self.metrics_address)
-        super().__init__(command, "serve", *ports, *flags, **options)
+        super().__init__(command, verb, *ports, *flags, **options)
         self.channel = grpc.insecure_channel(self.address, [("grpc.max_reconnect_backoff_ms", 200)])
         self.stub = AdmissionServiceStub(self.channel)
         if wait:

@@ -19,6 +19,8 @@ import threading
 from contextlib import suppress
 from typing import NamedTuple
 
+from tests.support.models import SMOL
+
 PROMPT_TOKENS = 7
 
 
@@ -43,7 +45,12 @@ class Gate:
 
 
 class Upstream:
-    def __init__(self, capacity=10**6, seconds_per_token=0.0, host="127.0.0.1", port=0):
+    def __init__(
+        self, capacity=10**6, seconds_per_token=0.0, host="127.0.0.1", port=0, model=None, root=SMOL
+    ):
+        """With a `model`, it answers a guard's own questions and keeps no record of them."""
+        self._model = model and {"id": model, "root": root, "max_model_len": 1000}
+        self.healthy, self.stored = True, set()
         self.received = []
         self.running = self.waiting = self.made = 0
         # "live", "frozen", "slow" or "gone".
@@ -58,7 +65,8 @@ class Upstream:
         self._thread.start()
         self._server = asyncio.run_coroutine_threadsafe(serve, self._loop).result()
         self.server_port = self._server.sockets[0].getsockname()[1]
-        self.metrics_url = f"http://{host}:{self.server_port}/metrics"
+        self.url = f"http://{host}:{self.server_port}"
+        self.metrics_url = f"{self.url}/metrics"
 
     def __enter__(self):
         return self
@@ -93,6 +101,12 @@ class Upstream:
     async def _answer(self, request, writer):
         if request.path == "/metrics":
             return await self._show_metrics(writer)
+        if self._model and request.path == "/health":
+            return _whole(writer, 200 if self.healthy else 503, "")
+        if self._model and request.path == "/v1/models":
+            return _whole(writer, 200, {"object": "list", "data": [self._model]})
+        if request.path.startswith("/v1/responses/"):
+            return _whole(writer, 200 if request.path.split("/")[3] in self.stored else 404, {})
         self.received.append(request)
         if request.path == "/health":
             return _whole(writer, 200, "")

@@ -33,12 +33,12 @@ class Readings:
     def interval(self) -> float:
         """The seconds after which the page should be read again."""
         replica = self._replica
-        if self._short:
-            if self._window.growing or self._window.limit == FIRST:
+        if self._short and not self._blind:
+            if replica.unexplored or self._window.growing:
                 return GROWING_SECONDS
             return READING_SECONDS if self._window.exploring else BUSY_SECONDS
         if replica.prefill.unread and self._queue.short_of(Lack.PREFILL):
-            return READING_SECONDS
+            return READING_SECONDS if replica.prefill.has_large_request else GROWING_SECONDS
         # Nobody waits for this reading, so a large fleet's pages are read less often.
         leisure = max(1, len(self._queue.replicas) / SMALL_FLEET)
         return leisure * (BUSY_SECONDS if replica.running else IDLE_SECONDS)

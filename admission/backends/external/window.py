@@ -17,12 +17,15 @@ from admission.backends.external.metrics_page import Load
 from admission.capacity.shares import LEAST_HEADROOM
 
 FIRST = 4
+AHEAD = 1.25
 # vLLM's default on most GPUs. It is also about where a GPU stops gaining from a larger batch.
 USUAL = 256
 # Without a page, and never having seen the engine full.
 BLIND = 64
 # Above this share of the cache, an engine queues for want of cache.
 FULL_CACHE = 0.9
+# A page is made after a step's finished requests have left, so a full engine shows this much.
+FULL_SEQUENCES = 0.85
 # How long a step may go unseen before the next, smallest one is tried.
 PATIENCE_SECONDS = 1.0
 # An engine that queues for this long is full, whatever it has run before.
@@ -104,6 +107,8 @@ class Window:
         if self._last and load.cache_tokens > self._last.cache_tokens:
             # It has gained a replica, or been restarted with other flags.
             self._probe_at = -math.inf
+        # While one long prompt takes each step's whole budget, no prompt is finished.
+        held_up = demand.reading and bool(self._last and load.read == self._last.read)
         self._last, self._demand = load, demand
         # Where the engine is overfull, each guard's part of it shrinks in proportion.
         asked = load.running + load.waiting
@@ -113,8 +118,10 @@ class Window:
         self._others += weight * (min(self._not_ours) - self._others)
         rose = load.running > self._most_running
         # It has stopped taking more, though it is asked for more than it has ever run.
-        stalled = asked > self._most_running and not (rose or demand.reading)
-        self._stalls = self._stalls + 1 if stalled else 0
+        if rose or asked <= self._most_running:
+            self._stalls = 0
+        elif not held_up and load.running >= FULL_SEQUENCES * self._most_running:
+            self._stalls += 1
         self._most_running = max(self._most_running, load.running)
         if (beyond := load.running - self.limit) > 0:
             self.limit, self._others = load.running, self._others + min(beyond, self._not_ours[-1])
@@ -122,11 +129,15 @@ class Window:
             self._see_queue(load, now)
             return
         self._queued = None
-        if self.growing:
-            self._grow(load, demand, now)
-        elif roomy and not self._seen_full:
-            # It keeps ahead of a load that rises slowly, which then never waits for it.
-            self.limit = max(self.limit, min(load.running + FIRST, USUAL))
+        before = self.limit
+        if roomy and self.unexplored:
+            # It keeps ahead of what runs, but not far: whatever overshoots the engine's limit must
+            # run before any headroom comes back.
+            self.limit = max(before, min(int(AHEAD * load.running) + FIRST, USUAL))
+        if self.growing and self.limit == before:
+            self._grow(load, now)
+        if before < USUAL <= self.limit and demand.spares_room:
+            self.limit, self._step, self._probe_at = USUAL, 0.5, now
 
     def see_refusal(self, now: float) -> None:
         """The engine refuses what it has no place for, so it can't be given one more."""
@@ -150,21 +161,18 @@ class Window:
             return True
         since, departures = self._departures[0]
         rate = (demand.departures - departures) / max(now - since, RECOVERY_SECONDS)
-        quick = rate * RECOVERY_SECONDS >= headroom
+        quick = rate * RECOVERY_SECONDS >= 2 * headroom + FIRST
         overdue = LONGEST_PAUSE if self._seen_full else OVERDUE_SECONDS
         return now > self._probe_at + (0 if quick else overdue)
 
-    def _grow(self, load: Load, demand: Demand, now: float) -> None:
+    def _grow(self, load: Load, now: float) -> None:
         taken_up = load.running >= max(self._awaited, 0.8 * self.limit - FIRST)
         if not (taken_up or now - self._grew_at > PATIENCE_SECONDS):
             return
-        # What overshoots the limit must run before any headroom comes back.
-        largest = max(self.limit / (8 if demand.spares_room else 2), FIRST)
+        largest = max(int((AHEAD - 1) * self.limit), FIRST)
         self._step = min(2 * self._step, largest) if taken_up else 1
         self._awaited, self._grew_at = load.running + self._step / 2, now
-        before, self.limit = self.limit, self.limit + self._step
-        if before < USUAL <= self.limit and demand.spares_room:
-            self.limit, self._step, self._probe_at = USUAL, 0.5, now
+        self.limit += self._step
 
     def _see_queue(self, load: Load, now: float) -> None:
         since, most = self._queued or (now, 0)
