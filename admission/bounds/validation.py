@@ -127,7 +127,8 @@ def screen(submission: Submission, config: ValidationConfig) -> tuple[Findings, 
 
 def measure(screened: Screened) -> tuple[Findings, Measured | None]:
     if screened.free:
-        return NOTHING, Measured(cost.Cost(sequences=0, estimated=False), free=True)
+        model = screened.model.name if screened.model else ""
+        return NOTHING, Measured(cost.Cost(sequences=0, estimated=False), model, free=True)
     under = screened.limits, screened.config.observes
     tokenizing, lengths = judge(_tokenize(screened), *under)
     if not lengths:
