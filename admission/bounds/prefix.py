@@ -5,6 +5,7 @@ They stand in for the engine's own prefix cache, which works on tokens that we o
 
 import hashlib
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from pydantic_core import to_json
@@ -16,6 +17,7 @@ from admission.request import Chat, Embedded, Prompt, Text
 BLOCK_BYTES = 1024
 # The rest of a longer prompt is one block.
 MOST_BLOCKS = 8192
+HASH_BYTES = 12
 
 
 class Block(NamedTuple):
@@ -34,16 +36,31 @@ def prefix_blocks(prompt: Prompt, tokens: int, scope: str) -> list[Block]:
     size = sum(map(len, pieces))
     if size < BLOCK_BYTES:
         return []
-    digest = hashlib.sha256(f"{len(scope)}:{scope}".encode())
+    digest = _digest(scope)
     blocks, done = list[Block](), 0
     for piece in pieces:
         for start in range(0, len(piece), BLOCK_BYTES):
             digest.update(part := piece[start : start + BLOCK_BYTES])
             done += len(part)
             if len(blocks) < MOST_BLOCKS or done == size:
-                blocks.append(Block(digest.digest()[:12], tokens * done // size))
+                blocks.append(Block(digest.digest()[:HASH_BYTES], tokens * done // size))
     # A text that goes on would fill its last block, and so change that hash.
     return blocks if isinstance(prompt, Chat) else blocks[: size // BLOCK_BYTES]
+
+
+def opening_hash(prompt: Prompt, scope: str) -> bytes:
+    """The last hash that a chat had in its first turn, by which any guard can know it."""
+    if not isinstance(prompt, Chat):
+        return b""
+    first_turn = list(takewhile(lambda each: each.role != "assistant", prompt.messages))
+    digest = _digest(scope)
+    for piece in _pieces(prompt._replace(messages=first_turn)):
+        digest.update(piece)
+    return digest.digest()[:HASH_BYTES]
+
+
+def _digest(scope: str) -> "hashlib._Hash":
+    return hashlib.sha256(f"{len(scope)}:{scope}".encode())
 
 
 def _pieces(prompt: Prompt) -> Iterator[bytes]:

@@ -12,7 +12,7 @@ from admission.bounds import bans, cost, estimates, grammar, images, lists, numb
 from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import NOTHING, Checks, Findings, Reading, judge
 from admission.bounds.limits import Limits
-from admission.bounds.prefix import Block, prefix_blocks
+from admission.bounds.prefix import Block, opening_hash, prefix_blocks
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Model
 from admission.request import Change, Delivery, Purpose, Request, new_values
@@ -77,6 +77,8 @@ class Measured(NamedTuple):
     hides_usage: bool = False
     free: bool = False
     blocks: Sequence[Block] = ()
+    # Set for a chat that has blocks.
+    opening: bytes = b""
 
     @property
     def adjusted_body(self) -> bytes | None:
@@ -184,11 +186,12 @@ def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured
     job = rules.job(request, model, [length.ids for length in lengths], output.max_tokens)
     limited = request.params.max_tokens is not None or "max_tokens" in values
     held = rules.takes_ids or limited or not output.max_tokens
-    blocks: list[Block] = []
+    blocks, opening = list[Block](), b""
     if config.hashes_prefixes and len(request.prompts) == 1:
         # An adapter has a cache of its own, so the scope has the model as the caller named it.
         (prompt,), scope = request.prompts, f"{request.model}\n{config.tenant}"
         blocks = prefix_blocks(prompt, lengths[0].most, scope)
+        opening = opening_hash(prompt, scope) if blocks else b""
     return Measured(
         cost=(yield from cost.check_cost(request, model, lengths, output, held)),
         model=model.name if model else "",
@@ -198,4 +201,5 @@ def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured
         delivery=request.delivery,
         hides_usage="stream_options" in values,
         blocks=blocks,
+        opening=opening,
     )

@@ -7,6 +7,7 @@ import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 from admission.bounds.prefix import Block
 from admission.capacity.lease import Lease
@@ -33,6 +34,9 @@ class _Habits:
     continued: list[float] = field(default_factory=lambda: [3, 3])
     pause: float = 1.5
     growth: float = 0
+
+    def go_on(self, later: bool) -> bool:
+        return self.continued[later] > WORTH_KEEPING * self.ended[later]
 
 
 @dataclass(eq=False, slots=True)
@@ -77,13 +81,24 @@ class Conversations:
         growth = max(0, lease.measured.cost.prompt_tokens - earlier.tokens)
         habits.growth += SMOOTHING * (growth - habits.growth)
 
+    def agree_on_home(self, lease: Lease, replicas: Sequence[Replica]) -> None:
+        """Each of several guards sees only some turns, so all hash a conversation to one replica."""
+        opening, blocks = lease.measured.opening, lease.measured.blocks
+        if not (opening and (up := [each for each in replicas if each.up])):
+            return
+        later = opening != blocks[-1].hash
+        if later or self._habits[lease.tenant.name].go_on(later=False):
+            lease.agreed_home = max(
+                up, key=lambda each: sha256(opening + each.address.encode()).digest()
+            )
+            lease.from_elsewhere = later and lease.home is not lease.agreed_home
+
     def begin_turn(self, lease: Lease, replica: Replica, now: float) -> None:
         earlier, blocks = lease.conversation, lease.measured.blocks
         if not blocks:
             return
-        habits, later = self._habits[lease.tenant.name], bool(earlier)
-        likely = habits.continued[later] > WORTH_KEEPING * habits.ended[later]
-        lingers = likely and replica.limits_cache
+        habits, later = self._habits[lease.tenant.name], bool(earlier) or lease.from_elsewhere
+        lingers = habits.go_on(later) and replica.limits_cache
         turn = lease.conversation = Conversation(
             tenant=lease.tenant.name,
             home=replica,

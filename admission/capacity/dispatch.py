@@ -42,7 +42,7 @@ class Dispatch:
             if workload.lack is Lack.TURN:
                 workload.lack = found
             # A request that waits for one replica holds nobody up from the others.
-            if not (lease.home or lease.only_replica):
+            if not lease.continues:
                 self.blocked[lease] = found
         return None
 
@@ -65,7 +65,7 @@ class Dispatch:
             return 1
         if self._now > lease.overdue_at:
             return 2
-        return 3 if lease.home else 4
+        return 3 if lease.continues else 4
 
     def _has_had_its_time(self, turn: Lease, waiting: Lease) -> bool:
         return bool(turn.conversation and turn.conversation.may_rotate(waiting, self._now))
@@ -78,7 +78,7 @@ class Dispatch:
             return not (overdue and blocked.size.part_of(self._shares.room) > 0.5)
         if blocked in self._claimants:
             return False
-        if lease.home and lack is Lack.CACHE:
+        if lease.continues and lack is Lack.CACHE:
             return not (overdue and self._has_had_its_time(lease, blocked))
         ours, theirs = (self._turns.account(each.tenant.name) for each in (lease, blocked))
         lead = (ours.counter - theirs.counter) * ours.weight if rank == 0 else 0
@@ -100,18 +100,28 @@ class Dispatch:
             return lambda _: NO_ROOM
         return lambda room: self._shares.headroom(workload, room)
 
+    def _waits_for_home(self, lease: Lease, home: Replica, lack: Lack) -> bool:
+        """Elsewhere its history would be read again, so it waits for as long as that would take."""
+        if lease.agreed_home:
+            # Another guard would not find it elsewhere.
+            return self._now < lease.overdue_at
+        reading = prefill_time(lease.measured.cost.prompt_tokens, 0)
+        if lack is Lack.PREFILL:
+            # It would also take that much from everybody else there.
+            return home.prefill.left(self._now) < 2 * reading
+        return lack is Lack.SEQUENCES and self._now - lease.joined_at < reading / home.prefill.speed
+
     def _place(self, lease: Lease, headroom: Callable[[Room], Room | None]) -> Replica | Lack:
         now, lack = self._now, None
         if (only := lease.only_replica) and only.up:
             return only.lacks(lease, headroom(only.room), now) or only
-        if lease.conversation and (home := lease.conversation.home).up:
+        home = lease.agreed_home or (lease.conversation.home if lease.conversation else None)
+        if home and home.up:
             if not (lack := home.lacks(lease, headroom(home.room), now)):
                 return home
-            if lease.home and lack is Lack.CACHE:
+            if lease.home is home and lack is Lack.CACHE:
                 self.outgrown.append(lease)
-            # Elsewhere its history would be read again, so it waits for as long as that takes.
-            reading = prefill_time(lease.conversation.tokens, 0) / home.prefill.speed
-            if lack is not Lack.CACHE and now - lease.joined_at < reading:
+            if self._waits_for_home(lease, home, lack):
                 return lack
         # A shared prefix plays no part in this choice, or all who have it would crowd one replica.
         for replica in sorted(self._replicas, key=lambda r: r.prefill.left(now) + r.sequences):

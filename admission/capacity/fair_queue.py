@@ -69,6 +69,7 @@ class FairQueue:
         self._saving: tuple[Lease, float, float] | None = None
         self._reviewed_at = clock()
         self._mean_hold: float | None = None
+        self._shared = False
         self.refresh()
 
     def refresh(self) -> None:
@@ -90,6 +91,8 @@ class FairQueue:
         output = round(cost.sequences * lease.likely_steps)
         lease.size = Room(cost.sequences, cost.prompt_tokens + output)
         self._conversations.recognize(lease, now)
+        if self._shared:
+            self._conversations.agree_on_home(lease, self.replicas)
         self._line_up(lease)
         workload.waiting[lease] = None
         workload.ask(lease.size, 1)
@@ -192,13 +195,10 @@ class FairQueue:
         """Requests of a like size share a lane, so only the first of each needs looking at."""
         tenant, (sequences, tokens) = lease.tenant, map(int, lease.size)
         lane = 64 * sequences.bit_length() + tokens.bit_length() // 3
-        lane = (
-            RETRY_LANE
-            if lease.attempt > 1
-            else TURN_LANE
-            if lease.home or lease.only_replica
-            else lane
-        )
+        if lease.attempt > 1:
+            lane = RETRY_LANE
+        elif lease.continues:
+            lane = TURN_LANE
         self._turns.join(tenant.name, lease, lane, tenant.weight, tenant.priority)
 
     def _leave_line(self, lease: Lease) -> None:
@@ -282,6 +282,7 @@ class FairQueue:
             if replica.limits_cache:
                 replica.cache.forecast()
         self._conversations.expire(now)
+        self._shared = any(replica.shared for replica in self.replicas)
         self._update_shares()
 
     def _reclaim(self, now: float) -> None:

@@ -53,6 +53,10 @@ class Lease:
     replica: "Replica | None" = None
     # The turn that it continues while it waits, and its own once it runs.
     conversation: "Conversation | None" = None
+    # Where guards share replicas: the one that they all choose for its conversation, and whether
+    # it is a later turn of one that this guard has not been keeping.
+    agreed_home: "Replica | None" = None
+    from_elsewhere: bool = False
     # Its sequences, and its prompt with its likely output.
     size: Room = NO_ROOM
     joined_at: float = 0
@@ -92,6 +96,11 @@ class Lease:
         earlier = self.conversation
         kept = earlier and earlier.next_turn is self and earlier.blocks
         return earlier.home if earlier and kept and earlier.home.up else None
+
+    @property
+    def continues(self) -> bool:
+        """It goes on from an earlier request, on that one's replica."""
+        return bool(self.home or self.only_replica or self.from_elsewhere)
 
     def forget_input(self) -> None:
         """Once the request is sent on, a long reply must not keep its megabytes in memory."""

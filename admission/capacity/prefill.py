@@ -77,12 +77,12 @@ class Prefill:
             self._work -= unread.work
             self._done_at = min(self._done_at, now + self._work / self.speed)
 
-    def confirm(self, tokens: float, engine_queues: bool, now: float) -> None:
-        """The engine has finished prompts of so many tokens, cached ones included."""
+    def confirm(self, tokens: float, with_cached: bool, engine_queues: bool, now: float) -> None:
+        """The engine has finished prompts of so many tokens, with the cached ones or without."""
         tokens, work = tokens + self._unexplained_tokens, 0.0
         waiting = sorted(self.unread.items(), key=lambda each: each[1].work)
         for lease, unread in [*self._ended.items(), *waiting]:
-            prompt = lease.measured.cost.prompt_tokens
+            prompt = lease.measured.cost.prompt_tokens - (0 if with_cached else lease.cached_tokens)
             if tokens >= CONFIRMING_PART * prompt:
                 tokens, work = max(0, tokens - prompt), work + unread.work
                 self.unread.pop(lease, None)

@@ -13,6 +13,8 @@ from admission.capacity.room import NO_ROOM, Lack, Room
 
 # Outputs are only forecast, so at least this much of the cache is left for the forecast's errors.
 SAFETY = 0.02
+# The part of a turn that is taken to be cached, if another guard sent the turn before it.
+LIKELY_CACHED = 0.95
 
 
 class Replica:
@@ -25,6 +27,8 @@ class Replica:
         self.address = address
         self.exact = exact
         self.up = True
+        # Other guards send it requests too.
+        self.shared = False
         self.running: dict[Lease, None] = {}
         self.sequences = 0
         self.cache, self.prefill, self.pace = Cache(), Prefill(), Pace()
@@ -50,7 +54,10 @@ class Replica:
 
     def cached(self, lease: Lease) -> int:
         """The tokens of its prompt that should be in this replica's cache."""
-        return self.cache.kept.matched(lease.measured.blocks)
+        matched = self.cache.kept.matched(lease.measured.blocks)
+        if lease.from_elsewhere and lease.agreed_home is self:
+            return max(matched, int(LIKELY_CACHED * lease.measured.cost.prompt_tokens))
+        return matched
 
     def need(self, lease: Lease) -> Room:
         return Room(lease.size.sequences, lease.size.cache_tokens - self.cached(lease))
@@ -60,6 +67,10 @@ class Replica:
         sequences, cache = self.room.sequences - self.sequences, self.room.cache_tokens
         if headroom is None:
             return Room(sequences, cache - self.cache.now)
+        if self.shared and lease.continues:
+            # What other guards run may be the very conversations that are paused for us, so the
+            # peak is too high to turn a conversation away for.
+            return Room(sequences - headroom.sequences, cache - self.cache.now)
         # What is kept for the forecast's errors serves light tenants as well.
         margin = max(SAFETY * cache, self.cache.doubt) if self.limits_cache else 0
         if lease.home is not self:
@@ -81,11 +92,13 @@ class Replica:
             return Lack.CACHE
         if (left := self.prefill.left(now)) < (budget := self.prefill.budget):
             return None
-        if headroom is None:
-            # A light tenant's short prompt is read beside a long one.
+        # A light tenant's short prompt is read beside a long one. So is a turn that other guards
+        # must see running, or they would give its cache away.
+        passes = headroom is None or (self.shared and lease.continues)
+        if passes:
             left = self.prefill.ahead_of(self._work(lease), now)
         # With nobody to protect, a second budget keeps the engine's steps at their fullest.
-        roomy = headroom is None or headroom is NO_ROOM
+        roomy = passes or headroom is NO_ROOM
         return None if roomy and left < 2 * budget else Lack.PREFILL
 
     def start(self, lease: Lease, now: float) -> None:

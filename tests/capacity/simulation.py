@@ -62,12 +62,20 @@ class Engine:
         self.running, self.waiting, self.left_out = [], [], []
         # The tokens of each finished history that are still cached, oldest first.
         self.cache = OrderedDict()
-        self.made = self.begun = self.read = self.preemptions = 0
+        self.made = self.begun = self.cached = self.read = self.preemptions = 0
 
     def page(self):
         running, waiting = (sum(c.n for c in calls) for calls in (self.running, self.left_out))
         used = sum(call.tokens for call in self.running) / self.cache_tokens
-        return Load(running, waiting, used, self.made - self.begun, self.cache_tokens, self.read)
+        return Load(
+            running,
+            waiting,
+            used,
+            self.made - self.begun,
+            self.cache_tokens,
+            self.read,
+            self.cached,
+        )
 
     def add(self, call):
         if call.lease and call.lease.state is not State.RUNNING:
@@ -128,6 +136,7 @@ class Engine:
             if call.first_token is None:
                 call.first_token = world.now
                 self.read, self.begun = self.read + call.prompt, self.begun + call.n
+                self.cached += call.cached
             call.made += 1
             self.made += call.n
             ended += [call] if call.made == call.output else []
@@ -146,6 +155,7 @@ class World:
         cache_tokens=140_000,
         slower=1,
         engines=1,
+        guards=1,
         guarded=True,
         patience=120,
     ):
@@ -153,13 +163,21 @@ class World:
         self.random, self.guarded, self.patience = random.Random(0), guarded, patience
         self.policy = build_policy(json.dumps({"tenants": tenants}).encode(), External, None)
         self.engines = {
-            Replica(NO_ROOM): Engine(self, sequences, cache_tokens, slower) for _ in range(engines)
+            str(n): Engine(self, sequences, cache_tokens, slower) for n in range(engines)
         }
-        self.queue = FairQueue(Headcount(), list(self.engines), lambda: self.now)
+        self.queues = [
+            FairQueue(
+                Headcount(), [Replica(NO_ROOM, name) for name in self.engines], lambda: self.now
+            )
+            for _ in range(guards)
+        ]
+        self.queue = self.queues[0]
+        self._names = {}
         self.calls, self.done = defaultdict(list), defaultdict(list)
         self.engine_seconds, self.taken_back = Counter(), Counter()
-        for replica, engine in self.engines.items():
-            self._follow(Readings(self.queue, replica, ENDLESS), engine, -9)
+        for queue in self.queues:
+            for replica in queue.replicas:
+                self._follow(Readings(queue, replica, ENDLESS), self.engines[replica.address], -9)
         self._tick()
 
     def after(self, seconds, action, *arguments):
@@ -181,14 +199,18 @@ class World:
             engine = min(self.engines.values(), key=lambda e: len(e.running) + len(e.waiting))
             return self._send(call, engine)
         call.history.append(call.prompt)
-        name = id(call.history).to_bytes(8)
+        name = self._names.setdefault(id(call.history), len(self._names)).to_bytes(8)
         blocks = [
             Block(name + end.to_bytes(4), end) for end in sorted({*call.history}) if end > 250
         ]
         cost = Cost(call.prompt, call.n, call.n * call.max_tokens, output_is_held=True)
-        call.lease = Lease(tenant, Measured(cost, blocks=blocks), attempt=attempt)
+        call.lease = Lease(
+            tenant,
+            Measured(cost, blocks=blocks, opening=blocks[0].hash if blocks else b""),
+            attempt=attempt,
+        )
         call.lease.notify = lambda: self.after(0, self._notified, call)
-        return self.queue.join(call.lease, self.patience)
+        return self.random.choice(self.queues).join(call.lease, self.patience)
 
     def finish(self, call):
         self._settle(call, Outcome(Ending.FINISHED, call.prompt, call.n * call.made, call.cached))
@@ -207,10 +229,10 @@ class World:
     def _notified(self, call):
         lease = call.lease
         if not lease.preempted:
-            return self._send(call, self.engines[lease.replica])
+            return self._send(call, self.engines[lease.replica.address])
         if call.made == call.output:
             return None
-        self.engines[lease.replica].abort(call)
+        self.engines[lease.replica.address].abort(call)
         self._settle(call, Outcome(Ending.PREEMPTED))
         self.taken_back[call.tenant] += 1
         call.computed = call.made = 0
@@ -221,11 +243,12 @@ class World:
 
     def _settle(self, call, outcome):
         if call.lease:
-            self.queue.release(call.lease)
-            self.queue.settle(call.lease, bill_for(call.lease, outcome))
+            call.lease.queue.release(call.lease)
+            call.lease.queue.settle(call.lease, bill_for(call.lease, outcome))
 
     def _tick(self):
-        self.queue.tick()
+        for queue in self.queues:
+            queue.tick()
         self.after(TICK_SECONDS, self._tick)
 
     def _follow(self, readings, engine, read_at):

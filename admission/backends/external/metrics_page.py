@@ -28,6 +28,7 @@ COUNTERS = {
     "first_tokens": ("vllm:time_to_first_token_seconds_count",),
     # SGLang counts a prompt only when its request ends, and llama.cpp leaves cached tokens out.
     "read": ("vllm:prompt_tokens_total",),
+    "read_cached": ("vllm:prompt_tokens_cached_total",),
 }
 SERIES = {name: figure for figure, names in (GAUGES | COUNTERS).items() for name in names}
 PREFIXES = tuple(name + end for name in SERIES for end in "{ ")
@@ -46,6 +47,8 @@ class Load(NamedTuple):
     cache_tokens: float = 0
     # The tokens of all the prompts that it has finished reading.
     read: float | None = None
+    # The part of those that it found in its cache.
+    read_cached: float = 0
 
 
 class PageLost(Exception):
@@ -87,14 +90,23 @@ def parse(page: str) -> Load:
         made=total.get("made", 0) - total.get("first_tokens", 0),
         cache_tokens=total.get("cache_tokens", 0),
         read=total.get("read"),
+        read_cached=total.get("read_cached", 0),
     )
 
 
 def together(loads: Sequence[Load]) -> Load:
     """Of several replicas among which somebody else chooses."""
-    running, waiting, cache, made, cache_tokens, read = zip(*loads, strict=True)
+    running, waiting, cache, made, cache_tokens, read, cached = zip(*loads, strict=True)
     all_read = None if None in read else sum(read)
-    return Load(sum(running), sum(waiting), fmean(cache), sum(made), sum(cache_tokens), all_read)
+    return Load(
+        sum(running),
+        sum(waiting),
+        fmean(cache),
+        sum(made),
+        sum(cache_tokens),
+        all_read,
+        sum(cached),
+    )
 
 
 def _value(sample: Sample) -> float:

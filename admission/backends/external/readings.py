@@ -13,6 +13,8 @@ from admission.capacity.shares import MOST_HEADROOM
 # A page costs its engine some milliseconds, so it is read often only while requests wait for it.
 GROWING_SECONDS, READING_SECONDS, BUSY_SECONDS, IDLE_SECONDS = 0.1, 0.2, 0.5, 2.0
 SMALL_FLEET = 8
+# A replica counts as shared with other guards for this long after they were last seen.
+SHARED_SECONDS = 60.0
 
 
 class Readings:
@@ -25,7 +27,7 @@ class Readings:
         self._window = Window(stated.sequences if known else max(FIRST, replica.sequences))
         self._last: tuple[Load, float] | None = None
         self._cache_tokens = math.inf
-        self._blind = False
+        self._blind, self._shared_until = False, -math.inf
         replica.on_full = self._see_refusal
         self._resize()
 
@@ -54,7 +56,13 @@ class Readings:
         # Counters fall when an engine restarts.
         if load.read is not None:
             prefill.followed = True
-            prefill.confirm(max(0, load.read - (before.read or 0)), bool(load.waiting), now)
+            read = load.read - (before.read or 0)
+            # Whole prompts are surer to match our own count. But another guard's cached histories
+            # would then pass for our long prompts.
+            if replica.shared:
+                ours = replica.sequences / max(load.running + load.waiting, replica.sequences, 1)
+                read = ours * (read - (load.read_cached - before.read_cached))
+            prefill.confirm(max(0, read), not replica.shared, bool(load.waiting), now)
         if load.made and load.made >= before.made and before.running and load.running:
             being_read = sum(each.work > LEAST_BUDGET for each in prefill.unread.values())
             running = (before.running + load.running) / 2
@@ -76,6 +84,9 @@ class Readings:
             replica.departures,
         )
         self._window.follow(load, demand, now)
+        if self._window.others:
+            self._shared_until = now + SHARED_SECONDS
+        replica.shared = now < self._shared_until
         self._resize()
 
     def go_blind(self) -> None:

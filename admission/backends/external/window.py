@@ -77,6 +77,11 @@ class Window:
         return 0 if self._seen_full else max(0, USUAL - self.limit)
 
     @property
+    def others(self) -> float:
+        """A page is a little behind or ahead of our count, so a few strangers are only noise."""
+        return self._others if self._others > max(0.5, LEAST_HEADROOM * self.limit) else 0
+
+    @property
     def exploring(self) -> bool:
         """Its limit is one that the engine has not confirmed."""
         return self._step > 0.5
@@ -88,8 +93,7 @@ class Window:
         spares = self._demand.spares_room and LEAST_HEADROOM * self.limit >= 1
         cushioned = self._seen_full and not (spares or self._refuses)
         size = self.limit + (math.ceil(self.limit / 100) if cushioned else 0)
-        # A page is a little behind or ahead of our own count, so a few strangers are only noise.
-        if (others := self._others) > max(0.5, LEAST_HEADROOM * self.limit):
+        if others := self.others:
             # Each of several guards yields a little if it has the larger part, until none has.
             ours = self._demand.sequences
             size -= others + max(1, math.sqrt(size) / 4) * (ours - others) / (ours + others)
