@@ -82,7 +82,7 @@ class Conversations:
         habits.growth += SMOOTHING * (growth - habits.growth)
 
     def agree_on_home(self, lease: Lease, replicas: Sequence[Replica]) -> None:
-        """Each of several guards sees only some turns, so all hash a conversation to one replica."""
+        """Each of several guards sees only some turns, so all find the home by one hash."""
         opening, blocks = lease.measured.opening, lease.measured.blocks
         if not (opening and (up := [each for each in replicas if each.up])):
             return

@@ -139,3 +139,32 @@ tests:
               summary: Requests reach the engine unchecked.
               runbook: docs/deployment.md#admissionrequestsunchecked
           - {exp_labels: {severity: warning, namespace: faulty}, exp_annotations: *unchecked}
+
+  - name: a replica fires if no guard can reach it
+    interval: 1m
+    input_series:
+      - {series: 'admission_replica_up{instance="a",engine="coder",replica="dead:8000"}', values: 0x20}
+      - {series: 'admission_replica_up{instance="a",engine="coder",replica="far:8000"}', values: 0x20}
+      - {series: 'admission_replica_up{instance="b",engine="coder",replica="far:8000"}', values: 1x20}
+    alert_rule_test:
+      - alertname: AdmissionReplicaDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, engine: coder, replica: "dead:8000"}
+            exp_annotations:
+              summary: The replica dead:8000 of the engine coder is down.
+              runbook: docs/deployment.md#admissionreplicadown
+
+  - name: steady failures fire, and a single one does not
+    interval: 1m
+    input_series:
+      - {series: 'admission_engine_failures_total{engine="coder",replica="bad:8000"}', values: 0+2x20}
+      - {series: 'admission_engine_failures_total{engine="coder",replica="good:8000"}', values: 0x5 1x15}
+    alert_rule_test:
+      - alertname: AdmissionEngineFailing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, engine: coder, replica: "bad:8000"}
+            exp_annotations:
+              summary: Requests fail on the engine coder bad:8000.
+              runbook: docs/deployment.md#admissionenginefailing

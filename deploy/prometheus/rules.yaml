@@ -70,3 +70,17 @@ groups:
         annotations:
           summary: Requests reach the engine unchecked.
           runbook: docs/deployment.md#admissionrequestsunchecked
+      - alert: AdmissionReplicaDown
+        expr: max by (namespace, engine, replica) (admission_replica_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The replica {{ $labels.replica }} of the engine {{ $labels.engine }} is down.
+          runbook: docs/deployment.md#admissionreplicadown
+      - alert: AdmissionEngineFailing
+        expr: sum by (namespace, engine, replica) (increase(admission_engine_failures_total[10m])) > 5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests fail on the engine {{ $labels.engine }} {{ $labels.replica }}.
+          runbook: docs/deployment.md#admissionenginefailing

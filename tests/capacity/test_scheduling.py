@@ -135,6 +135,18 @@ def test_equal_preemptible_tenants_take_back_until_they_are_level_and_then_stop(
     assert not world.taken_back["b"]
 
 
+def test_agents_stay_at_home_on_two_replicas_behind_one_guard_or_two():
+    direct, one, two = (
+        World(PLAIN, engines=2, **way).agents(20, 12_000).chat().run(90)
+        for way in ({"guarded": False}, {"guards": 1}, {"guards": 2})
+    )
+    for world in (one, two):
+        turns = world.done["batch"]
+        assert sum(call.cached for call in turns) > 0.7 * sum(call.prompt for call in turns)
+        assert len(turns) > 1.3 * len(direct.done["batch"])
+        assert median(world.first_tokens("chat")) <= median(direct.first_tokens("chat"))
+
+
 def test_all_room_comes_back():
     world = World(PLAIN)
     for position in range(150):

@@ -42,8 +42,8 @@ def service(tiny):
 @pytest.fixture(scope="module")
 def other_kind():
     with (
-        Upstream() as engine,
-        guard(policy=f"engine: {{metrics_url: '{engine.metrics_url}'}}") as running,
+        Upstream(model="m") as engine,
+        guard(policy=f"engine: {{url: '{engine.url}'}}") as running,
     ):
         yield running
 
