@@ -1,25 +1,25 @@
 """The one road that every request takes, and the only place that counts and logs verdicts.
 
-Dialect -> screen -> measure -> quota -> fair queue -> Lease -> engine -> Settlement
+key -> dialect -> screen -> measure -> budget, quota -> fair queue -> engine -> settlement
 """
 
 import asyncio
 import math
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from admission.backends import Backend, Want
+from admission.backends import Backend
 from admission.bounds.config import ValidationConfig
 from admission.bounds.cost import Cost
 from admission.bounds.findings import NOTHING, Findings, in_order
+from admission.bounds.table import NAMES
 from admission.bounds.validation import Measured, Submission, Validation
+from admission.caller import Caller, Want
 from admission.capacity.backlog import Backlog, crowded_out
-from admission.capacity.bill import Ending, Outcome
+from admission.capacity.bill import Ending, Outcome, bill_for
 from admission.capacity.lease import Lease, State
-from admission.capacity.quota import Quotas
 from admission.capacity.room import NO_ROOM, Room
 from admission.judging.executor import Executor, Unjudged
 from admission.judging.judges import Judges
@@ -34,25 +34,7 @@ from admission.v1 import verdict_pb2 as pb
 
 T = TypeVar("T")
 
-
-class Caller(NamedTuple):
-    rpc: str
-    tenant: str
-    request_id: str = ""
-    wants: Want = Want.VERDICT
-    # On the clock of time.monotonic.
-    deadline: float | None = None
-    # The headers that name the gateway's span.
-    trace: Mapping[str, str] = {}
-    # Its gateway has our Envoy configuration, which can hide a usage event and retry a request.
-    own_envoy: bool = False
-    # Above 1 for a request that is run again.
-    attempt: int = 1
-
-    @property
-    def waits(self) -> bool:
-        """The request waits for room, and its lease will be settled."""
-        return self.wants is not Want.VERDICT
+UNMEASURED = Measured(Cost())
 
 
 class _Refused(Exception):
@@ -62,15 +44,12 @@ class _Refused(Exception):
 class _Decision:
     """What the stages have found so far. A violation ends the road, unless the tenant observes."""
 
-    def __init__(self, tenant: Tenant) -> None:
-        self.tenant = tenant
+    def __init__(self, caller: Caller, tenant: Tenant) -> None:
+        self.lease = Lease(tenant, UNMEASURED, caller, arrived_at=time.time())
         self.findings = NOTHING
-        self.lease: Lease | None = None
-        self.began_ns = time.time_ns()
-        self.queue_seconds = 0.0
 
     def add(self, findings: Findings) -> None:
-        self.enforce(findings.waved_through() if self.tenant.observes else findings)
+        self.enforce(findings.waved_through() if self.lease.tenant.observes else findings)
 
     def enforce(self, findings: Findings) -> None:
         if findings is not NOTHING:
@@ -88,44 +67,48 @@ class _Decision:
 class Pipeline:
     policies: PolicySource
     backend: Backend
-    quotas: Quotas
     backlog: Backlog
-    metrics: Metrics
     judges: Judges
+    settlement: Settlement
     tracing: Tracing | None = None
     _log: RefusalLog = field(default_factory=RefusalLog)
 
-    def __post_init__(self) -> None:
-        self.settlement = Settlement(self.quotas, self.metrics)
+    @property
+    def metrics(self) -> Metrics:
+        return self.settlement.metrics
 
     async def admit(self, caller: Caller, submission: Submission) -> Lease | pb.Refusal:
         # A request keeps the policy that it arrived under.
         policy = self.policies.current
-        decision = _Decision(tenant := policy.tenant(caller.tenant))
+        decision = _Decision(caller, tenant := policy.tenant(caller.tenant))
         config = self.backend.config(policy, tenant)
         if caller.wants is Want.LEASE:
             queued = bool(policy.engines)
             config = config._replace(hides_usage=caller.own_envoy, hashes_prefixes=queued)
         try:
-            await self._travel(caller, submission, config, decision)
+            await self._travel(submission, config, decision)
+        except _Refused:
+            self.settlement.settle(decision.lease, Outcome(Ending.REFUSED))
         except BaseException as error:
-            if decision.lease:
-                self.settlement.settle(decision.lease, Outcome(Ending.NEVER_RAN))
+            self.settlement.settle(decision.lease, Outcome(Ending.NEVER_RAN))
             if isinstance(error, asyncio.CancelledError) and caller.waits:
                 self.metrics.abandoned.labels(tenant.name).inc()
-                self._trace(caller, decision, None)
-            if not isinstance(error, _Refused):
-                raise
-        self._trace(caller, decision, verdict := self._verdict(caller, decision))
-        return verdict
+                self._trace(decision.lease, None)
+            raise
+        return self._conclude(decision)
 
     def turn_away(self, caller: Caller, findings: Findings) -> pb.Refusal:
-        """For a request that could not be received."""
-        decision = _Decision(self.tenant(caller))
+        """For a request that is not even received."""
+        decision = _Decision(caller, self.tenant(caller))
         decision.findings = findings
-        self._trace(caller, decision, refusal := self._verdict(caller, decision))
+        refusal = self._conclude(decision)
         assert isinstance(refusal, pb.Refusal)
         return refusal
+
+    def pass_unchecked(self, caller: Caller, may_run_a_model: bool) -> None:
+        self.metrics.count_unchecked(may_run_a_model)
+        if request_log := self.settlement.request_log:
+            request_log.write(_Decision(caller, self.tenant(caller)).lease, "unchecked")
 
     def tenant(self, caller: Caller) -> Tenant:
         return self.policies.current.tenant(caller.tenant)
@@ -134,113 +117,136 @@ class Pipeline:
         policy = self.policies.current
         return self.backend.config(policy, policy.tenant(tenant))
 
-    def restore(self, tenant: str, measured: Measured, seconds_run: float) -> Lease:
+    def restore(self, caller: Caller, measured: Measured, seconds_run: float) -> Lease:
         """The lease of a late report, which was given up or is another guard's."""
         queue = self.backend.queue(measured.model)
-        lease = Lease(self.policies.current.tenant(tenant), measured, State.RELEASED, queue=queue)
-        lease.seconds_run, lease.steps_run = seconds_run, seconds_run * queue.tokens_per_second
+        lease = Lease(self.tenant(caller), measured, caller, State.RELEASED, queue=queue)
+        lease.arrived_at, lease.seconds_run = time.time() - seconds_run, seconds_run
+        lease.steps_run = seconds_run * queue.tokens_per_second
         return lease
 
     async def _travel(
-        self, caller: Caller, submission: Submission, config: ValidationConfig, decision: _Decision
+        self, submission: Submission, config: ValidationConfig, decision: _Decision
     ) -> None:
+        lease, tenant = decision.lease, decision.lease.tenant
         # An oversized request is refused unread. It must not wait, or be told to retry.
         size = 0 if submission.size > config.largest_read else submission.size
-        decision.add(self.backlog.check_bytes(decision.tenant, size))
-        if not self.backlog.can_hold(decision.tenant, size):
+        decision.add(self.backlog.check_bytes(tenant, size))
+        if not self.backlog.can_hold(tenant, size):
             decision.add(crowded_out())
             # Its tenant observes. It goes on at once, since to judge it we would have to hold it.
-            decision.lease = Lease(decision.tenant, Measured(Cost()))
             return
-        with self.backlog.holding(decision.tenant, size):
+        with self.backlog.holding(tenant, size):
             with self.metrics.decision_seconds.time():
                 try:
-                    async with self.judges.executor(decision.tenant, size) as executor:
-                        measured, charged = await self._judge(
-                            caller, submission, config, executor, decision
-                        )
+                    async with self.judges.executor(tenant, size) as executor:
+                        charged = await self._judge(submission, config, executor, decision)
                 except Unjudged as error:
                     decision.add(error.findings())
-                    measured, charged = Measured(Cost()), False
-                decision.lease = lease = Lease(decision.tenant, measured, attempt=caller.attempt)
+                    charged = False
                 if charged:
-                    decision.add(await self.quotas.reserve(lease, settles=caller.waits))
-            if caller.waits and not measured.free:
-                await self._queue(caller, lease, decision)
+                    await self._reserve(decision)
+            if lease.will_be_settled:
+                await self._queue(decision)
 
     async def _judge(
         self,
-        caller: Caller,
         submission: Submission,
         config: ValidationConfig,
         executor: Executor,
         decision: _Decision,
-    ) -> tuple[Measured, bool]:
-        """What was measured, and whether the quota pays for it."""
-        summary = decision.result(await executor.run(Validation.screen, submission, config))
-        if not summary:
-            return Measured(Cost()), False
-        model = summary.model
+    ) -> bool:
+        """Fills in the lease's `measured`. Returns whether quotas and budgets pay for it."""
+        lease, caller = decision.lease, decision.lease.caller
+        if not (
+            summary := decision.result(await executor.run(Validation.screen, submission, config))
+        ):
+            return False
+        lease.measured = UNMEASURED._replace(model=summary.model, user=summary.user)
         charged = (caller.waits or summary.charge_quota) and not summary.free
         if summary.purpose is Purpose.UNKNOWN:
             self.metrics.count_unchecked(may_run_a_model=True)
         # Tokenizing is the costly part, so what is sure to refuse later refuses now.
         if caller.waits:
-            decision.enforce(self.backend.turns_away(caller.wants, model, NO_ROOM))
+            decision.enforce(self.backend.turns_away(caller.wants, summary.model, NO_ROOM))
         if caller.waits and charged and caller.attempt == 1:
-            decision.add(self.backlog.look_ahead(decision.tenant, self.backend.queue(model)))
+            decision.add(self.backlog.look_ahead(lease, self.backend.queue(summary.model)))
         if charged:
+            if (spent := self.settlement.budgets.check(lease.tenant, lease.user, 0)).violations:
+                decision.add(spent)
             likely = partial(executor.run, Validation.likely_tokens)
             decision.add(
-                await self.quotas.look_ahead(decision.tenant, summary.least_tokens, likely)
+                await self.settlement.quotas.look_ahead(lease, summary.least_tokens, likely)
             )
         measured = decision.result(await executor.run(Validation.measure))
-        if not measured:
-            return Measured(Cost(), model), False
-        return measured, charged
+        lease.measured = measured or lease.measured
+        return charged and bool(measured)
 
-    async def _queue(self, caller: Caller, lease: Lease, decision: _Decision) -> None:
-        cost = lease.measured.cost
-        decision.enforce(
-            self.backend.turns_away(
-                caller.wants, lease.measured.model, Room(cost.sequences, cost.tokens)
-            )
-        )
+    async def _reserve(self, decision: _Decision) -> None:
+        lease, settlement = decision.lease, self.settlement
+        decision.add(settlement.budgets.check(lease.tenant, lease.user, lease.measured.cost.least))
+        if settles := lease.caller.waits:
+            settlement.budgets.reserve(lease)
+        decision.add(await settlement.quotas.reserve(lease, settles))
+        if not settles:
+            # Nobody will say what it used, so the most that it can use stands in the record.
+            settlement.record(lease, bill_for(lease, Outcome(Ending.FINISHED)))
+
+    async def _queue(self, decision: _Decision) -> None:
+        lease, caller = decision.lease, decision.lease.caller
+        cost, model, *_ = lease.measured
+        room = Room(cost.sequences, cost.tokens)
+        decision.enforce(self.backend.turns_away(caller.wants, model, room))
         lease.only_replica = await self.backend.replica_for(lease)
-        queue = self.backend.queue(lease.measured.model)
-        began = time.monotonic()
+        queue, began = self.backend.queue(model), time.monotonic()
+        earlier = self.settlement.earlier_wait(caller.request_id) if caller.attempt > 1 else 0
         try:
             decision.add(await self.backlog.wait_for_room(lease, queue, caller.deadline))
         finally:
-            decision.queue_seconds = time.monotonic() - began
-            self.metrics.queue_seconds.observe(decision.queue_seconds)
+            self.metrics.count_wait(lease.tenant.name, model, waited := time.monotonic() - began)
+            lease.queue_seconds = earlier + waited
         if lease.state is State.RELEASED:
             decision.enforce(self.backend.gone())
 
-    def _verdict(self, caller: Caller, decision: _Decision) -> Lease | pb.Refusal:
-        tenant, findings, lease = decision.tenant, decision.findings, decision.lease
-        allowances = findings.allowances.values()
+    def _conclude(self, decision: _Decision) -> Lease | pb.Refusal:
+        findings, lease = decision.findings, decision.lease
+        caller, tenant, request_log = lease.caller, lease.tenant.name, self.settlement.request_log
         if caller.attempt == 1 or findings.violations:
-            self.metrics.count(caller.rpc, tenant.name, findings)
+            self.metrics.count(caller.rpc, tenant, findings)
         if broken := in_order(findings.violations or findings.audited):
             event = "refused" if findings.violations else "audited"
-            self._log.write(event, caller.rpc, tenant.name, caller.request_id, broken)
-        if findings.violations or not lease:
-            refusal = pb.Refusal(violations=broken, allowances=allowances, streams=findings.streams)
+            self._log.write(event, caller.rpc, tenant, caller.request_id, broken)
+        allowances, waited = findings.allowances.values(), lease.queue_seconds
+        if findings.violations:
+            refusal = pb.Refusal(
+                violations=broken,
+                allowances=allowances,
+                streams=findings.streams,
+                queue_seconds=waited,
+            )
             if findings.retry_after is not None:
                 refusal.retry_after.FromMilliseconds(math.ceil(findings.retry_after * 1000))
+            if request_log:
+                request_log.write(lease, "refused", bound=NAMES[broken[0].bound])
+            self._trace(lease, refusal)
             return refusal
-        cost, _, adjustments, *_ = lease.measured
         lease.admission = pb.Admission(
-            cost=cost.as_message(), adjustments=adjustments, audited=broken, allowances=allowances
+            cost=lease.measured.cost.as_message(),
+            adjustments=lease.measured.adjustments,
+            audited=broken,
+            allowances=allowances,
+            queue_seconds=waited,
         )
+        # Any other request gets its line when it is settled.
+        if request_log and not lease.will_be_settled:
+            request_log.write(lease, "admitted")
+        self._trace(lease, lease)
         return lease
 
-    def _trace(
-        self, caller: Caller, decision: _Decision, verdict: Lease | pb.Refusal | None
-    ) -> None:
+    def _trace(self, lease: Lease, verdict: Lease | pb.Refusal | None) -> None:
         if self.tracing:
-            facts = facts_of(verdict, decision.lease)
+            caller = lease.caller
+            facts = facts_of(verdict, lease if lease.measured.cost != Cost() else None)
             facts |= {"rpc": caller.rpc, "request_id": caller.request_id}
-            facts |= {"tenant": decision.tenant.name, "queue_seconds": decision.queue_seconds}
-            self.tracing.record(caller.trace, decision.began_ns, facts)
+            facts |= {"tenant": lease.tenant.name, "queue_seconds": lease.queue_seconds}
+            self.tracing.record(caller.trace, int(lease.arrived_at * 1e9), facts)

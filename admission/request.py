@@ -198,6 +198,9 @@ class Request(NamedTuple):
     # Set where the request's format has its own default.
     default_max_tokens: int | None = None
     charge_quota: bool = False
+    user: str = ""
+    # The caller's own, or "". It is None in a format that has no place for one.
+    cache_salt: str | None = None
     # For a stream that would come without usage: the `stream_options` that ask for it.
     asking_usage: Mapping[str, Any] | None = None
 

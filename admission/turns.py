@@ -1,15 +1,21 @@
 """Whose turn it is: of those who wait, the one who has been served least for its weight.
 
 This is the virtual token counter of Sheng et al., "Fairness in Serving Large Language Models".
-It orders tenants for an engine, for a judge and for uploads. The owner says what service is.
+It orders tenants for an engine, for a judge and for uploads, and a tenant's users among themselves.
+The owner says what counts as service.
 """
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+# The priority negated, the counter, a number that breaks ties by age, and the name.
+Place = tuple[int, float, int, str]
 
 
 @dataclass(slots=True)
@@ -22,6 +28,7 @@ class Account(Generic[T]):
     advance: float = 0
     # What waits, oldest first. A lane with a lower number goes before one with a higher.
     lanes: dict[int, OrderedDict[T, None]] = field(default_factory=dict)
+    place: Place | None = None
 
     @property
     def counter(self) -> float:
@@ -35,6 +42,8 @@ class FairTurns(Generic[T]):
     def __init__(self) -> None:
         self.waiting: dict[str, Account[T]] = {}
         self._accounts: dict[str, Account[T]] = {}
+        self._places: list[Place] = []
+        self._serials = count()
         # The highest `served` at each priority.
         self._most_served: dict[int, float] = {}
 
@@ -43,22 +52,23 @@ class FairTurns(Generic[T]):
         if priority != account.priority:
             # Counters of different priorities drift apart, so the old one means nothing here.
             account.served = 0
-            self.waiting.pop(name, None)
+            self._unplace(account)
         account.weight, account.priority = weight, priority
-        if name not in self.waiting:
-            rivals = [each.served for each in self.waiting.values() if each.priority == priority]
-            self.lift(name, min(rivals, default=self._most_served.get(priority, 0)))
-            self.waiting[name] = account
         account.lanes.setdefault(lane, OrderedDict())[item] = None
+        if not account.place:
+            self.lift(name, self._least_served(priority))
+            self.waiting[name] = account
+            self._place(name, account)
 
     def leave(self, name: str, item: T) -> None:
-        lanes = self.account(name).lanes
-        for lane in [lane for lane in lanes if item in lanes[lane]]:
-            del lanes[lane][item]
-            if not lanes[lane]:
-                del lanes[lane]
-        if not lanes:
+        account = self.account(name)
+        for lane, items in list(account.lanes.items()):
+            items.pop(item, None)
+            if not items:
+                del account.lanes[lane]
+        if not account.lanes:
             self.waiting.pop(name, None)
+            self._unplace(account)
 
     def lift(self, name: str, served: float) -> None:
         """Take away the credit of time in which somebody was idle, or could not have been served.
@@ -67,7 +77,7 @@ class FairTurns(Generic[T]):
         ahead of the one who was lifted.
         """
         account = self.account(name)
-        account.served = max(account.served, served - account.advance)
+        self.charge(name, max(0, served - account.counter) * account.weight)
 
     def charge(self, name: str, service: float, advance: float = 0) -> None:
         """Either amount may be negative, to give some back."""
@@ -76,10 +86,13 @@ class FairTurns(Generic[T]):
         account.advance = max(0, account.advance + advance / account.weight)
         most = self._most_served.get(account.priority, 0)
         self._most_served[account.priority] = max(most, account.served)
+        if account.place and account.place[1] != account.counter:
+            self._unplace(account)
+            self._place(name, account)
 
-    def in_order(self) -> list[str]:
-        waiting = self.waiting
-        return sorted(waiting, key=lambda name: (-waiting[name].priority, waiting[name].counter))
+    def in_order(self) -> Iterator[str]:
+        """Those who wait. It must not be read further once anything has changed."""
+        return (place[-1] for place in self._places)
 
     def heads(self) -> Iterator[tuple[str, T]]:
         """The first of each lane, in the order of their turns."""
@@ -87,3 +100,25 @@ class FairTurns(Generic[T]):
 
     def account(self, name: str) -> Account[T]:
         return self._accounts.get(name) or self._accounts.setdefault(name, Account())
+
+    def __len__(self) -> int:
+        return len(self._accounts)
+
+    def forget_all_but(self, names: Container[str]) -> None:
+        self._accounts = {name: each for name, each in self._accounts.items() if name in names}
+
+    def _least_served(self, priority: int) -> float:
+        """That of the first who waits. While nobody does, nobody is owed anything."""
+        first = bisect_left(self._places, (-priority,))
+        if first < len(self._places) and self._places[first][0] == -priority:
+            return self.waiting[self._places[first][-1]].served
+        return self._most_served.get(priority, 0)
+
+    def _place(self, name: str, account: Account[T]) -> None:
+        account.place = -account.priority, account.counter, next(self._serials), name
+        insort(self._places, account.place)
+
+    def _unplace(self, account: Account[T]) -> None:
+        if account.place:
+            del self._places[bisect_left(self._places, account.place)]
+        account.place = None

@@ -30,7 +30,7 @@ OUR_FILTERS = ("ext_proc", "rbac", "lua", "ratelimit")
 
 
 def guard(urls: list[str]) -> OwnEnvoy:
-    return OwnEnvoy(POLICY | {"engine": {"url": urls}})
+    return OwnEnvoy(POLICY | {"engine": {"url": urls}}, "--trust-headers")
 
 
 def least_request(ports: list[int]) -> Envoy:

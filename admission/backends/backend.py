@@ -3,7 +3,6 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from enum import Enum, auto
 from typing import ClassVar
 
 from prometheus_client import Metric
@@ -11,22 +10,15 @@ from prometheus_client import Metric
 from admission.bounds.config import EngineRules, ValidationConfig
 from admission.bounds.findings import Findings
 from admission.bounds.table import Bound
-from admission.capacity.fair_queue import TICK_SECONDS, FairQueue, Headcount
+from admission.caller import Want
+from admission.capacity.fair_queue import TICK_SECONDS, FairQueue
+from admission.capacity.headcount import Headcount
 from admission.capacity.lease import Lease
 from admission.capacity.replica import Replica
 from admission.capacity.room import Room
 from admission.model import Catalog, Model
 from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
-
-
-class Want(Enum):
-    """What a caller asks for."""
-
-    VERDICT = auto()
-    # Room in an engine on which the caller will run the request itself.
-    LEASE = auto()
-    OUTPUT = auto()
 
 
 class Backend(ABC):

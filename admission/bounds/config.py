@@ -60,6 +60,8 @@ class ValidationConfig(NamedTuple):
     hides_usage: bool = False
     # It will wait in a queue that keeps track of what engines have cached.
     hashes_prefixes: bool = False
+    # Set where the tenant's prompts are to be kept apart in the engine's cache.
+    cache_secret: str = ""
 
     @property
     def largest_read(self) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Generator, Mapping
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from admission.bounds.limits import Limits
-from admission.bounds.table import Bound
+from admission.bounds.table import BUDGETS, Bound
 from admission.request import Malformed
 from admission.v1 import verdict_pb2 as pb
 
@@ -53,8 +53,8 @@ class Findings(NamedTuple):
             {**later.violations, **self.violations},
             {**later.audited, **self.audited},
             {**self.observed, **later.observed},
-            later.retry_after or self.retry_after,
-            {**self.allowances, **later.allowances},
+            max(later.retry_after or 0, self.retry_after or 0) or None,
+            _tighter(self.allowances, later.allowances),
             self.streams or later.streams,
         )
 
@@ -64,6 +64,16 @@ class Findings(NamedTuple):
 
 
 NOTHING = Findings()
+
+
+def _tighter(
+    one: Mapping[Bound, pb.Allowance], other: Mapping[Bound, pb.Allowance]
+) -> Mapping[Bound, pb.Allowance]:
+    """A tenant and its user may each have a quota of the same bound."""
+    return {
+        **one,
+        **{b: a for b, a in other.items() if b not in one or a.remaining <= one[b].remaining},
+    }
 
 
 def judge(checks: Checks[T], limits: Limits, observes: bool = False) -> tuple[Findings, T | None]:
@@ -124,6 +134,11 @@ def violation(
     if observed is not None and is_finite(observed):
         found.observed = max(-sys.float_info.max, min(observed, sys.float_info.max))
     return found
+
+
+def is_spent_budget(found: pb.Violation) -> bool:
+    """It passes only after hours or days, for which no client should be made to wait."""
+    return found.bound in BUDGETS and found.reason == pb.REASON_QUOTA_EXHAUSTED
 
 
 def in_order(violations: Mapping[Bound, pb.Violation]) -> list[pb.Violation]:

@@ -46,6 +46,7 @@ TABLE = (
     Rule(pb.BOUND_MODEL, "It names the model that the sampler runs, or none. A guard refuses "
          "unknown_models only if told to."),
     Rule(pb.BOUND_PATH, "A guard knows the path, where the policy refuses unknown_paths."),
+    Rule(pb.BOUND_API_KEY, "Over HTTP it has a key of --keys, if that is set."),
 
     Rule(pb.BOUND_N, "Choices for each prompt: at least 1, and at most beam_width when that is "
          "set.", "choices", 128, least=1),
@@ -127,6 +128,10 @@ TABLE = (
          "for its turn.", "seconds", 10, least=0.001, whole=False),
     Rule(pb.BOUND_JUDGING, "Judging it meets no fault, and fits in a judge's memory."),
     Rule(pb.BOUND_ENGINE, "A replica of the model's engine is up, where the guard chooses one."),
+    Rule(pb.BOUND_TOKENS_PER_DAY, "A tenant's budget for a calendar day in UTC.",
+         "tokens", least=1, most=2**53),
+    Rule(pb.BOUND_TOKENS_PER_MONTH, "A tenant's budget for a calendar month in UTC.",
+         "tokens", least=1, most=2**53),
 )
 # fmt: on
 
@@ -134,6 +139,13 @@ RULES = {rule.bound: rule for rule in TABLE}
 NAMES = {rule.bound: rule.name for rule in TABLE}
 DEFAULTS = {rule.bound: rule.default for rule in TABLE if rule.default is not None}
 
+# Each with the name of its period.
+BUDGETS = {pb.BOUND_TOKENS_PER_DAY: "day", pb.BOUND_TOKENS_PER_MONTH: "month"}
+# These count many requests together, so each of a tenant's users can have its own.
+OF_USERS = {
+    *(pb.BOUND_TOKENS_PER_MINUTE, pb.BOUND_REQUESTS_PER_MINUTE, *BUDGETS),
+    *(pb.BOUND_RUNNING_REQUESTS, pb.BOUND_QUEUED_REQUESTS),
+}
 # The sampler refuses whatever these would measure.
 GUARD_ONLY = {
     *(pb.BOUND_TOOLS, pb.BOUND_IMAGES, pb.BOUND_IMAGE_PIXELS),

@@ -59,6 +59,7 @@ class Summary(NamedTuple):
     charge_quota: bool
     # The least that `measure` can find the request to cost.
     least_tokens: int
+    user: str
 
 
 class Measured(NamedTuple):
@@ -79,6 +80,8 @@ class Measured(NamedTuple):
     blocks: Sequence[Block] = ()
     # Set for a chat that has blocks.
     opening: bytes = b""
+    # The one that the body names.
+    user: str = ""
 
     @property
     def adjusted_body(self) -> bytes | None:
@@ -103,7 +106,7 @@ class Validation:
         self._least = min(len(request.prompts) * each, output.left)
         name = model.name if model else ""
         return findings, Summary(
-            name, request.purpose, screened.free, request.charge_quota, self._least
+            name, request.purpose, screened.free, request.charge_quota, self._least, request.user
         )
 
     def likely_tokens(self) -> int:
@@ -188,8 +191,8 @@ def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured
     held = rules.takes_ids or limited or not output.max_tokens
     blocks, opening = list[Block](), b""
     if config.hashes_prefixes and len(request.prompts) == 1:
-        # An adapter has a cache of its own, so the scope has the model as the caller named it.
-        (prompt,), scope = request.prompts, f"{request.model}\n{config.tenant}"
+        # Each adapter and each salt has a cache of its own.
+        (prompt,), scope = request.prompts, repr((config.tenant, request.model, request.cache_salt))
         blocks = prefix_blocks(prompt, lengths[0].most, scope)
         opening = opening_hash(prompt, scope) if blocks else b""
     return Measured(
@@ -202,4 +205,5 @@ def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured
         hides_usage="stream_options" in values,
         blocks=blocks,
         opening=opening,
+        user=request.user,
     )

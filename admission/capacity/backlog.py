@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 
 from admission.bounds.findings import NOTHING, Findings, Reading, judge_one, refusing, violation
 from admission.bounds.table import DEFAULTS, Bound
-from admission.capacity.fair_queue import FairQueue, Headcount
+from admission.capacity.fair_queue import FairQueue
+from admission.capacity.headcount import Headcount
 from admission.capacity.lease import Lease
 from admission.policy.policy import Policy, Tenant
 from admission.v1 import verdict_pb2 as pb
@@ -66,11 +67,12 @@ class Backlog:
             self._all_bytes -= size
             self._last_stay = time.monotonic() - arrived
 
-    def look_ahead(self, tenant: Tenant, queue: FairQueue) -> Findings:
-        if not queue.has_line(tenant.name):
-            return NOTHING
-        waiting = self.headcount.waiting[tenant.name]
-        return self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting + 1)
+    def look_ahead(self, lease: Lease, queue: FairQueue) -> Findings:
+        tenant, user = lease.tenant, lease.user
+        found = self._judge(
+            tenant, pb.BOUND_QUEUED_REQUESTS, self.headcount.waiting[tenant.name] + 1
+        )
+        return found if found.violations and queue.has_line(tenant.name, user) else NOTHING
 
     async def wait_for_room(self, lease: Lease, queue: FairQueue, until: float | None) -> Findings:
         """If this refuses nothing and the lease has no room, the queue has turned it away."""
@@ -81,18 +83,31 @@ class Backlog:
         lease.notify = woken.set
         queue.join(lease, patience)
         if not woken.is_set() and tenant.takes_turns:
-            waiting = self.headcount.waiting[tenant.name]
             # A request that is run again has had its place, and must not be refused for it now.
-            if lease.attempt == 1:
-                findings = self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting)
+            if lease.caller.attempt == 1:
+                findings = self._judge_line(lease, queue)
             if not findings.violations:
                 findings |= await self._wait(tenant, woken, patience)
+        if lease.displaced:
+            waiting = tenant.limits.of(pb.BOUND_QUEUED_REQUESTS) + 1
+            findings |= self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting)
         if not woken.is_set() and tenant.observes:
             queue.force(lease)
         # running_requests makes a request wait, so only its audit limit can be broken.
         running = self.headcount.running[tenant.name]
         observed = self._judge(tenant, pb.BOUND_RUNNING_REQUESTS, running)
         return findings | observed._replace(violations={}, retry_after=None)
+
+    def _judge_line(self, lease: Lease, queue: FairQueue) -> Findings:
+        tenant, bound = lease.tenant, pb.BOUND_QUEUED_REQUESTS
+        own = self._judge(
+            tenant, bound, self.headcount.users_waiting[tenant.name, lease.user], "user"
+        )
+        if own.violations:
+            return own
+        found = self._judge(tenant, bound, self.headcount.waiting[tenant.name])
+        gets_a_place = found.violations and not tenant.observes and queue.displace_for(lease)
+        return NOTHING if gets_a_place else found
 
     async def _wait(self, tenant: Tenant, woken: asyncio.Event, patience: float) -> Findings:
         bound, began = pb.BOUND_QUEUE_SECONDS, time.monotonic()
@@ -109,9 +124,12 @@ class Backlog:
         found = violation(pb.REASON_OVERLOADED, bound, "", message, patience, waited)
         return findings | refusing(found, self._retry_after(tenant, 0))
 
-    def _judge(self, tenant: Tenant, bound: Bound, observed: float) -> Findings:
-        says = SAYS[bound] + ", but at most {limit} may."
-        found = judge_one(Reading(bound, "", observed, says, pb.REASON_OVERLOADED), tenant.limits)
+    def _judge(
+        self, tenant: Tenant, bound: Bound, observed: float, whose: str = "tenant"
+    ) -> Findings:
+        limits = tenant.user_limits if whose == "user" else tenant.limits
+        says = SAYS[bound].replace("tenant", whose) + ", but at most {limit} may."
+        found = judge_one(Reading(bound, "", observed, says, pb.REASON_OVERLOADED), limits)
         if not found.violations:
             return found
         # Bytes also wait for a decision, which the queues know nothing of.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from admission.capacity.engine_time import decode_time, prefill_time
 from admission.capacity.lease import Lease
+from admission.usage.totals import Totals
 
 # What a caller is told.
 PREEMPTED = "The request was stopped to make room for another tenant. It costs nothing. Try again."
@@ -16,6 +17,8 @@ class Ending(Enum):
     ABANDONED = auto()
 
     # The other endings cost nothing.
+    REFUSED = auto()
+    # Its client left before it had started.
     NEVER_RAN = auto()
     # The engine found fault with the request.
     REJECTED = auto()
@@ -42,6 +45,8 @@ class Outcome(NamedTuple):
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int = 0
+    # Another try follows, unseen by its client.
+    runs_again: bool = False
 
 
 class Bill(NamedTuple):
@@ -57,14 +62,13 @@ class Bill(NamedTuple):
     def served(self) -> bool:
         return self.ending in (Ending.FINISHED, Ending.ABANDONED)
 
-    def tokens_at(self, cached_token_price: float) -> float:
-        """What quotas count."""
-        discount = (1 - cached_token_price) * self.cached_tokens
-        return self.prompt_tokens - discount + self.output_tokens
+    @property
+    def totals(self) -> Totals:
+        return Totals(int(self.served), self.prompt_tokens, self.cached_tokens, self.output_tokens)
 
 
 def bill_for(lease: Lease, outcome: Outcome) -> Bill:
-    ending, prompt, output, cached = outcome
+    ending, prompt, output, cached, _ = outcome
     if not Bill(ending).served:
         return Bill(ending)
     cost = lease.measured.cost

@@ -5,8 +5,12 @@ when the bucket is full, and leaves a debt.
 """
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
+
+# Each user has its own, and there is no end to the users. These take about 20 MB.
+MOST_BUCKETS = 65_536
 
 
 class Bucket(NamedTuple):
@@ -31,11 +35,22 @@ class Buckets(Protocol):
 class LocalBuckets:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._levels: dict[str, tuple[float, float]] = {}
+        # For each key: its level, when that was, and when it will be full.
+        self._levels: OrderedDict[str, tuple[float, float, float]] = OrderedDict()
 
     async def take(self, bucket: Bucket, need: float, amount: float) -> float:
         now, (key, size, period) = self._clock(), bucket
-        level, then = self._levels.get(key, (size, now))
+        level, then, _ = self._levels.pop(key, (size, now, now))
         level = min(size, level + (now - then) * size / period)
-        self._levels[key] = (level - amount if amount < 0 or level >= need else level, now)
+        left = level - amount if amount < 0 or level >= need else level
+        self._levels[key] = left, now, now + bucket.seconds_to_gain(size - left)
+        self._forget(now)
         return level
+
+    def _forget(self, now: float) -> None:
+        """A full bucket is the same as none. Past the most, the longest unused is forgiven."""
+        while self._levels:
+            oldest, (_, _, full_at) = next(iter(self._levels.items()))
+            if full_at >= now and len(self._levels) <= MOST_BUCKETS:
+                return
+            del self._levels[oldest]

@@ -1,14 +1,23 @@
 """Choosing the next request to start, and its replica. README.md in this folder says why so."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from itertools import islice
 
 from admission.capacity.engine_time import prefill_time
+from admission.capacity.headcount import Headcount
 from admission.capacity.lease import Lease
 from admission.capacity.replica import Replica
-from admission.capacity.room import NO_ROOM, Lack, Room
+from admission.capacity.room import NO_ROOM, Access, Lack
 from admission.capacity.shares import Shares
 from admission.capacity.workload import Workload
 from admission.turns import FairTurns
+
+# A tenant's new requests, which also wait in their users' lines for their order; those that are run
+# again; and for each replica, those that continue an earlier request there.
+NEW_LANE, RETRY_LANE, FIRST_TURN_LANE = range(3)
+# So many users' first requests are looked at.
+USERS_AHEAD = 3
 
 
 class Dispatch:
@@ -19,11 +28,13 @@ class Dispatch:
         replicas: Sequence[Replica],
         turns: FairTurns[Lease],
         shares: Shares,
+        headcount: Headcount,
         claimants: Collection[Lease],
         now: float,
     ) -> None:
         self._replicas = [replica for replica in replicas if replica.up]
         self._turns, self._shares, self._claimants, self._now = turns, shares, claimants, now
+        self._headcount = headcount
         # The requests whose turn it is and that don't fit, with what each lacks.
         self.blocked: dict[Lease, Lack] = {}
         # Turns for which their replica has no more cache.
@@ -34,13 +45,14 @@ class Dispatch:
             light = self._shares.is_light(workload)
             if not all(self._may_pass(lease, light, each) for each in self.blocked):
                 continue
-            found = self._place(lease, self._headroom(workload, lease, light))
+            found = self._place(lease, partial(self._access, workload, lease))
             if isinstance(found, Replica):
                 for each in self.blocked:
                     each.passed_by += lease.size.cache_tokens
                 return lease, found
             if workload.lack is Lack.TURN:
                 workload.lack = found
+            lease.lack = found
             # A request that waits for one replica holds nobody up from the others.
             if not lease.continues:
                 self.blocked[lease] = found
@@ -52,20 +64,34 @@ class Dispatch:
         for lease in self._claimants:
             yield from ((each, lease) for each in in_turn if lease in each.waiting)
         for workload in in_turn:
-            heads = self._turns.waiting[workload.tenant.name].heads()
-            for lease in sorted(heads, key=lambda each: (self._rank(each), each.joined_at)):
-                if lease not in self._claimants:
-                    yield workload, lease
+            yield from ((workload, e) for e in self._heads(workload) if e not in self._claimants)
 
-    def _rank(self, lease: Lease) -> int:
-        """The order within a tenant."""
-        if lease.attempt > 1:
-            return 0
-        if lease.home and not self._has_had_its_time(lease, lease):
-            return 1
-        if self._now > lease.overdue_at:
-            return 2
-        return 3 if lease.continues else 4
+    def _heads(self, workload: Workload) -> list[Lease]:
+        """The requests of one tenant that may go next, in their order."""
+        able = partial(self._headcount.user_may_start, workload.tenant)
+        lanes, users = self._turns.waiting[workload.tenant.name].lanes, workload.users
+        heads = {
+            lane: head
+            for lane in lanes.keys() - {NEW_LANE}
+            if (head := next((each for each in lanes[lane] if able(each.user)), None))
+        }
+        retry = [heads.pop(RETRY_LANE)] if RETRY_LANE in heads else []
+        turn = sorted(heads.values(), key=lambda each: each.joined_at)
+        new = [
+            lease
+            for user in islice(filter(able, users.in_order()), USERS_AHEAD)
+            for lease in sorted(users.waiting[user].heads(), key=lambda each: each.joined_at)
+        ]
+        if not (retry or turn or new):
+            workload.lack = Lack.RUNNING_REQUESTS
+        light = [lease for lease in new if workload.is_light_user(lease.user)]
+        new = [lease for lease in new if lease not in light]
+        overdue = [lease for lease in new if self._now > lease.overdue_at]
+        if turn and overdue and self._has_had_its_time(turn[0], overdue[0]):
+            # A turn that has itself waited longer still goes first.
+            behind = turn[0].joined_at > overdue[0].joined_at
+            return light + retry + (new + turn if behind else turn + new)
+        return light + retry + turn + new
 
     def _has_had_its_time(self, turn: Lease, waiting: Lease) -> bool:
         return bool(turn.conversation and turn.conversation.may_rotate(waiting, self._now))
@@ -91,14 +117,9 @@ class Dispatch:
             for each in self._replicas[:1]
         )
 
-    def _headroom(
-        self, workload: Workload, lease: Lease, light: bool
-    ) -> Callable[[Room], Room | None]:
-        if light:
-            return lambda _: None
-        if lease in self._claimants:
-            return lambda _: NO_ROOM
-        return lambda room: self._shares.headroom(workload, room)
+    def _access(self, workload: Workload, lease: Lease, replica: Replica) -> Access:
+        access = self._shares.access(workload, lease.user, replica.room)
+        return access._replace(headroom=NO_ROOM) if lease in self._claimants else access
 
     def _waits_for_home(self, lease: Lease, home: Replica, lack: Lack) -> bool:
         """Elsewhere its history would be read again, so it waits for as long as that would take."""
@@ -111,13 +132,13 @@ class Dispatch:
             return home.prefill.left(self._now) < 2 * reading
         return lack is Lack.SEQUENCES and self._now - lease.joined_at < reading / home.prefill.speed
 
-    def _place(self, lease: Lease, headroom: Callable[[Room], Room | None]) -> Replica | Lack:
+    def _place(self, lease: Lease, access: Callable[[Replica], Access]) -> Replica | Lack:
         now, lack = self._now, None
         if (only := lease.only_replica) and only.up:
-            return only.lacks(lease, headroom(only.room), now) or only
+            return only.lacks(lease, access(only), now) or only
         home = lease.agreed_home or (lease.conversation.home if lease.conversation else None)
         if home and home.up:
-            if not (lack := home.lacks(lease, headroom(home.room), now)):
+            if not (lack := home.lacks(lease, access(home), now)):
                 return home
             if lease.home is home and lack is Lack.CACHE:
                 self.outgrown.append(lease)
@@ -125,7 +146,7 @@ class Dispatch:
                 return lack
         # A shared prefix plays no part in this choice, or all who have it would crowd one replica.
         for replica in sorted(self._replicas, key=lambda r: r.prefill.left(now) + r.sequences):
-            if not (found := replica.lacks(lease, headroom(replica.room), now)):
+            if not (found := replica.lacks(lease, access(replica), now)):
                 return replica
             lack = lack or found
         return lack or Lack.REPLICA

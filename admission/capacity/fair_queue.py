@@ -5,15 +5,15 @@ README.md in this folder explains the scheduling.
 
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import islice
-from weakref import WeakSet
 
 from admission.capacity.bill import ENGINE_FAULTS, Bill, Ending
 from admission.capacity.conversations import Conversation, Conversations
-from admission.capacity.dispatch import Dispatch
+from admission.capacity.dispatch import FIRST_TURN_LANE, NEW_LANE, RETRY_LANE, Dispatch
 from admission.capacity.engine_time import decode_time, prefill_time
+from admission.capacity.headcount import Headcount
 from admission.capacity.lease import Lease, State
 from admission.capacity.pace import SMOOTHING
 from admission.capacity.preemption import Claims
@@ -21,9 +21,7 @@ from admission.capacity.replica import Replica
 from admission.capacity.room import ENDLESS, NO_ROOM, Lack, Room
 from admission.capacity.shares import Shares
 from admission.capacity.workload import Workload
-from admission.policy.policy import Tenant
 from admission.turns import FairTurns
-from admission.v1 import verdict_pb2 as pb
 
 # How often `tick` should be called.
 TICK_SECONDS = 0.05
@@ -34,19 +32,6 @@ REVIEW_SECONDS, REVIEWS_PER_SECOND = 0.2, 5000
 ADVANCE_STEPS = 128
 # Nothing is taken back for a request that has waited less, since room may come by itself.
 GRACE_SECONDS = 0.25
-RETRY_LANE, TURN_LANE = -2, -1
-
-
-class Headcount:
-    """Each tenant's requests in all the queues, which is what its limits count."""
-
-    def __init__(self) -> None:
-        self.waiting: Counter[str] = Counter()
-        self.running: Counter[str] = Counter()
-        self.queues: WeakSet[FairQueue] = WeakSet()
-
-    def may_start(self, tenant: Tenant) -> bool:
-        return self.running[tenant.name] < tenant.limits.of(pb.BOUND_RUNNING_REQUESTS)
 
 
 class FairQueue:
@@ -95,18 +80,33 @@ class FairQueue:
             self._conversations.agree_on_home(lease, self.replicas)
         self._line_up(lease)
         workload.waiting[lease] = None
-        workload.ask(lease.size, 1)
-        self._headcount.waiting[tenant.name] += 1
+        workload.ask(lease, 1)
+        self._headcount.count(lease, waiting=1)
         if tenant.name not in self._active:
             self._active[tenant.name] = workload
             self._update_shares()
         self._dispatch()
+        if lease.state is State.WAITING:
+            lease.lack = workload.lack
+
+    def displace_for(self, lease: Lease) -> bool:
+        """In a tenant's full queue, a teammate who has more waiting gives up a place."""
+        if other := self.workloads[lease.tenant.name].newest_of_longest_line(lease.user):
+            other.displaced = True
+            self.release(other)
+            other.notify()
+        return bool(other)
 
     def force(self, lease: Lease) -> None:
         """Start a waiting lease although there is no room."""
         replicas = [replica for replica in self.replicas if replica.up] or self.replicas
         if replicas:
-            self._start(lease, min(replicas, key=lambda replica: replica.sequences))
+            self._start(
+                lease,
+                lease.bound_to
+                or lease.home
+                or min(replicas, key=lambda replica: replica.sequences),
+            )
 
     def release(self, lease: Lease) -> None:
         if lease.state not in (State.WAITING, State.RUNNING):
@@ -120,19 +120,20 @@ class FairQueue:
             mean = lease.seconds_run if self._mean_hold is None else self._mean_hold
             self._mean_hold = mean + SMOOTHING * (lease.seconds_run - mean)
             workload.held = workload.held.plus(lease.size, -1)
-            self._headcount.running[lease.tenant.name] -= 1
+            self._headcount.count(lease, running=-1)
         else:
             self._leave_line(lease)
         lease.state = State.RELEASED
-        workload.ask(lease.size, -1)
+        workload.ask(lease, -1)
         self._conversations.end_turn(lease, now)
         # A tenant that was at its running_requests may wait for any engine.
-        for queue in self._headcount.queues:
+        queues = [queue for queue in self._headcount.queues if queue._turns.waiting]
+        for queue in sorted(queues, key=lambda each: each._oldest_of(lease.tenant.name)):
             queue._dispatch()
 
     def settle(self, lease: Lease, bill: Bill) -> None:
         self._charge(lease, bill.engine_time)
-        self._turns.charge(lease.tenant.name, 0, -lease.advance)
+        self._charge_share(lease, 0, -lease.advance)
         if not (replica := lease.replica):
             return
         if bill.ending is Ending.ENGINE_FULL:
@@ -162,8 +163,11 @@ class FairQueue:
             lease.notify()
         self.replicas = replicas
 
-    def has_line(self, tenant: str) -> bool:
-        return tenant in self._turns.waiting
+    def has_line(self, tenant: str, user: str) -> bool:
+        """Its request would wait, and could take no teammate's place."""
+        return tenant in self._turns.waiting and not self._active[tenant].newest_of_longest_line(
+            user
+        )
 
     def short_of(self, lack: Lack) -> bool:
         return any(self._active[name].lack is lack for name in self._turns.waiting)
@@ -187,28 +191,37 @@ class FairQueue:
         line = len(self.workloads[tenant].waiting) if tenant in self.workloads else 0
         return hold / len(ages) * (line + 1) * sum(weights.values()) / weights[tenant]
 
+    def _oldest_of(self, tenant: str) -> float:
+        waiting = self._active[tenant].waiting if tenant in self._turns.waiting else ()
+        return next((lease.joined_at for lease in waiting), math.inf)
+
     def _update_shares(self) -> None:
         unexplored = Room(sum(replica.unexplored for replica in self.replicas if replica.up), 0)
         self._shares = Shares(self._active.values(), self.room.plus(unexplored), self._turns)
 
     def _line_up(self, lease: Lease) -> None:
-        """Requests of a like size share a lane, so only the first of each needs looking at."""
         tenant, (sequences, tokens) = lease.tenant, map(int, lease.size)
-        lane = 64 * sequences.bit_length() + tokens.bit_length() // 3
-        if lease.attempt > 1:
-            lane = RETRY_LANE
-        elif lease.continues:
-            lane = TURN_LANE
+        lane = RETRY_LANE if lease.caller.attempt > 1 else NEW_LANE
+        if lease.continues and (home := lease.bound_to or lease.home) in self.replicas:
+            lane = FIRST_TURN_LANE + self.replicas.index(home)
         self._turns.join(tenant.name, lease, lane, tenant.weight, tenant.priority)
+        if lane == NEW_LANE:
+            # Requests of a like size share a lane, so only the first of each needs looking at.
+            size = 64 * sequences.bit_length() + tokens.bit_length() // 3
+            self.workloads[tenant.name].users.join(lease.user, lease, size)
+
+    def _step_out(self, lease: Lease) -> None:
+        self._turns.leave(lease.tenant.name, lease)
+        self.workloads[lease.tenant.name].users.leave(lease.user, lease)
 
     def _leave_line(self, lease: Lease) -> None:
         workload = self.workloads[lease.tenant.name]
         del workload.waiting[lease]
         self._claimants.pop(lease, None)
-        self._headcount.waiting[lease.tenant.name] -= 1
-        self._turns.leave(lease.tenant.name, lease)
+        self._headcount.count(lease, waiting=-1)
+        self._step_out(lease)
         # Not sooner, or its tenant would lose its turn, and the room that was saved with it.
-        self._turns.charge(lease.tenant.name, lease.empty_steps)
+        self._charge_share(lease, lease.empty_steps)
 
     def _in_turn(self) -> list[Workload]:
         able = []
@@ -225,7 +238,9 @@ class FairQueue:
             (lease, empty, since), self._saving = self._saving, None
             lease.empty_steps += empty * (now - since) * self.tokens_per_second
         while self._turns.waiting:
-            look = Dispatch(self.replicas, self._turns, self._shares, self._claimants, now)
+            look = Dispatch(
+                self.replicas, self._turns, self._shares, self._headcount, self._claimants, now
+            )
             if found := look.next(self._in_turn()):
                 self._start(*found)
             elif look.outgrown and (turn := look.outgrown[0].conversation):
@@ -252,20 +267,24 @@ class FairQueue:
         self._conversations.begin_turn(lease, replica, now)
         lease.state, lease.started_at, lease.counted_at = State.RUNNING, now, now
         self.workloads[name].held = self.workloads[name].held.plus(lease.size)
-        self._headcount.running[name] += 1
+        self._headcount.count(lease, running=1)
         self._charge(lease, _time_so_far(lease))
         ahead = cost.sequences * min(lease.likely_steps, ADVANCE_STEPS)
         lease.advance = decode_time(cost.prompt_tokens, cost.sequences, ahead)
-        self._turns.charge(name, 0, lease.advance)
+        self._charge_share(lease, 0, lease.advance)
         lease.notify()
 
     def _charge(self, lease: Lease, in_all: float) -> None:
         more, lease.charged = in_all - lease.charged, in_all
         covered = min(max(more, 0), lease.advance)
         lease.advance -= covered
-        self._turns.charge(lease.tenant.name, more, -covered)
+        self._charge_share(lease, more, -covered)
+
+    def _charge_share(self, lease: Lease, service: float, advance: float = 0) -> None:
+        self._turns.charge(lease.tenant.name, service, advance)
         if workload := self.workloads.get(lease.tenant.name):
-            workload.recent_time = max(0, workload.recent_time + more)
+            workload.users.charge(lease.user, service, advance)
+            workload.recent_time = max(0, workload.recent_time + service)
 
     def _review(self, now: float) -> None:
         seconds, self._reviewed_at = now - self._reviewed_at, now
@@ -289,7 +308,12 @@ class FairQueue:
         self._claimants.clear()
         short = [each for each in self._in_turn() if each.lack in (Lack.SEQUENCES, Lack.CACHE)]
         for workload in short:
-            waiting = [each for each in workload.waiting if now > each.joined_at + GRACE_SECONDS]
+            able = partial(self._headcount.user_may_start, workload.tenant)
+            waiting = [
+                each
+                for each in workload.waiting
+                if now > each.joined_at + GRACE_SECONDS and able(each.user)
+            ]
             if not waiting:
                 continue
             claims = Claims(self._active, list(self._conversations.paused), self._shares)
@@ -308,7 +332,7 @@ class FairQueue:
     def _evict(self, turn: Conversation) -> None:
         self._conversations.evict(turn)
         if lease := turn.next_turn:
-            self._turns.leave(lease.tenant.name, lease)
+            self._step_out(lease)
             self._line_up(lease)
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from admission.bounds.findings import Findings
 from admission.bounds.validation import Measured
-from admission.capacity.room import NO_ROOM, Room
+from admission.caller import Caller
+from admission.capacity.room import NO_ROOM, Lack, Room
 from admission.policy.policy import Tenant
 from admission.v1 import verdict_pb2 as pb
 
@@ -34,6 +35,7 @@ class Lease:
 
     tenant: Tenant
     measured: Measured
+    caller: Caller = field(default_factory=Caller)
     state: State = State.WAITING
     admission: pb.Admission = field(default_factory=pb.Admission)
     # What it takes from quotas. It is a task, since a store may answer after the caller has left.
@@ -42,8 +44,15 @@ class Lease:
     # Tells its holder that the queue has changed its state.
     notify: Callable[[], None] = lambda: None
 
-    # Which try this is, of a request that was taken back or found no engine.
-    attempt: int = 1
+    # What it holds of budgets.
+    budgeted: int = 0
+    # When it arrived, by the wall clock.
+    arrived_at: float = 0
+    queue_seconds: float = 0
+    # What it last waited for, if it had to.
+    lack: Lack | None = None
+    # The queue has let it go, to make a place for a user who has fewer waiting.
+    displaced: bool = False
     # Set where no other replica can run it.
     only_replica: "Replica | None" = None
     # The queue wants its room back. Its holder must end it.
@@ -82,6 +91,14 @@ class Lease:
     advance: float = 0
 
     @property
+    def user(self) -> str:
+        return self.caller.user or self.measured.user
+
+    @property
+    def will_be_settled(self) -> bool:
+        return self.caller.waits and not self.measured.free
+
+    @property
     def most_steps(self) -> float:
         cost = self.measured.cost
         return cost.most_output / max(cost.sequences, 1)
@@ -96,6 +113,12 @@ class Lease:
         earlier = self.conversation
         kept = earlier and earlier.next_turn is self and earlier.blocks
         return earlier.home if earlier and kept and earlier.home.up else None
+
+    @property
+    def bound_to(self) -> "Replica | None":
+        """The replica that it waits for, whatever room the others have."""
+        replica = self.only_replica or self.agreed_home
+        return replica if replica and replica.up else None
 
     @property
     def continues(self) -> bool:

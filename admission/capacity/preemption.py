@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from admission.capacity.conversations import Conversation
 from admission.capacity.lease import Lease
 from admission.capacity.replica import Replica
-from admission.capacity.room import NO_ROOM, Room
+from admission.capacity.room import NO_ROOM, Access, Room
 from admission.capacity.shares import Shares
 from admission.capacity.workload import Workload
 from admission.turns import FairTurns
@@ -34,7 +34,7 @@ class Claims:
         workload = self._workloads[lease.tenant.name]
 
         def surplus(replica: Replica) -> float:
-            free = replica.free(lease, self._shares.headroom(workload, replica.room))
+            free = replica.free(lease, self._shares.access(workload, lease.user, replica.room))
             return free.cache_tokens - replica.need(lease).cache_tokens
 
         def gives_way(turn: Conversation) -> bool:
@@ -68,7 +68,7 @@ class Claims:
         if not givers:
             return
         up = [replica for replica in replicas if replica.up]
-        free = {each: each.free(waiting[0], None if light else NO_ROOM) for each in up}
+        free = {each: each.free(waiting[0], Access(light=light)) for each in up}
         # Room that is taken back for more prompts than can be read at once would only stand empty.
         readable = sum(
             2 * each.prefill.budget if each.prefill.followed else math.inf for each in up
@@ -79,13 +79,14 @@ class Claims:
                 if each.preempted:
                     # Its room is on its way back.
                     free[replica] = free[replica].plus(each.size)
-                elif each.tenant.name in givers and each.attempt < MOST_ATTEMPTS:
+                elif each.tenant.name in givers and each.caller.attempt < MOST_ATTEMPTS:
                     candidates[replica].append(each)
         for lease in waiting:
             plans = [
                 (replica, plan)
                 for replica in free
-                if (plan := self._plan(lease, replica, free[replica], candidates[replica]))
+                if lease.bound_to in (None, replica)
+                and (plan := self._plan(lease, replica, free[replica], candidates[replica]))
                 is not None
             ]
             if not plans or readable < 0:

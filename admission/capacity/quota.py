@@ -1,6 +1,7 @@
 """A tenant's quotas of tokens and requests: reserved at admission, and settled on the bill."""
 
 import asyncio
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from admission.bounds.cost import Cost
 from admission.bounds.findings import NOTHING, Findings, refusing, show, violation
+from admission.bounds.limits import Limits
 from admission.bounds.table import RULES, Bound
 from admission.capacity.bill import Bill
 from admission.capacity.buckets import Bucket, Buckets, LocalBuckets
+from admission.capacity.headcount import add_or_drop
 from admission.capacity.lease import Lease
 from admission.capacity.shared_buckets import SharedBuckets, StoreDown
 from admission.policy.policy import Tenant
@@ -31,6 +34,7 @@ class Quota(NamedTuple):
     bound: Bound
     audited: bool
     bucket: Bucket
+    whose: str = "tenant"
 
     def amount(self, tokens: float, requests: int = 1) -> float:
         return tokens if self.bound == TOKENS else requests
@@ -47,7 +51,7 @@ class Quota(NamedTuple):
         size, rule = self.bucket.size, RULES[self.bound]
         needs = f"needs about {show(amount)} tokens" if self.bound == TOKENS else "is one too many"
         message = (
-            f"The request {needs}: {max(0, math.floor(level))} of this tenant's "
+            f"The request {needs}: {max(0, math.floor(level))} of this {self.whose}'s "
             f"{show(size)} {rule.name.replace('_', ' ')} are left."
         )
         observed = math.ceil(size - level + amount)
@@ -68,15 +72,25 @@ class Reservation(NamedTuple):
     refundable: int
 
 
-def quotas_of(tenant: Tenant) -> list[Quota]:
+def quotas_of(tenant: Tenant, user: str | None = None) -> list[Quota]:
+    quotas = _quotas(tenant.limits, "", tenant.name)
+    if user is None or not (tenant.user_limits.enforced or tenant.user_limits.audited):
+        return quotas
+    # A user's name is the caller's own text, so the store gets a hash of it.
+    owner = f"{tenant.name}:{hashlib.sha256(user.encode()).hexdigest()[:32]}"
+    own = _quotas(tenant.user_limits, "user:", owner)
+    return [each._replace(whose="user") for each in own] + quotas
+
+
+def _quotas(limits: Limits, scope: str, owner: str) -> list[Quota]:
     return [
-        Quota(bound, audited, Bucket(f"{prefix}{kind}:{tenant.name}", size, RULES[bound].period))
-        for kind, audited, limits in (
-            ("enforced", False, tenant.limits.enforced),
-            ("audited", True, tenant.limits.audited),
+        Quota(bound, audited, Bucket(f"{scope}{prefix}{kind}:{owner}", size, RULES[bound].period))
+        for kind, audited, stated in (
+            ("enforced", False, limits.enforced),
+            ("audited", True, limits.audited),
         )
         for bound, prefix in KEY_PREFIXES.items()
-        if (size := limits.get(bound))
+        if (size := stated.get(bound))
     ]
 
 
@@ -88,10 +102,10 @@ class Quotas:
         self._in_flight: set[asyncio.Task[Any]] = set()
 
     async def look_ahead(
-        self, tenant: Tenant, least: int, likely: Callable[[], Awaitable[int]]
+        self, lease: Lease, least: int, likely: Callable[[], Awaitable[int]]
     ) -> Findings:
         """Refuses if a quota can't cover even the least that the request could cost."""
-        for quota in (each for each in quotas_of(tenant) if not each.audited):
+        for quota in (each for each in quotas_of(lease.tenant, lease.user) if not each.audited):
             level, _ = await self._take(quota, 0, 0)
             if level < min(quota.amount(least), quota.bucket.size):
                 return self._exhausted(quota, level, quota.amount(await likely()))
@@ -102,14 +116,21 @@ class Quotas:
 
         Unless the lease `settles`, nobody will say what it used, and this is all that it pays.
         """
-        if not (quotas := quotas_of(lease.tenant)):
+        if not (quotas := quotas_of(lease.tenant, lease.user)):
             return NOTHING
         lease.reserving = self._spawn(self._reserve(quotas, lease.measured.cost, settles))
         return (await asyncio.shield(lease.reserving))[0]
 
     def settle(self, lease: Lease, bill: Bill) -> None:
-        if quotas := quotas_of(lease.tenant):
+        if quotas := quotas_of(lease.tenant, lease.user):
             self._spawn(self._settle(lease, bill, quotas))
+
+    async def allowances(self, tenant: Tenant, user: str) -> list[pb.Allowance]:
+        found = NOTHING
+        for quota in (each for each in quotas_of(tenant, user) if not each.audited):
+            level, _ = await self._take(quota, 0, 0)
+            found |= Findings(allowances={quota.bound: quota.allowance(level)})
+        return list(found.allowances.values())
 
     async def flush(self) -> None:
         while self._in_flight:
@@ -127,11 +148,11 @@ class Quotas:
             level, buckets = await self._take(quota, min(asked, size), amount)
             if not quota.audited:
                 observed = {bound: (size - level + amount, size)}
-                left = {bound: quota.allowance(level - amount)}
+                left = {bound: quota.allowance(level - amount * (level >= min(asked, size)))}
                 findings |= Findings(observed=observed, allowances=left)
             if level >= min(asked, size):
                 refundable = int(max(0, amount - quota.amount(cost.least))) if settles else 0
-                self._refundable[quota.bucket.key] += refundable
+                add_or_drop(self._refundable, quota.bucket.key, refundable)
                 taken.append(Reservation(quota, buckets, amount, refundable))
             elif (findings := findings | self._exhausted(quota, level, asked)).violations:
                 while taken:
@@ -140,7 +161,7 @@ class Quotas:
         return findings, taken
 
     async def _settle(self, lease: Lease, bill: Bill, quotas: list[Quota]) -> None:
-        used = bill.tokens_at(lease.tenant.cached_token_price), bill.served
+        used = bill.totals.tokens_at(lease.tenant.cached_token_price), bill.served
         if lease.reserving:
             for reservation in (await lease.reserving)[1]:
                 await self._correct(reservation, reservation.quota.amount(*used))
@@ -154,7 +175,7 @@ class Quotas:
 
     async def _correct(self, reservation: Reservation, used: float) -> None:
         quota, buckets, amount, refundable = reservation
-        self._refundable[quota.bucket.key] -= refundable
+        add_or_drop(self._refundable, quota.bucket.key, -refundable)
         if used != amount:
             # A store that is down refills by itself meanwhile.
             with suppress(StoreDown):

@@ -9,7 +9,7 @@ from admission.capacity.engine_time import prefill_time
 from admission.capacity.lease import Lease
 from admission.capacity.pace import Pace
 from admission.capacity.prefill import Prefill
-from admission.capacity.room import NO_ROOM, Lack, Room
+from admission.capacity.room import NO_ROOM, Access, Lack, Room
 
 # Outputs are only forecast, so at least this much of the cache is left for the forecast's errors.
 SAFETY = 0.02
@@ -62,43 +62,43 @@ class Replica:
     def need(self, lease: Lease) -> Room:
         return Room(lease.size.sequences, lease.size.cache_tokens - self.cached(lease))
 
-    def free(self, lease: Lease, headroom: Room | None) -> Room:
-        """What a request may use. Without `headroom` to leave, its tenant is a light one."""
-        sequences, cache = self.room.sequences - self.sequences, self.room.cache_tokens
-        if headroom is None:
-            return Room(sequences, cache - self.cache.now)
+    def free(self, lease: Lease, access: Access) -> Room:
+        headroom, cache = access.headroom, self.room.cache_tokens
+        sequences = self.room.sequences - self.sequences - headroom.sequences
+        if access.light:
+            return Room(sequences, cache - self.cache.now - self.exact * headroom.cache_tokens)
         if self.shared and lease.continues:
             # What other guards run may be the very conversations that are paused for us, so the
             # peak is too high to turn a conversation away for.
-            return Room(sequences - headroom.sequences, cache - self.cache.now)
+            return Room(sequences, cache - self.cache.now)
         # What is kept for the forecast's errors serves light tenants as well.
         margin = max(SAFETY * cache, self.cache.doubt) if self.limits_cache else 0
         if lease.home is not self:
             margin = max(margin, headroom.cache_tokens) + self.room_to_grow
-        return Room(sequences - headroom.sequences, cache - self.cache.at_peak - margin)
+        return Room(sequences, cache - self.cache.at_peak - margin)
 
-    def lacks(self, lease: Lease, headroom: Room | None, now: float) -> Lack | None:
+    def lacks(self, lease: Lease, access: Access, now: float) -> Lack | None:
         if not self.running and not self.cache.kept.tokens and self.room.sequences:
             # Even a request that is larger than the room runs, alone.
             return None
-        need, free = self.need(lease), self.free(lease, headroom)
+        need, free = self.need(lease), self.free(lease, access)
         # A wide request need not wait for a room that has not been found out to grow.
         places = free.sequences + (self.unexplored if free.sequences >= 1 else 0)
         if need.sequences > places and (self.running or not self.room.sequences):
             return Lack.SEQUENCES
         # An engine that can preempt finds room for a small request sooner than we could.
-        small = headroom is None and need.cache_tokens < SAFETY * self.room.cache_tokens
+        small = access.light and need.cache_tokens < SAFETY * self.room.cache_tokens
         if need.cache_tokens > free.cache_tokens and (self.exact or not small):
             return Lack.CACHE
         if (left := self.prefill.left(now)) < (budget := self.prefill.budget):
             return None
         # A light tenant's short prompt is read beside a long one. So is a turn that other guards
         # must see running, or they would give its cache away.
-        passes = headroom is None or (self.shared and lease.continues)
+        passes = access.light or (self.shared and lease.continues)
         if passes:
             left = self.prefill.ahead_of(self._work(lease), now)
         # With nobody to protect, a second budget keeps the engine's steps at their fullest.
-        roomy = passes or headroom is NO_ROOM
+        roomy = passes or access.headroom is NO_ROOM
         return None if roomy and left < 2 * budget else Lack.PREFILL
 
     def start(self, lease: Lease, now: float) -> None:
@@ -141,6 +141,7 @@ class Replica:
         self.prefill.stop_following()
         self.cache.forget_error()
         self.pace.followed, self.unexplored = False, 0
+        self.shared, self.on_full = False, lambda: None
 
     @property
     def limits_cache(self) -> bool:

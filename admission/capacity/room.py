@@ -35,6 +35,15 @@ NO_ROOM = Room(0, 0)
 ENDLESS = Room(math.inf, math.inf)
 
 
+class Access(NamedTuple):
+    """How much of a replica a request may use."""
+
+    # What it must leave free for others.
+    headroom: Room = NO_ROOM
+    # It is one of those others, so what is only expected or kept doesn't count against it.
+    light: bool = False
+
+
 class Lack(StrEnum):
     """What a request waits for."""
 

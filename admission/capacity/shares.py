@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from admission.capacity.lease import Lease
-from admission.capacity.room import NO_ROOM, Room
+from admission.capacity.room import NO_ROOM, Access, Room
 from admission.capacity.workload import Workload
 from admission.turns import FairTurns
 
@@ -47,13 +47,29 @@ class Shares:
     def has_rivals(self, workload: Workload) -> bool:
         return workload.tenant.has_rivals or self.of(workload) < 1
 
-    def headroom(self, workload: Workload, room: Room) -> Room:
+    def access(self, workload: Workload, user: str, room: Room) -> Access:
+        """Users leave room for their teammates, on top of what is left for other tenants."""
+        if self.is_light(workload):
+            return Access(light=True)
+        headroom = self._headroom(workload, room)
+        if workload.is_light_user(user):
+            return Access(headroom, light=True)
+        if workload.has_teammates(user):
+            return Access(headroom.plus(_part(room, LEAST_HEADROOM)))
+        return Access(headroom)
+
+    def _headroom(self, workload: Workload, room: Room) -> Room:
         """What a tenant that is not light leaves free of one replica's room."""
         if not self.has_rivals(workload):
             return NO_ROOM
         part = min(max(LEAST_HEADROOM, self._bursts.part_of(self.room)), MOST_HEADROOM)
-        sequences, cache = (part * each if each < math.inf else 0 for each in room)
+        sequences, cache = _part(room, part)
         if workload.held.sequences < sequences / 2:
             # A tenant that has next to nothing running, such as one that only reads, gets a part.
-            sequences = max(1, sequences / 2)
-        return Room(int(sequences) if LEAST_HEADROOM * room.sequences >= 1 else 0, cache)
+            sequences = math.ceil(sequences / 2)
+        return Room(sequences, cache)
+
+
+def _part(room: Room, part: float) -> Room:
+    sequences, cache = (part * each if each < math.inf else 0 for each in room)
+    return Room(int(sequences) if LEAST_HEADROOM * room.sequences >= 1 else 0, cache)

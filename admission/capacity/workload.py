@@ -1,11 +1,13 @@
 """What a queue has learned of one tenant's requests."""
 
 from bisect import bisect_right, insort
-from collections import defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 
+from admission.capacity.headcount import add_or_drop
 from admission.capacity.lease import Lease
 from admission.capacity.room import NO_ROOM, Lack, Room
 from admission.policy.policy import Tenant
+from admission.turns import FairTurns
 
 # A tenant's output until its own are known. It ages out like any other sample.
 FIRST_OUTPUT = 1024
@@ -14,6 +16,8 @@ OUTPUTS_KEPT = 200
 GOLDEN_RATIO = 0.6180339887
 # The half-lives of a tenant's recent engine time, and of its largest demand.
 RECENT_SECONDS, PEAK_SECONDS = 5.0, 30.0
+# So many users who have nothing under way may keep their counters.
+IDLE_USERS = 1000
 
 
 class Outputs:
@@ -50,7 +54,10 @@ class Workload:
         # As its newest request found it in the policy.
         self.tenant = tenant
         self.outputs = Outputs()
-        self.waiting: dict[Lease, None] = {}
+        self.waiting: OrderedDict[Lease, None] = OrderedDict()
+        self.users: FairTurns[Lease] = FairTurns()
+        # Each user's sequences, waiting and running.
+        self._user_demand: Counter[str] = Counter()
         self.lack = Lack.TURN
         # Summed over its requests.
         self.seconds_waited: defaultdict[Lack, float] = defaultdict(float)
@@ -59,9 +66,30 @@ class Workload:
         self.peak_demand = NO_ROOM
         self.recent_time = 0.0
 
-    def ask(self, room: Room, times: int) -> None:
-        self.demand = self.demand.plus(room, times)
+    def ask(self, lease: Lease, times: int) -> None:
+        add_or_drop(self._user_demand, lease.user, times * int(lease.size.sequences))
+        if len(self.users) > IDLE_USERS + 2 * len(self._user_demand):
+            self.users.forget_all_but(self._user_demand)
+        self.demand = self.demand.plus(lease.size, times)
         self.peak_demand = Room(*map(max, self.peak_demand, self.demand))
+
+    def is_light_user(self, user: str) -> bool:
+        """It asks for under half as much as its teammates do. Many made-up names are all alike."""
+        return 2 * self._user_demand[user] * len(self._user_demand) <= self.demand.sequences
+
+    def has_teammates(self, user: str) -> bool:
+        return bool(user) or len(self._user_demand) > 1
+
+    def newest_of_longest_line(self, user: str) -> Lease | None:
+        """A waiting request of the user who has the most of them, unless that is about this one."""
+        lines = {
+            name: sum(map(len, each.lanes.values())) for name, each in self.users.waiting.items()
+        }
+        longest = max(lines, key=lines.__getitem__, default=user)
+        if lines.get(longest, 0) <= lines.get(user, 0) + 1:
+            return None
+        newest = (next(reversed(lane)) for lane in self.users.waiting[longest].lanes.values())
+        return max(newest, key=lambda lease: lease.joined_at)
 
     def pass_time(self, seconds: float) -> None:
         if self.waiting:

@@ -8,8 +8,10 @@ from admission.cli.bounds import bounds
 from admission.cli.check import check
 from admission.cli.generate import generate
 from admission.cli.guard import envoy, guard
+from admission.cli.keys import keys
 from admission.cli.quota import quota
 from admission.cli.serve import serve
+from admission.cli.usage import usage
 from admission.errors import SetupError
 
 
@@ -28,7 +30,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[guard, envoy, serve, generate, check, bounds, quota],
+    commands=[guard, envoy, serve, generate, check, bounds, quota, keys, usage],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="llm-admission")

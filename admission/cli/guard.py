@@ -7,14 +7,15 @@ from typing import Any
 
 import click
 
-from admission.cli.options import host_and_port, setting
+from admission.cli.options import host_and_port, setting, usage_store
 from admission.cli.serve import run, serve
 from admission.envoy import as_yaml, configuration
-from admission.server.settings import Settings
+from admission.server.settings import DEFAULT_USAGE_STORE, Settings
 
 
 def _guard_command(function: Callable[..., None]) -> click.Command:
     for option in (
+        usage_store(DEFAULT_USAGE_STORE),
         setting("--trust-headers", "Believe a caller's x-tenant and x-user.", is_flag=True),
         setting(
             "--http-listen",
@@ -26,7 +27,8 @@ def _guard_command(function: Callable[..., None]) -> click.Command:
     ):
         function = option(function)
     command = click.command()(function)
-    command.params += [each for each in serve.params if each.name not in ("sampler", "http_listen")]
+    own = {"sampler", *(each.name for each in command.params)}
+    command.params += [each for each in serve.params if each.name not in own]
     return command
 
 

@@ -43,6 +43,11 @@ def sampler_option(default: str, help: str) -> Callable[[Command], Command]:
     return setting("--sampler", help, default=default, metavar=metavar, callback=_sampler_kind)
 
 
+def usage_store(default: str | None) -> Callable[[Command], Command]:
+    help = "The record of usage: a SQLite file, or a postgresql:// URL."
+    return setting("--usage-store", help, default=default, metavar="FILE|URL")
+
+
 def model_and_policy(command: Command) -> Command:
     for option in (
         setting("--policy", "A YAML file of limits and tenants.", type=click.Path(path_type=Path)),

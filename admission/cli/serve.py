@@ -19,6 +19,7 @@ from admission.cli.options import (
     optional_host_and_port,
     sampler_option,
     setting,
+    usage_store,
 )
 from admission.errors import SetupError
 from admission.logs import FORMATS, start_logging
@@ -49,7 +50,7 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
 )
 @setting(
     "--http-listen",
-    "Also serve the sampler as OpenAI's HTTP API, on this address. It authenticates nobody.",
+    "Also serve the sampler as OpenAI's HTTP API, on this address.",
     callback=optional_host_and_port,
     metavar="HOST:PORT",
 )
@@ -72,6 +73,16 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
     "--log-format", "json makes every line an object.", type=click.Choice(FORMATS), default="text"
 )
 @setting("--quota-store", "A redis:// URL through which replicas share quotas.", metavar="URL")
+@setting("--keys", "Demand one of this file's API keys over HTTP.", type=click.Path(path_type=Path))
+@usage_store(None)
+@setting(
+    "--request-log",
+    "Add a JSON line for each request to this file, or -.",
+    type=click.Path(path_type=Path),
+)
+@setting(
+    "--cache-secret", "For isolate_cache, the same in all guards. Random if unset.", metavar="TEXT"
+)
 @setting("--drain-seconds", "How long streams may go on after SIGTERM.", default=30, **SECONDS)
 @setting(
     "--sampler-timeout",
@@ -115,6 +126,7 @@ def _announce(settings: Settings, address: str, metrics_address: str, chats: boo
     if settings.own_envoy and settings.http_listen:
         scheme = "https" if settings.tls_cert else "http"
         command = f"curl {scheme}://{reachable(settings.http_listen)}/v1/models"
+        command += ' -H "Authorization: Bearer $KEY"' if settings.keys else ""
     elif settings.sampler == "none":
         command = f"grpcurl -plaintext {target} admission.v1.AdmissionService/ListBounds"
     else:

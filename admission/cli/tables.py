@@ -28,4 +28,7 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
 def _cell(value: str | float | None) -> str:
     if value is None:
         return "-"
-    return value if isinstance(value, str) else show(value)
+    if not isinstance(value, str):
+        return show(value)
+    # A user's name must not move the cursor or forge a row.
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in value)

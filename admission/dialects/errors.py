@@ -6,19 +6,27 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from admission.bounds.findings import show
-from admission.bounds.table import NAMES, RULES
+from admission.bounds.findings import is_spent_budget, show
+from admission.bounds.table import BUDGETS, NAMES, RULES
 from admission.v1 import verdict_pb2 as pb
 
 MAX_VIOLATIONS = 8
+QUEUE_HEADER = "x-queue-seconds"
 STATUSES = {
     pb.REASON_QUOTA_EXHAUSTED: 429,
     pb.REASON_OVERLOADED: 429,
     pb.REASON_UNAVAILABLE: 503,
     pb.REASON_INTERNAL: 500,
+    pb.REASON_UNAUTHENTICATED: 401,
 }
-OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+OPENAI_TYPES = {
+    401: "authentication_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 ANTHROPIC_TYPES = {
+    401: "authentication_error",
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
@@ -76,15 +84,28 @@ def model_listing(models: list[Any], name: str | None) -> HttpAnswer:
     return other_error(404, "model_not_found", "That model is not served here.")
 
 
-def rate_limit_headers(allowances: Iterable[pb.Allowance]) -> dict[str, str]:
-    headers = {}
-    for each in allowances:
+def usage_report(used: dict[str, Any], allowances: Iterable[pb.Allowance]) -> HttpAnswer:
+    limits = {
+        NAMES[each.bound]: {
+            "limit": each.limit,
+            "remaining": each.remaining,
+            "reset_seconds": each.full_after.ToSeconds(),
+        }
+        for each in allowances
+    }
+    return _json(200, {"cache-control": "no-store"}, {"object": "usage", **used, "limits": limits})
+
+
+def verdict_headers(verdict: pb.Admission | pb.Refusal) -> dict[str, str]:
+    headers = {QUEUE_HEADER: f"{verdict.queue_seconds:.3f}"}
+    for each in verdict.allowances:
         minutes, rest = divmod(each.full_after.ToMilliseconds(), 60_000)
+        period = f"-{BUDGETS[each.bound]}" if each.bound in BUDGETS else ""
         # OpenAI writes a time as Go does: 6m0s, 1.5s or 20ms.
         seconds = f"{rest / 1000:g}s" if minutes or rest >= 1000 else f"{rest}ms"
         reset = f"{minutes}m{seconds}" if minutes else seconds
         for name, value in (("limit", each.limit), ("remaining", each.remaining), ("reset", reset)):
-            headers[f"x-ratelimit-{name}-{RULES[each.bound].unit}"] = str(value)
+            headers[f"x-ratelimit-{name}-{RULES[each.bound].unit}{period}"] = str(value)
     return headers
 
 
@@ -103,13 +124,15 @@ def _message(refusal: pb.Refusal) -> str:
 
 
 def _openai_fields(refusal: pb.Refusal) -> dict[str, str | None]:
-    first = refusal.violations[0]
+    first, kind = refusal.violations[0], OPENAI_TYPES.get(_status(refusal), "invalid_request_error")
+    # Clients know a bad key by OpenAI's code for it.
+    code = "invalid_api_key" if first.bound == pb.BOUND_API_KEY else NAMES[first.bound]
     return {
         "message": _message(refusal),
-        "type": OPENAI_TYPES.get(_status(refusal), "invalid_request_error"),
+        "type": "insufficient_quota" if is_spent_budget(first) else kind,
         "param": first.field or None,
         # The code that agents look for before they shorten their history.
-        "code": "context_length_exceeded" if _overflows(refusal) else NAMES[first.bound],
+        "code": "context_length_exceeded" if _overflows(refusal) else code,
     }
 
 
@@ -118,7 +141,11 @@ def _headers(refusal: pb.Refusal) -> dict[str, str]:
     if refusal.HasField("retry_after"):
         wait = refusal.retry_after.ToMilliseconds()
         headers = {"retry-after-ms": str(wait), "retry-after": str(math.ceil(wait / 1000))}
-    return headers | rate_limit_headers(refusal.allowances)
+    if is_spent_budget(refusal.violations[0]):
+        headers["x-should-retry"] = "false"
+    if _status(refusal) == 401:
+        headers["www-authenticate"] = "Bearer"
+    return headers | verdict_headers(refusal)
 
 
 def _json(status: int, headers: dict[str, str], body: object) -> HttpAnswer:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from admission.caller import user_name
 from admission.dialects import fields, values
 from admission.dialects.document import Document
 from admission.dialects.grammars import read_grammars
@@ -72,6 +73,8 @@ def request(
         rewrite=partial(document.rewritten, spellings),
         is_set=document.has,
         delivery=_delivery(document, sent),
+        user=_user(document.fields),
+        cache_salt=str(document.fields.get("cache_salt") or ""),
         foreign=foreign,
         synonyms=[
             Synonym(name, key, values.integer(key, sent[key]))
@@ -98,6 +101,12 @@ def _delivery(document: Document, sent: Mapping[str, Any]) -> Delivery:
     return Delivery(
         sent.get("stream", False), reports_usage, hides_output, document.has("priority")
     )
+
+
+def _user(body: Mapping[str, Any]) -> str:
+    metadata = body.get("metadata")
+    anthropics = metadata.get("user_id") if isinstance(metadata, dict) else None
+    return user_name(body.get("user") or body.get("safety_identifier") or anthropics)
 
 
 def _tools(sent: Mapping[str, Any]) -> Sequence[Any]:

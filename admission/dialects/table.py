@@ -73,6 +73,7 @@ HARMLESS = re.compile(
     rf"|POST {PLAIN}/(detokenize|responses/[\w-]+/cancel){QUERY}",
     re.ASCII,
 )
+ASKS_USAGE = re.compile(rf"GET {PLAIN}?/v1/usage{QUERY}", re.ASCII)
 LISTS_MODELS = re.compile(rf"GET {PLAIN}?/v1/models(/(?P<id>[^?]+?))?{QUERY}", re.ASCII)
 NAMES_RESPONSE = re.compile(rf"{PLAIN}/responses/(?P<id>{responses.RESPONSE_ID})(/\w+)?{QUERY}")
 

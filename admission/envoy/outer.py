@@ -10,6 +10,7 @@ from admission.envoy import local_replies, tls
 from admission.envoy.options import EnvoyOptions
 from admission.envoy.parts import (
     INNER,
+    MOST_RETRIES,
     RETRY_HEADER,
     Config,
     connection_manager,
@@ -66,7 +67,7 @@ def _virtual_host() -> Config:
     retries = {
         "retry_on": "retriable-headers",
         "retriable_headers": [{"name": RETRY_HEADER, "present_match": True}],
-        "num_retries": 20,
+        "num_retries": MOST_RETRIES,
         # The wait that matters is in the guard's queue.
         "retry_back_off": {"base_interval": "0.025s", "max_interval": "0.25s"},
     }

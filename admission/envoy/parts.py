@@ -10,6 +10,7 @@ Config = dict[str, Any]
 STAMP = "admission"
 # The outer hop runs a request again if its reply has this header.
 RETRY_HEADER = "x-admission-retry"
+MOST_RETRIES = 20
 # The internal listener, and the cluster through which the outer hop reaches it.
 INNER = "inner"
 

@@ -1,6 +1,7 @@
 """How a request's body is held back until it is judged, in each of Envoy's body modes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from admission.gateway import envoy
 from admission.gateway.intake import next_message
@@ -18,11 +19,13 @@ class StreamClosed(Exception):
 class Buffered:
     """Envoy holds the request, and sends its body in one message."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, secret: Sequence[str] = ()) -> None:
+        """`secret` names the headers that must not reach the engine."""
         self.context = context
+        self.after_headers = partial(envoy.after_headers, secret)
 
     async def begin(self) -> None:
-        await self.context.write(envoy.after_headers())
+        await self.context.write(self.after_headers())
 
     async def read(self, most: float) -> tuple[bytes, int]:
         """The body and its size. One that is over `most` may be left unread."""
@@ -110,7 +113,7 @@ class FullDuplex(_InPieces):
         pass
 
     def release(self, replacement: bytes | None) -> Iterator[pb.ProcessingResponse]:
-        body, answer = self._take(replacement), envoy.after_headers()
+        body, answer = self._take(replacement), self.after_headers()
         envoy.set_length(answer.request_headers, len(body))
         yield answer
         for start in range(0, max(len(body), 1), PIECE_BYTES):

@@ -1,18 +1,16 @@
 """The messages of Envoy's external processing protocol, as plain values and back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from admission.backends.external.backend import Route
 from admission.capacity.bill import PREEMPTED
-from admission.dialects.errors import HttpAnswer, other_error
+from admission.dialects.errors import QUEUE_HEADER, HttpAnswer, other_error
+from admission.envoy.parts import RETRY_HEADER, STAMP
 from admission.internal.v1 import ext_proc_pb2 as pb
 
-# The namespace of the dynamic metadata that the filters after ours read.
-NAMESPACE = "admission"
 # It orders vLLM's own queue, so only we may set it.
 PRIORITY_HEADER = "x-vllm-priority"
-# With this header, a reply makes our own Envoy configuration send the request again.
-RETRY_HEADER = "x-admission-retry"
 PREEMPTED_DETAILS = "admission_preempted"
 
 
@@ -24,9 +22,11 @@ def headers_of(message: pb.HttpHeaders) -> dict[str, str]:
     }
 
 
-def after_headers() -> pb.ProcessingResponse:
+def after_headers(secret: Sequence[str] = ()) -> pb.ProcessingResponse:
     answer = pb.ProcessingResponse()
-    answer.request_headers.response.header_mutation.remove_headers.append(PRIORITY_HEADER)
+    answer.request_headers.response.header_mutation.remove_headers.extend(
+        [PRIORITY_HEADER, *secret]
+    )
     return answer
 
 
@@ -35,10 +35,9 @@ def set_length(answer: pb.PhaseResponse, size: int) -> None:
     answer.response.header_mutation.MergeFrom(_set({"content-length": str(size)}))
 
 
-def set_priority(answer: pb.ProcessingResponse, priority: int) -> None:
+def priority_header(priority: int) -> dict[str, str]:
     """vLLM takes the lowest number first, and the header over the body."""
-    phase = answer.request_headers if answer.HasField("request_headers") else answer.request_body
-    phase.response.header_mutation.MergeFrom(_set({PRIORITY_HEADER: str(-priority)}))
+    return {PRIORITY_HEADER: str(-priority)}
 
 
 def after_reply_phase(message: pb.ProcessingRequest) -> pb.ProcessingResponse | None:
@@ -50,13 +49,15 @@ def after_reply_phase(message: pb.ProcessingRequest) -> pb.ProcessingResponse | 
     return None
 
 
-def stamped(answer: pb.ProcessingResponse, replica: str, **more: Any) -> pb.ProcessingResponse:
-    """The last answer to a request that may go on to the engine.
-
-    Without the address of a `replica`, Envoy chooses.
-    """
-    more |= {"replica": replica} if replica else {}
-    answer.dynamic_metadata.update({NAMESPACE: {"judged": True, **more}})
+def stamp(answer: pb.ProcessingResponse, route: Route, **more: Any) -> pb.ProcessingResponse:
+    """Make it the last answer to a request that may go on to the engine."""
+    more |= {"replica": route.address} if route.address else {}
+    answer.dynamic_metadata.update({STAMP: {"judged": True, **more}})
+    if route.headers:
+        phase = (
+            answer.request_headers if answer.HasField("request_headers") else answer.request_body
+        )
+        phase.response.header_mutation.MergeFrom(_set(route.headers))
     return answer
 
 
@@ -65,7 +66,7 @@ def refusal(
 ) -> pb.ProcessingResponse:
     response = pb.ImmediateResponse(
         status=pb.HttpStatus(code=error.status),
-        headers=_set(error.headers | {"x-request-id": request_id}),
+        headers=_set({QUEUE_HEADER: "0.000", **error.headers, "x-request-id": request_id}),
         body=error.body,
         details=details,
     )

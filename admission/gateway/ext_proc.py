@@ -15,9 +15,10 @@ from urllib.parse import unquote
 
 import grpc
 
-from admission.backends import External, Want
+from admission.backends import External
 from admission.bounds.table import TRANSPORT_BYTES
 from admission.bounds.validation import Submission
+from admission.caller import Caller, Want
 from admission.capacity.bill import Ending, Outcome
 from admission.capacity.lease import Lease
 from admission.dialects.errors import (
@@ -25,9 +26,10 @@ from admission.dialects.errors import (
     model_listing,
     openai_error,
     other_error,
-    rate_limit_headers,
+    verdict_headers,
 )
 from admission.dialects.table import (
+    ASKS_USAGE,
     LISTS_MODELS,
     NAMES_RESPONSE,
     Dialect,
@@ -37,13 +39,13 @@ from admission.dialects.table import (
     unknown_path,
 )
 from admission.gateway import envoy
+from admission.gateway.authentication import KEY_HEADERS
 from admission.gateway.bodies import MODES, Buffered, CannotRelease, StreamClosed
-from admission.gateway.frontend import Frontend, caller_of, trace_of, until_preempted
+from admission.gateway.frontend import Frontend, trace_of, until_preempted
 from admission.gateway.intake import next_message
 from admission.gateway.reports import Reports
 from admission.gateway.service import Context
 from admission.internal.v1 import ext_proc_pb2 as wire
-from admission.pipeline import Caller
 from admission.v1 import verdict_pb2 as pb
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
@@ -83,9 +85,13 @@ class ExternalProcessor:
                 headers = envoy.headers_of(first.request_headers)
                 metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
                 # An Envoy that traces names its own span in the metadata.
-                caller = caller_of("ExtProc", headers | trace_of(metadata))
-                if error := await self._process(first, headers, metadata, caller, context):
-                    await context.write(envoy.refusal(error, caller.request_id))
+                caller, refusal = self._frontend.identify("ExtProc", headers | trace_of(metadata))
+                if refusal:
+                    dialect = dialect_of(headers.get(":path", ""))
+                    answer = (dialect.error if dialect else openai_error)(refusal)
+                    await context.write(envoy.refusal(answer, caller.request_id))
+                elif own := await self._process(first, headers, metadata, caller, context):
+                    await context.write(envoy.refusal(own, caller.request_id))
         except StreamClosed:
             pass
         finally:
@@ -104,14 +110,17 @@ class ExternalProcessor:
             return _misconfigured("must send :path")
         tenant = self._pipeline.tenant(caller)
         method, has_body = headers.get(":method", ""), not first.request_headers.end_of_stream
-        body = MODES.get(first.protocol_config.request_body_mode, Buffered)(context)
+        secret = KEY_HEADERS if self._frontend.authentication else ()
+        body = MODES.get(first.protocol_config.request_body_mode, Buffered)(context, secret)
         dialect = dialect_of(path)
+        if ASKS_USAGE.fullmatch(f"{method} {path}"):
+            return await self._frontend.usage(caller)
         if self._engines.is_fleet and (asked := LISTS_MODELS.fullmatch(f"{method} {path}")):
             return model_listing(await self._engines.models(), asked["id"] and unquote(asked["id"]))
         if not dialect and is_barred(method, path, tenant.limits):
             return await self._judge_on_headers(caller, unknown_path(), None, body, has_body)
         if not dialect or not (has_body or method == "POST"):
-            self._pipeline.metrics.count_unchecked(has_body and not is_harmless(method, path))
+            self._pipeline.pass_unchecked(caller, has_body and not is_harmless(method, path))
             stored = NAMES_RESPONSE.fullmatch(path)
             return await self._let_pass(body, has_body, stored["id"] if stored else "")
         if problem := _unsafe_mode(first, leased=LEASE_KEY in metadata):
@@ -159,8 +168,11 @@ class ExternalProcessor:
     async def _let_pass(
         self, body: Buffered, has_body: bool, stored: str = ""
     ) -> HttpAnswer | None:
-        replica = await self._engines.address_for(response_id=stored)
-        await body.context.write(envoy.stamped(envoy.after_headers(), replica))
+        route, headers = (
+            await self._engines.route(response_id=stored),
+            verdict_headers(pb.Admission()),
+        )
+        await body.context.write(envoy.stamp(body.after_headers(), route, headers=headers))
         if has_body:
             await body.relay()
         return None
@@ -178,37 +190,42 @@ class ExternalProcessor:
                 self._pipeline.settlement.settle(verdict, Outcome(Ending.NEVER_RAN))
                 return other_error(400, "request_format", str(error), retry=False)
             verdict.forget_input()
-            if caller.waits and not verdict.measured.free:
-                await self._hold(verdict, caller, dialect, body.context, answers)
+            if verdict.will_be_settled:
+                await self._hold(verdict, dialect, body.context, answers)
             else:
-                envoy.stamped(answers[0], await self._engines.address_for(verdict.measured.model))
+                headers = verdict_headers(verdict.admission)
+                envoy.stamp(answers[0], await self._engines.route(verdict), headers=headers)
                 await _write(body.context, answers)
         return None
 
     async def _hold(
         self,
         lease: Lease,
-        caller: Caller,
         dialect: Dialect,
         context: Context,
         answers: list[wire.ProcessingResponse],
     ) -> None:
         """Runs until Envoy closes the stream, which cancels it, or the room is taken back."""
-        stamp = self._reports.expect(lease, dialect.usage)
+        caller, tenant, stamp = (
+            lease.caller,
+            lease.tenant,
+            self._reports.expect(lease, dialect.usage),
+        )
         try:
-            headers = rate_limit_headers(lease.admission.allowances)
-            envoy.stamped(
+            route = await self._engines.route(lease)
+            if tenant.takes_turns and (tenant.priority or lease.measured.delivery.has_priority):
+                route = route._replace(
+                    headers={**route.headers, **envoy.priority_header(tenant.priority)}
+                )
+            envoy.stamp(
                 answers[0],
-                lease.replica.address if lease.replica else "",
+                route,
                 lease=json.dumps(stamp),
-                headers=headers,
+                headers=verdict_headers(lease.admission),
                 hide_usage=lease.measured.hides_usage,
                 one_choice=lease.measured.cost.sequences == 1,
-                retry_if_full=bool(lease.replica and lease.replica.pace.followed),
+                retry_if_full=stamp.retry_if_full,
             )
-            tenant = lease.tenant
-            if tenant.takes_turns and (tenant.priority or lease.measured.delivery.has_priority):
-                envoy.set_priority(answers[0], tenant.priority)
             await _write(context, answers)
             await until_preempted(lease)
             await context.write(envoy.preemption(caller.request_id, retried=caller.own_envoy))

@@ -8,11 +8,15 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 from admission.bounds.validation import Submission
+from admission.caller import Caller, user_name
 from admission.capacity.backlog import crowded_out
 from admission.capacity.lease import Lease
+from admission.dialects.errors import HttpAnswer, usage_report
+from admission.gateway.authentication import Authentication
 from admission.gateway.intake import CrowdedOut, Intake
-from admission.pipeline import Caller, Pipeline
+from admission.pipeline import Pipeline
 from admission.telemetry.tracing import TRACE_KEYS
+from admission.usage.totals import Payer
 from admission.v1 import verdict_pb2 as pb
 
 REQUEST_ID_CHARACTERS = 128
@@ -21,6 +25,7 @@ REQUEST_ID_CHARACTERS = 128
 @dataclass
 class Frontend:
     pipeline: Pipeline
+    authentication: Authentication | None = None
     intake: Intake = field(default_factory=Intake)
     called: bool = False
     _undecided: int = 0
@@ -28,6 +33,24 @@ class Frontend:
     @property
     def busy(self) -> bool:
         return bool(self._undecided)
+
+    def identify(self, rpc: str, headers: Mapping[str, str]) -> tuple[Caller, pb.Refusal | None]:
+        """Who an HTTP request is from, and its refusal if it has no good key."""
+        caller, found = caller_of(rpc, headers), None
+        if self.authentication:
+            caller, found = self.authentication.identify(caller, headers)
+        return caller, self.pipeline.turn_away(caller, found) if found else None
+
+    async def usage(self, caller: Caller) -> HttpAnswer:
+        """The answer to GET /v1/usage."""
+        tenant, settlement = self.pipeline.tenant(caller), self.pipeline.settlement
+        spending = await settlement.budgets.record.latest(Payer(tenant.name))
+        left = settlement.budgets.allowances(tenant, caller.user)
+        left += await settlement.quotas.allowances(tenant, caller.user)
+        month = f"{spending.day:%Y-%m}"
+        return usage_report(
+            {"tenant": tenant.name, "month": month, **spending.this_month._asdict()}, left
+        )
 
     async def receive(
         self, caller: Caller, size: int | None, read: Callable[[], Awaitable[Submission]]
@@ -56,8 +79,8 @@ class Frontend:
 def caller_of(rpc: str, headers: Mapping[str, str]) -> Caller:
     """A refusal gives the request's id back as a header, so it keeps only what is safe in one."""
     request_id = re.sub(r"[^!-~]", "", headers.get("x-request-id", "")[:REQUEST_ID_CHARACTERS])
-    tenant = headers.get("x-tenant", "")
-    return Caller(rpc, tenant, request_id or secrets.token_hex(16), trace=trace_of(headers))
+    tenant, user = headers.get("x-tenant", ""), user_name(headers.get("x-user"))
+    return Caller(rpc, tenant, request_id or secrets.token_hex(16), user, trace=trace_of(headers))
 
 
 async def until_preempted(lease: Lease) -> None:

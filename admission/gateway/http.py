@@ -10,17 +10,24 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic_core import to_json
 
-from admission.backends import Sampler, Want
+from admission.backends import Sampler
 from admission.backends.sampler.generation import FAULTS, Generation
 from admission.bounds.validation import Submission
-from admission.capacity.bill import Ending
+from admission.caller import Caller, Want
+from admission.capacity.bill import Ending, Outcome
 from admission.capacity.lease import Lease
-from admission.dialects.errors import HttpAnswer, model_listing, other_error, rate_limit_headers
+from admission.dialects.errors import (
+    QUEUE_HEADER,
+    HttpAnswer,
+    model_listing,
+    openai_error,
+    other_error,
+    verdict_headers,
+)
 from admission.dialects.replies import ChatCompletion, Completion, Json, Reply
 from admission.dialects.table import CHAT, COMPLETIONS, Dialect
-from admission.gateway.frontend import Frontend, caller_of
+from admission.gateway.frontend import Frontend
 from admission.gateway.responses import by_choice
-from admission.pipeline import Caller
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.generation_pb2 import ChoiceDelta
 
@@ -29,6 +36,7 @@ ERRORS = {
     Ending.FAILED: other_error(500, "sampler_failed", FAULTS[Ending.FAILED]),
     Ending.PREEMPTED: other_error(503, "preempted", FAULTS[Ending.PREEMPTED]),
 }
+CALLER = web.RequestKey("caller", Caller)
 
 
 class HttpService:
@@ -50,12 +58,24 @@ class HttpService:
         return bool(self._open_calls)
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[_errors_as_json])
+        app = web.Application(middlewares=[self._identify, _errors_as_json])
+        app.on_response_prepare.append(_add_own_headers)
+        app.router.add_get("/v1/usage", self._usage)
         for dialect, shape in ((COMPLETIONS, Completion), (CHAT, ChatCompletion)):
             app.router.add_post(f"/v1{dialect.path}", partial(self._generate, dialect, shape))
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/v1/models/{name:.+}", self._list_models)
         return app
+
+    @web.middleware
+    async def _identify(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        # A gateway that appends to a client's header comes last, and wins.
+        sent = {name.lower(): value for name, value in request.headers.items()}
+        request[CALLER], refusal = self._frontend.identify("Http", sent)
+        return _answer(openai_error(refusal)) if refusal else await handler(request)
+
+    async def _usage(self, request: web.Request) -> web.Response:
+        return _answer(await self._frontend.usage(request[CALLER]))
 
     async def _list_models(self, request: web.Request) -> web.Response:
         return _answer(model_listing([self._model], request.match_info.get("name")))
@@ -64,9 +84,7 @@ class HttpService:
         self, dialect: Dialect, shape: type[Reply], request: web.Request
     ) -> web.StreamResponse:
         """A hang-up cancels this, wherever it waits."""
-        # A gateway that appends to a client's header comes last, and wins.
-        sent = {name.lower(): value for name, value in request.headers.items()}
-        caller = caller_of("Http", sent)._replace(wants=Want.OUTPUT)
+        caller = request[CALLER]._replace(wants=Want.OUTPUT)
         # It is kept for as long as the request may have to be run again.
         body: list[tuple[bytes, str, int]] = []
 
@@ -79,7 +97,7 @@ class HttpService:
 
         while True:
             lease = await self._frontend.admit(caller, request.content_length, read)
-            response = await self._run(lease, caller, dialect, shape, request, bool(body))
+            response = await self._run(lease, dialect, shape, request, bool(body))
             if response is not None:
                 return response
             caller = caller._replace(attempt=caller.attempt + 1)
@@ -87,7 +105,6 @@ class HttpService:
     async def _run(
         self,
         lease: Lease | pb.Refusal,
-        caller: Caller,
         dialect: Dialect,
         shape: type[Reply],
         request: web.Request,
@@ -95,14 +112,16 @@ class HttpService:
     ) -> web.StreamResponse | None:
         """None if it was taken back before its client had seen anything, and can be run again."""
         if isinstance(lease, pb.Refusal):
-            refused = _answer(dialect.error(lease))
-            refused.headers["x-request-id"] = caller.request_id
-            return refused
-        generation = self._sampler.client.submit(
-            lease, caller.tenant, self._pipeline.settlement.settle
-        )
+            return _answer(dialect.error(lease))
+        again = repeatable and not lease.measured.delivery.streams
+
+        def settle(lease: Lease, outcome: Outcome) -> None:
+            runs_again = again and outcome.ending is Ending.PREEMPTED
+            self._pipeline.settlement.settle(lease, outcome._replace(runs_again=runs_again))
+
+        generation = self._sampler.client.submit(lease, settle)
         reply, delivery = shape(lease.measured.model), lease.measured.delivery
-        headers = rate_limit_headers(lease.admission.allowances)
+        headers = verdict_headers(lease.admission)
         self._open_calls += 1
         try:
             if delivery.streams:
@@ -110,7 +129,7 @@ class HttpService:
                 pieces = _events(generation, reply, delivery.reports_usage)
             else:
                 deltas, ending = await _all_of(generation)
-                if ending is Ending.PREEMPTED and repeatable:
+                if ending is Ending.PREEMPTED and again:
                     return None
                 if ending in ERRORS:
                     return _answer(ERRORS[ending])
@@ -187,12 +206,19 @@ def _answer(error: HttpAnswer) -> web.Response:
     return web.Response(status=error.status, headers=error.headers, body=error.body)
 
 
+async def _add_own_headers(request: web.Request, response: web.StreamResponse) -> None:
+    if caller := request.get(CALLER):
+        response.headers["x-request-id"] = caller.request_id
+    response.headers.setdefault(QUEUE_HEADER, "0.000")
+
+
 @web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
         message = (
-            "This service has POST /v1/completions and /v1/chat/completions, and GET /v1/models."
+            "This service has POST /v1/completions and /v1/chat/completions, "
+            "and GET /v1/models and /v1/usage."
         )
         return _answer(other_error(error.status, "path", message))

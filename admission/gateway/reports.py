@@ -15,9 +15,11 @@ import grpc
 
 from admission.bounds.cost import Cost
 from admission.bounds.validation import Measured
+from admission.caller import Caller
 from admission.capacity.bill import Ending, Outcome
 from admission.capacity.lease import Lease
 from admission.dialects.usage import Metered, read_report
+from admission.envoy.parts import MOST_RETRIES
 from admission.gateway.envoy import PREEMPTED_DETAILS
 from admission.internal.v1.rate_limit_pb2 import RateLimitRequest
 from admission.pipeline import Pipeline
@@ -56,6 +58,14 @@ class Stamp(NamedTuple):
     hides_output: bool = False
     # By the wall clock, which guards share.
     started_at: float | None = None
+    user: str = ""
+    request_id: str = ""
+    key_id: str = ""
+    # The guard follows the engine's page, and will send less after a refusal.
+    retry_if_full: bool = False
+
+    def caller(self) -> Caller:
+        return Caller("ExtProc", self.tenant, self.request_id, self.user, self.key_id)
 
     def measured(self) -> Measured:
         cost = Cost(self.prompt_tokens, self.sequences, self.output_tokens, ceiling=self.ceiling)
@@ -113,6 +123,10 @@ class Reports:
             output_is_held=cost.output_is_held,
             hides_output=measured.delivery.hides_output,
             started_at=time.time(),
+            user=lease.user,
+            request_id=lease.caller.request_id,
+            key_id=lease.caller.key_id,
+            retry_if_full=bool(lease.replica and lease.replica.pace.followed),
         )
 
     def release(self, stamp: Stamp) -> None:
@@ -137,8 +151,16 @@ class Reports:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "This is no report of a lease.")
         if not (lease := self._awaited.pop(stamp.id, None)):
             seconds = max(0, time.time() - stamp.started_at) if stamp.started_at else 0
-            lease = self._pipeline.restore(stamp.tenant, stamp.measured(), seconds)
-        self._settlement.settle(lease, outcome_of(metered, entries.get("ending", ""), stamp))
+            lease = self._pipeline.restore(stamp.caller(), stamp.measured(), seconds)
+        outcome = outcome_of(metered, entries.get("ending", ""), stamp)
+        # These are the cases in which our own Envoy configuration sends the request again.
+        again = {
+            Ending.PREEMPTED: not metered.streamed,
+            Ending.UNREACHED: bool(lease.replica and lease.replica.address),
+            Ending.ENGINE_FULL: stamp.retry_if_full and metered.status == 503,
+        }.get(outcome.ending, False)
+        again &= lease.caller.own_envoy and lease.caller.attempt <= MOST_RETRIES
+        self._settlement.settle(lease, outcome._replace(runs_again=again))
         return OK
 
     def _give_up(self, id_: str) -> None:

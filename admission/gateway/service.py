@@ -8,17 +8,16 @@ from typing import Any, TypeAlias
 import grpc
 from google.protobuf.message import DecodeError
 
-from admission.backends import Want
 from admission.backends.sampler.client import SamplerClient
 from admission.backends.sampler.generation import FAULTS, Generation
 from admission.bounds.table import TABLE
 from admission.bounds.validation import Submission
+from admission.caller import Caller, Want
 from admission.capacity.bill import PREEMPTED, Ending, Outcome
 from admission.capacity.lease import Lease
 from admission.gateway import native, responses, status
 from admission.gateway.frontend import Frontend, caller_of, until_preempted
 from admission.gateway.intake import CrowdedOut, next_message
-from admission.pipeline import Caller
 from admission.v1 import admission_pb2 as api
 from admission.v1 import verdict_pb2 as pb
 
@@ -81,7 +80,7 @@ class AdmissionService:
             code, message, trailers = status.as_grpc(verdict)
             await context.abort(code, message, (*trailers, ("x-request-id", caller.request_id)))
         assert self._sampler, "A guard's backend refuses a call that wants output."
-        generation = self._sampler.submit(verdict, caller.tenant, self._settle)
+        generation = self._sampler.submit(verdict, self._settle)
         self._open_streams += 1
         try:
             ending = await self._stream(verdict.admission, generation, context)

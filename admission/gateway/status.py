@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 from google.rpc import error_details_pb2 as details
 from google.rpc import status_pb2
 
+from admission.bounds.findings import is_spent_budget
 from admission.bounds.table import NAMES
 from admission.v1 import verdict_pb2 as pb
 
@@ -22,6 +23,7 @@ CODES = {
     pb.REASON_OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     pb.REASON_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     pb.REASON_INTERNAL: grpc.StatusCode.INTERNAL,
+    pb.REASON_UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
 }
 
 
@@ -43,7 +45,9 @@ def as_grpc(refusal: pb.Refusal) -> GrpcError:
     ]
     # gRPC's own retries read this header, and not RetryInfo.
     if refusal.HasField("retry_after"):
-        trailers.append(("grpc-retry-pushback-ms", str(refusal.retry_after.ToMilliseconds())))
+        # A negative one tells them not to retry.
+        wait = -1 if is_spent_budget(first) else refusal.retry_after.ToMilliseconds()
+        trailers.append(("grpc-retry-pushback-ms", str(wait)))
     return GrpcError(code, first.message, tuple(trailers))
 
 

@@ -1,6 +1,6 @@
 """Learning a model and its context from an engine that serves it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from pydantic import BaseModel
@@ -30,7 +30,7 @@ class NoAnswer(SetupError):
     """No replica could be reached, as while an engine is still loading."""
 
 
-def ask_engine(urls: Sequence[str]) -> list[Served]:
+def ask_engine(urls: Sequence[str], headers: Mapping[str, str]) -> list[Served]:
     """What the first replica to answer serves. It is empty if that one won't say."""
     # Imported here so that a guard that follows no engine doesn't pay for an HTTP client.
     import httpx2
@@ -38,11 +38,13 @@ def ask_engine(urls: Sequence[str]) -> list[Served]:
     cause: object = None
     for url in urls:
         try:
-            reply = httpx2.get(f"{url}/v1/models", timeout=TIMEOUT_SECONDS, trust_env=False)
+            reply = httpx2.get(
+                f"{url}/v1/models", headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False
+            )
             if reply.status_code < 500:
                 return _Listing.model_validate_json(reply.content).data
             cause = f"status {reply.status_code}"
-        except httpx2.HTTPError as error:
+        except (httpx2.HTTPError, UnicodeError) as error:
             cause = error
         except ValueError:
             return []

@@ -41,11 +41,13 @@ def _settings(tenant: Tenant) -> dict[str, object]:
     return {
         **{NAMES[bound]: limit for bound, limit in enforced.items()},
         **{f"audited {NAMES[bound]}": limit for bound, limit in audited.items()},
+        **{f"users' {NAMES[b]}": limit for b, limit in tenant.user_limits.enforced.items()},
         **others,
         "weight": tenant.weight,
         "priority": tenant.priority,
         "cached_token_price": tenant.cached_token_price,
         "preemptible": str(tenant.preemptible).lower(),
+        "isolate_cache": str(tenant.isolate_cache).lower(),
         "mode": "observe" if tenant.observes else "enforce",
     }
 

@@ -17,6 +17,7 @@ from admission.v1.verdict_pb2 import BOUND_PROMPTS
 # Callers that the policy doesn't list are one tenant, so no caller can mint a label or a quota.
 OTHER = "other"
 UNLISTED = TenantSection()
+NO_LIMITS = Limits({})
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Tenant:
     takes_turns: bool = True
     # What a prompt token from the engine's cache counts for in its quotas.
     cached_token_price: float = 1
+    # For each of its users. Requests that name none are one user.
+    user_limits: Limits = NO_LIMITS
+    # Its prompts are kept apart from others' in an engine's prefix cache.
+    isolate_cache: bool = False
 
 
 class BackendKind(Protocol):
@@ -80,6 +85,12 @@ def build_policy(
         if (file.tenants.get(name, UNLISTED).mode or file.mode) == "observe":
             tenants[name] = replace(kind.observing(tenant), takes_turns=file.mode != "observe")
     engines = {"": file.engine} | {name: section.engine for name, section in file.models.items()}
+    if file.engine and file.engine.url:
+        # A model whose engine says only how large it is runs where the others do.
+        shared = {"url": file.engine.url, "api_key_file": file.engine.api_key_file}
+        for name, own in engines.items():
+            if own and not (own.url or own.metrics_url):
+                engines[name] = own.model_copy(update=shared)
     return Policy(
         tenants=tenants,
         models=models,
@@ -120,6 +131,8 @@ def _tenant(name: str, section: TenantSection, file: PolicyFile, has_rivals: boo
         section.preemptible,
         has_rivals,
         cached_token_price=file.cached_token_price,
+        user_limits=Limits(_without_lifted({**file.user_limits, **section.user_limits})),
+        isolate_cache=section.isolate_cache,
     )
 
 

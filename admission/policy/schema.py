@@ -5,6 +5,7 @@ import gc
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -22,7 +23,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from admission.bounds.findings import show
 from admission.bounds.limits import DEFAULT_MAX_TOKENS
-from admission.bounds.table import TABLE, Bound, Rule
+from admission.bounds.table import NAMES, OF_USERS, TABLE, Bound, Rule
 from admission.errors import SetupError
 from admission.policy.profiles import PROFILES
 
@@ -75,7 +76,7 @@ Mode = Annotated[Literal["enforce", "observe"], ANY_CASE]
 Fate = Annotated[Literal["pass", "refuse"], ANY_CASE]
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -92,9 +93,10 @@ class _Section(BaseModel):
         return {key: value for key, value in section.items() if value is not None}
 
 
-class _LimitedSection(_Section):
+class _LimitedSection(Section):
     limits: LimitSection = {}
     audit_limits: LimitSection = {}
+    user_limits: LimitSection = {}
     refused_fields: tuple[str, ...] | None = None
 
     @field_validator("limits")
@@ -105,11 +107,20 @@ class _LimitedSection(_Section):
                 raise _KeyProblem(rule.name, "null lifts only a limit that has no default")
         return limits
 
+    @field_validator("user_limits")
+    @classmethod
+    def _count_requests(cls, limits: dict[Bound, float | None]) -> dict[Bound, float | None]:
+        for bound in limits.keys() - OF_USERS:
+            allowed = ", ".join(sorted(NAMES[each] for each in OF_USERS))
+            raise _KeyProblem(NAMES[bound], f"a user's limits can only be {allowed}")
+        return limits
+
 
 class TenantSection(_LimitedSection):
     weight: float = Field(default=1, ge=0.001, le=1e6)
     priority: int = 0
     preemptible: bool = False
+    isolate_cache: bool = False
     mode: Mode | None = None
 
 
@@ -124,23 +135,47 @@ def _origins(given: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(origins))
 
 
-class EngineSection(_Section):
+def authorization(file: Path | None) -> dict[str, str]:
+    """The header that carries an engine's own key. Raises ValueError, which never quotes it."""
+    try:
+        key = file.read_text(encoding="utf-8-sig", errors="replace").strip() if file else None
+    except OSError as error:
+        raise ValueError(f"cannot read {file}: {error.strerror}") from error
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        raise ValueError(f"{file} must hold one key, and nothing else")
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+class EngineSection(Section):
     # Each address of each of these is a replica, and the guard chooses among them.
     url: Annotated[tuple[str, ...], BeforeValidator(_origins)] = ()
+    api_key_file: Path | None = None
     max_sequences: int | None = Field(default=None, ge=1)
     cache_tokens: int | None = Field(default=None, ge=1)
     metrics_url: HttpUrl | None = None
 
+    @field_validator("api_key_file")
+    @classmethod
+    def _holds_a_key(cls, file: Path) -> Path:
+        authorization(file)
+        return file
+
     @model_validator(mode="after")
     def _says_something(self) -> "EngineSection":
-        if not (self.url or self.max_sequences or self.cache_tokens or self.metrics_url):
+        if not (
+            self.url
+            or self.max_sequences
+            or self.cache_tokens
+            or self.metrics_url
+            or self.api_key_file
+        ):
             raise ValueError("needs url, max_sequences, cache_tokens or metrics_url")
         if self.url and self.metrics_url:
             raise ValueError("has url and metrics_url; remove the second, since url finds the page")
         return self
 
 
-class ModelSection(_Section):
+class ModelSection(Section):
     # If it is left out, the model's engine is asked.
     path: str | None = None
     revision: str | None = None
@@ -174,11 +209,7 @@ class PolicyFile(_LimitedSection):
         return profile
 
 
-def says_nothing(content: bytes) -> bool:
-    return not re.sub(r"#.*|^---", "", content.decode("utf-8-sig", "replace"), flags=re.M).strip()
-
-
-def _load(content: bytes) -> Any:
+def load_yaml(content: bytes) -> Any:
     # Collecting among the nodes of 10,000 tenants would pause every call for up to half a second.
     gc.disable()
     try:
@@ -193,18 +224,23 @@ def _load(content: bytes) -> Any:
 def parse(content: bytes, engine_url: Sequence[str] = ()) -> PolicyFile:
     """`engine_url` is from the command line, and replaces the file's."""
     try:
-        document = _load(content)
+        document = load_yaml(content)
         document = {} if document is None else document
         if engine_url and isinstance(document, dict):
             own = document.get("engine") if isinstance(document.get("engine"), dict) else {}
             document["engine"] = {**(own or {}), "url": list(engine_url), "metrics_url": None}
         return PolicyFile.model_validate(document)
-    except MarkedYAMLError as error:
-        raise SetupError(f"line {error.problem_mark.line + 1}: {error.problem}") from error
-    except YAMLError as error:
-        raise SetupError(str(error).splitlines()[0]) from error
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = first.get("ctx", {}).get("error")
-        path = [*map(str, first["loc"]), *([cause.key] if isinstance(cause, _KeyProblem) else [])]
-        raise SetupError(f"{'.'.join(path) or 'the file'}: {cause or first['msg']}") from error
+    except (YAMLError, ValidationError) as error:
+        raise explained(error) from error
+
+
+def explained(error: YAMLError | ValidationError) -> SetupError:
+    """One line that names the place in the file."""
+    if isinstance(error, MarkedYAMLError):
+        return SetupError(f"line {error.problem_mark.line + 1}: {error.problem}")
+    if isinstance(error, YAMLError):
+        return SetupError(str(error).splitlines()[0])
+    first = error.errors()[0]
+    cause = first.get("ctx", {}).get("error")
+    path = [*map(str, first["loc"]), *([cause.key] if isinstance(cause, _KeyProblem) else [])]
+    return SetupError(f"{'.'.join(path) or 'the file'}: {cause or first['msg']}")

@@ -1,4 +1,4 @@
-"""Putting the service together, running it, and taking it down in order."""
+"""Running the service: its ports, its health, and taking it down in order."""
 
 import asyncio
 import logging
@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,30 +16,20 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from admission.backends import Backend, External, Sampler
+from admission.backends.sampler.client import SamplerClient
 from admission.backends.sampler.supervisor import follow_sidecar, supervise_embedded
-from admission.capacity.backlog import Backlog
-from admission.capacity.buckets import LocalBuckets
-from admission.capacity.quota import Quotas
-from admission.capacity.shared_buckets import SharedBuckets
-from admission.gateway import native
 from admission.gateway.ext_proc import ExternalProcessor
 from admission.gateway.frontend import Frontend
 from admission.gateway.reports import Reports
 from admission.gateway.service import SERVICE, AdmissionService
-from admission.judging.judges import Judges
-from admission.machine import usable_cpus
-from admission.model import load_model
 from admission.pipeline import Pipeline
-from admission.policy.source import PolicySource
 from admission.server import port
-from admission.server.guard import chosen_by_envoy, learn_model, load_policy
+from admission.server.assembly import Assembly
 from admission.server.settings import Settings
 from admission.server.tuning import tune_interpreter
 from admission.tasks import Tasks
 from admission.telemetry.http import StatusServer
-from admission.telemetry.metrics import Metrics, with_series
-from admission.telemetry.state import StateCollector
+from admission.telemetry.metrics import Metrics
 from admission.telemetry.tracing import start_tracing
 
 if TYPE_CHECKING:
@@ -54,8 +43,6 @@ STUCK_SECONDS = 10.0
 FLUSH_SECONDS = 1.0
 # Gateways' health checks notice a drain sooner than this.
 NOTICE_SECONDS = 3.0
-# One event loop keeps no more than this busy.
-USUAL_MOST_JUDGES = 9
 
 
 class Service(Protocol):
@@ -73,9 +60,6 @@ class App:
         self._announce = announce
         self._metrics = Metrics()
         self._pipeline: Pipeline | None = None
-        # It has one of these two.
-        self._sampler: Sampler | None = None
-        self._engines: External | None = None
         self._heartbeat = time.monotonic()
         self._changed = asyncio.Event()
         self._tasks = Tasks()
@@ -103,10 +87,12 @@ class App:
             status = StatusServer(settings.metrics_listen, self._metrics.registry, probes)
             cleanup.callback(status.close)
 
-            store = SharedBuckets(settings.quota_store) if settings.quota_store else None
-            pipeline = self._build_pipeline(store)
-            await _follow_policy(frontend := Frontend(pipeline))
+            self._parts = parts = Assembly(settings, self._metrics, self._tasks)
+            pipeline, frontend = parts.pipeline, parts.frontend
+            # Undone in reverse: calls end, their bills are written, and the sampler stops last.
             cleanup.push_async_callback(pipeline.judges.close)
+            cleanup.push_async_callback(self._tasks.stop)
+            await parts.start()
             if tracing := start_tracing():
                 pipeline.tracing = tracing
                 cleanup.callback(tracing.flush)
@@ -114,18 +100,18 @@ class App:
             services, health_service = await self._add_services(server, frontend, reports)
             tune_interpreter()
 
-            # Undone in reverse: calls end, their quota goes back, and the sampler stops last.
-            cleanup.push_async_callback(self._tasks.stop)
-            cleanup.push_async_callback(pipeline.quotas.flush)
+            cleanup.push_async_callback(parts.flush)
             cleanup.callback(reports.give_up_all)
             await server.start()
             cleanup.push_async_callback(server.stop, FLUSH_SECONDS)
-            if listener and self._sampler:
+            if listener and self._parts.sampler:
                 services.append(await self._serve_http(listener, frontend, cleanup))
             self._heartbeat, self._pipeline = time.monotonic(), pipeline
 
             stop = _Signals()
-            self._start_tasks(frontend, store)
+            self._tasks.spawn(self._beat())
+            if parts.sampler:
+                self._keep_sampler(parts.sampler.client)
             self._tasks.spawn(self._report_health(health_service))
             envoy = None
             if listener and settings.own_envoy:
@@ -148,39 +134,15 @@ class App:
                 return
             await asyncio.sleep(0.05)
 
-    def _build_pipeline(self, store: SharedBuckets | None) -> Pipeline:
-        """Blocks the loop, on which nothing runs yet, so that Ctrl-C interrupts a download."""
-        settings = self._settings
-        backend: Backend
-        if settings.sampler == "none":
-            policies = load_policy(settings)
-            model, aliases = learn_model(settings, policies)
-            alone = settings.own_envoy and not chosen_by_envoy(policies.current)
-            backend = self._engines = External(model, self._tasks, aliases, alone)
-        else:
-            assert settings.model
-            policies = PolicySource(settings.policy, Sampler)
-            log.info("Loading %s.", settings.model)
-            model = load_model(settings.model, settings.revision, settings.context_tokens)
-            backend = self._sampler = Sampler(model, settings.sampler_timeout)
-            backend.client.on_change = self._changed.set
-        backlog = Backlog(backend.headcount)
-        self._metrics.registry.register(StateCollector(policies, backend, backlog, store))
-        most = settings.judges or min(usable_cpus() + 1, USUAL_MOST_JUDGES)
-        judges = Judges(most, preloaded=(native.submission, backend.rules))
-        return Pipeline(
-            policies, backend, Quotas(LocalBuckets(), store), backlog, self._metrics, judges
-        )
-
     async def _add_services(
         self, server: grpc.aio.Server, frontend: Frontend, reports: Reports
     ) -> tuple[list[Service], health.aio.HealthServicer]:
-        client = self._sampler.client if self._sampler else None
+        client = self._parts.sampler.client if self._parts.sampler else None
         services: list[AdmissionService | ExternalProcessor | Reports] = [
             AdmissionService(frontend, client, self._settings.slow_reader_seconds)
         ]
-        if self._engines:
-            services += [ExternalProcessor(frontend, self._engines, reports), reports]
+        if self._parts.engines:
+            services += [ExternalProcessor(frontend, self._parts.engines, reports), reports]
         server.add_generic_rpc_handlers([service.handler() for service in services])
         health_service = health.aio.HealthServicer()
         await _set_health(health_service, serving=False)
@@ -196,7 +158,7 @@ class App:
         from admission.gateway.http import HttpService
         from admission.server import http_port
 
-        settings, sampler = self._settings, self._sampler
+        settings, sampler = self._settings, self._parts.sampler
         assert sampler and settings.http_listen
         service = HttpService(frontend, sampler, settings.slow_reader_seconds)
         runner = await http_port.serve(service.application(), listener, settings)
@@ -223,20 +185,12 @@ class App:
         self._tasks.spawn(envoy.run())
         return envoy
 
-    def _start_tasks(self, frontend: Frontend, store: SharedBuckets | None) -> None:
-        pipeline, settings = frontend.pipeline, self._settings
-        self._tasks.spawn(self._beat())
-        self._tasks.spawn(pipeline.backend.run())
-        if settings.policy:
-            self._tasks.spawn(pipeline.policies.watch(partial(_follow_policy, frontend)))
-        if store:
-            self._tasks.spawn(store.watch())
-        if (sampler := self._sampler) and settings.sampler == "embedded":
-            self._tasks.spawn(supervise_embedded(sampler.client, settings.sampler_arguments()))
-        elif sampler:
-            self._tasks.spawn(
-                follow_sidecar(sampler.client, Path(settings.sampler[len("unix:") :]))
-            )
+    def _keep_sampler(self, client: SamplerClient) -> None:
+        settings, client.on_change = self._settings, self._changed.set
+        if settings.sampler == "embedded":
+            self._tasks.spawn(supervise_embedded(client, settings.sampler_arguments()))
+        else:
+            self._tasks.spawn(follow_sidecar(client, Path(settings.sampler.removeprefix("unix:"))))
 
     async def _beat(self) -> None:
         while True:
@@ -252,8 +206,8 @@ class App:
     async def _announce_when_ready(
         self, address: str, metrics: str, envoy: "OwnEnvoy | None"
     ) -> None:
-        if self._engines:
-            await self._engines.checked()
+        if self._parts.engines:
+            await self._parts.engines.checked()
         if envoy:
             await envoy.ready.wait()
         while not self.ready():
@@ -261,19 +215,6 @@ class App:
             await asyncio.sleep(0)
         model = self._pipeline.backend.model if self._pipeline else None
         self._announce(self._settings, address, metrics, bool(model and model.template))
-
-
-async def _follow_policy(frontend: Frontend) -> None:
-    pipeline = frontend.pipeline
-    policy, backend = pipeline.policies.current, pipeline.backend
-    backend.configure(policy)
-    pipeline.backlog.configure(policy)
-    models = [model for model in (backend.model, *policy.models.values()) if model]
-    if models != pipeline.judges.models:
-        frontend.intake.memory.rebase()
-    pipeline.judges.prepare(models)
-    names = {model.name for model in models}
-    await asyncio.to_thread(pipeline.metrics.start_series, with_series(policy.tenants), names)
 
 
 class _Signals:

@@ -8,6 +8,7 @@ from admission.errors import SetupError
 from admission.model import Model
 from admission.model.served import NoAnswer, Served, ask_engine, load_served
 from admission.policy.policy import Policy
+from admission.policy.schema import EngineSection, authorization
 from admission.policy.source import PolicySource
 from admission.server.settings import DEFAULT_ENGINE, Settings
 
@@ -34,7 +35,7 @@ def chosen_by_envoy(policy: Policy) -> str | None:
 def learn_model(settings: Settings, policies: PolicySource) -> tuple[Model | None, tuple[str, ...]]:
     """The default model, and the names under which its engine serves it."""
     section = policies.current.engines.get("")
-    served = _wait_for(section.url, patient=not settings.model) if section and section.url else []
+    served = _wait_for(section, patient=not settings.model) if section and section.url else []
     # The policy's own entries say what those names are.
     served = [each for each in served if each.id not in policies.current.models]
     if not (settings.model or served):
@@ -55,11 +56,11 @@ def learn_model(settings: Settings, policies: PolicySource) -> tuple[Model | Non
     return model, tuple(each.id for each in served)
 
 
-def _wait_for(urls: tuple[str, ...], patient: bool) -> list[Served]:
+def _wait_for(engine: EngineSection, patient: bool) -> list[Served]:
     told = False
     while True:
         try:
-            return ask_engine(urls)
+            return ask_engine(engine.url, authorization(engine.api_key_file))
         except NoAnswer as error:
             if not patient:
                 log.warning("%s. If its context is not the model's, give --context-tokens.", error)

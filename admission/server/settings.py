@@ -5,6 +5,7 @@ from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ENGINE = "http://127.0.0.1:8000"
+DEFAULT_USAGE_STORE = "admission-usage.sqlite"
 DEFAULT_LISTEN = "127.0.0.1:50051"
 SAMPLER_FLAGS = (
     "model",
@@ -41,6 +42,10 @@ class Settings:
     tls_cert: Path | None
     tls_key: Path | None
     tls_client_ca: Path | None
+    keys: Path | None
+    usage_store: str | None
+    request_log: Path | None
+    cache_secret: str | None
     engine: tuple[str, ...] = ()
     trust_headers: bool = False
     # `http_listen` is the address of an Envoy that this process runs.

@@ -68,6 +68,13 @@ class Metrics:
         self.queue_seconds = histogram(
             "queue_seconds", "Time spent waiting for room.", QUEUE_SECONDS
         )
+        self._waits = histogram(
+            "tenant_queue_seconds",
+            "The same by tenant and model.",
+            QUEUE_SECONDS,
+            "tenant",
+            "model",
+        )
         ratio = histogram(
             "bound_usage_ratio", "A request's value over its limit.", USAGE_RATIOS, "bound"
         )
@@ -80,6 +87,7 @@ class Metrics:
             self.preempted.labels(tenant)
             for model in (*models, ""):
                 self.count_bill(tenant, model, Bill(Ending.NEVER_RAN))
+                self._waits.labels(tenant, model or UNKNOWN_MODEL)
             for name in NAMES.values():
                 self.refusals.labels(name, tenant)
                 self.audited.labels(name, tenant)
@@ -93,6 +101,10 @@ class Metrics:
         self.usage.labels(tenant, model, "prompt").inc(bill.prompt_tokens)
         self.usage.labels(tenant, model, "output").inc(bill.output_tokens)
         self.cached.labels(tenant, model).inc(bill.cached_tokens)
+
+    def count_wait(self, tenant: str, model: str, seconds: float) -> None:
+        self.queue_seconds.observe(seconds)
+        self._waits.labels(tenant, model or UNKNOWN_MODEL).observe(seconds)
 
     def count_unchecked(self, may_run_a_model: bool) -> None:
         self.unchecked.inc()

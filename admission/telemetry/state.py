@@ -10,12 +10,16 @@ from prometheus_client.registry import Collector
 from admission.backends import Backend
 from admission.bounds.table import NAMES
 from admission.capacity.backlog import Backlog
+from admission.capacity.budgets import budgets_of
 from admission.capacity.shared_buckets import SharedBuckets
 from admission.gauges import gauge, gauge_by
 from admission.logs import HANDLER
-from admission.policy.policy import OTHER
+from admission.policy.keys import KeySource
+from admission.policy.policy import OTHER, Policy
 from admission.policy.source import PolicySource
 from admission.telemetry.metrics import with_series
+from admission.telemetry.request_log import RequestLog
+from admission.usage.record import UsageRecord
 
 
 @dataclass(eq=False)
@@ -24,6 +28,9 @@ class StateCollector(Collector):
     backend: Backend
     backlog: Backlog
     store: SharedBuckets | None
+    record: UsageRecord
+    keys: KeySource | None
+    request_log: RequestLog | None
 
     def collect(self) -> Iterator[Metric]:
         policy = self.policies.current
@@ -52,12 +59,29 @@ class StateCollector(Collector):
             every = dict.fromkeys(with_series(policy.tenants), 0) | busy
             yield gauge_by("tenant", name, meaning, every)
         yield CounterMetricFamily(
-            "admission_log_lines_dropped_total", "Lines that nobody read in time.", HANDLER.dropped
+            "admission_log_lines_dropped_total",
+            "Lines that nobody read in time.",
+            HANDLER.dropped + (self.request_log.dropped if self.request_log else 0),
         )
         if self.store:
             yield gauge("quota_store_up", "0 while quotas are this replica's own.", self.store.up)
+        if self.record.store:
+            yield gauge("usage_store_up", "0 while usage is kept in memory.", self.record.up)
+        if self.keys:
+            yield gauge("keys_reload_ok", "0 while the key file is rejected.", self.keys.in_step)
         yield from self.backend.metrics()
+        yield from self._budgets(policy)
         yield from self._waits()
+
+    def _budgets(self, policy: Policy) -> Iterator[Metric]:
+        limits, spent, known = {}, {}, self.record.known_tenants()
+        for tenant in map(policy.tenant, self.record.budgeted):
+            for budget in (each for each in budgets_of(tenant) if not each.audited):
+                key = tenant.name, NAMES[budget.bound]
+                limits[key] = budget.limit
+                spent[key] = budget.spent(known[tenant.name], tenant) if tenant.name in known else 0
+        yield gauge_by("tenant bound", "budget_tokens", "A tenant's budget.", limits)
+        yield gauge_by("tenant bound", "budget_spent_tokens", "How much of it is spent.", spent)
 
     def _waits(self) -> Iterator[Metric]:
         requests, seconds = Counter[tuple[str, str]](), defaultdict[tuple[str, str], float](float)

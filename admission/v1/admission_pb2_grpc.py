@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdmissionServiceStub:
-    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-request-id`.
+    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-user` and `x-request-id`.
     """
 
     def __init__(self, channel):
@@ -58,7 +58,7 @@ class AdmissionServiceStub:
 
 
 class AdmissionServiceServicer:
-    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-request-id`.
+    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-user` and `x-request-id`.
     """
 
     def Check(self, request, context):
@@ -126,7 +126,7 @@ def add_AdmissionServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdmissionService:
-    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-request-id`.
+    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-user` and `x-request-id`.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdmissionServiceStub:
-    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-request-id`."""
+    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-user` and `x-request-id`."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -52,7 +52,7 @@ class AdmissionServiceStub:
 
 @_typing.type_check_only
 class AdmissionServiceAsyncStub(AdmissionServiceStub):
-    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-request-id`."""
+    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-user` and `x-request-id`."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Check: _aio.UnaryUnaryMultiCallable[_admission_pb2.CheckRequest, _admission_pb2.CheckResponse]  # type: ignore[assignment]
@@ -73,7 +73,7 @@ class AdmissionServiceAsyncStub(AdmissionServiceStub):
     """The limits in force for the caller."""
 
 class AdmissionServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-request-id`."""
+    """The gateway sets the metadata keys `x-tenant` and, optionally, `x-user` and `x-request-id`."""
 
     @_abc_1.abstractmethod
     def Check(

@@ -60,6 +60,8 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     REASON_UNAVAILABLE: _Reason.ValueType  # 8
     REASON_INTERNAL: _Reason.ValueType  # 9
     """The service failed to judge the request, by a fault of its own."""
+    REASON_UNAUTHENTICATED: _Reason.ValueType  # 10
+    """Over HTTP, its API key is missing, unknown or expired."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """The kind of fault. It decides the gRPC and HTTP status."""
@@ -75,6 +77,8 @@ REASON_OVERLOADED: Reason.ValueType  # 7
 REASON_UNAVAILABLE: Reason.ValueType  # 8
 REASON_INTERNAL: Reason.ValueType  # 9
 """The service failed to judge the request, by a fault of its own."""
+REASON_UNAUTHENTICATED: Reason.ValueType  # 10
+"""Over HTTP, its API key is missing, unknown or expired."""
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 class _Bound:
@@ -90,6 +94,7 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_UNSUPPORTED_FIELD: _Bound.ValueType  # 4
     BOUND_MODEL: _Bound.ValueType  # 5
     BOUND_PATH: _Bound.ValueType  # 6
+    BOUND_API_KEY: _Bound.ValueType  # 7
     BOUND_N: _Bound.ValueType  # 10
     BOUND_BEAM_WIDTH: _Bound.ValueType  # 11
     BOUND_PROMPTS: _Bound.ValueType  # 12
@@ -136,6 +141,8 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_JUDGING_SECONDS: _Bound.ValueType  # 87
     BOUND_JUDGING: _Bound.ValueType  # 88
     BOUND_ENGINE: _Bound.ValueType  # 89
+    BOUND_TOKENS_PER_DAY: _Bound.ValueType  # 90
+    BOUND_TOKENS_PER_MONTH: _Bound.ValueType  # 91
 
 class Bound(_Bound, metaclass=_BoundEnumTypeWrapper):
     """The rule that was broken. Lower-cased and without its prefix, each name is
@@ -149,6 +156,7 @@ BOUND_JSON_DEPTH: Bound.ValueType  # 3
 BOUND_UNSUPPORTED_FIELD: Bound.ValueType  # 4
 BOUND_MODEL: Bound.ValueType  # 5
 BOUND_PATH: Bound.ValueType  # 6
+BOUND_API_KEY: Bound.ValueType  # 7
 BOUND_N: Bound.ValueType  # 10
 BOUND_BEAM_WIDTH: Bound.ValueType  # 11
 BOUND_PROMPTS: Bound.ValueType  # 12
@@ -195,6 +203,8 @@ BOUND_RUNNING_REQUESTS: Bound.ValueType  # 86
 BOUND_JUDGING_SECONDS: Bound.ValueType  # 87
 BOUND_JUDGING: Bound.ValueType  # 88
 BOUND_ENGINE: Bound.ValueType  # 89
+BOUND_TOKENS_PER_DAY: Bound.ValueType  # 90
+BOUND_TOKENS_PER_MONTH: Bound.ValueType  # 91
 Global___Bound: _TypeAlias = Bound  # noqa: Y015
 
 @_typing.final
@@ -205,6 +215,9 @@ class Admission(_message.Message):
     ADJUSTMENTS_FIELD_NUMBER: _builtins.int
     AUDITED_FIELD_NUMBER: _builtins.int
     ALLOWANCES_FIELD_NUMBER: _builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
+    queue_seconds: _builtins.float
+    """How long it waited for room."""
     @_builtins.property
     def cost(self) -> Global___Cost: ...
     @_builtins.property
@@ -217,7 +230,7 @@ class Admission(_message.Message):
 
     @_builtins.property
     def allowances(self) -> _containers.RepeatedCompositeFieldContainer[Global___Allowance]:
-        """What the tenant's quotas hold once this request's cost is taken."""
+        """What the quotas and budgets hold once this request's cost is taken."""
 
     def __init__(
         self,
@@ -226,10 +239,11 @@ class Admission(_message.Message):
         adjustments: _abc.Iterable[Global___Adjustment] | None = ...,
         audited: _abc.Iterable[Global___Violation] | None = ...,
         allowances: _abc.Iterable[Global___Allowance] | None = ...,
+        queue_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adjustments", b"adjustments", "allowances", b"allowances", "audited", b"audited", "cost", b"cost"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adjustments", b"adjustments", "allowances", b"allowances", "audited", b"audited", "cost", b"cost", "queue_seconds", b"queue_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -237,7 +251,7 @@ Global___Admission: _TypeAlias = Admission  # noqa: Y015
 
 @_typing.final
 class Allowance(_message.Message):
-    """The state of one quota, as OpenAI's x-ratelimit-* headers give it."""
+    """The state of one quota or budget, as OpenAI's x-ratelimit-* headers give it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -332,8 +346,11 @@ class Refusal(_message.Message):
     RETRY_AFTER_FIELD_NUMBER: _builtins.int
     ALLOWANCES_FIELD_NUMBER: _builtins.int
     STREAMS_FIELD_NUMBER: _builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     streams: _builtins.bool
     """The HTTP body asked for a stream, in which some clients look for the refusal."""
+    queue_seconds: _builtins.float
+    """How long it waited for room."""
     @_builtins.property
     def violations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Violation]:
         """One for each broken bound, in the order of `Bound`. An error status holds the first 8."""
@@ -353,10 +370,11 @@ class Refusal(_message.Message):
         retry_after: _duration_pb2.Duration | None = ...,
         allowances: _abc.Iterable[Global___Allowance] | None = ...,
         streams: _builtins.bool = ...,
+        queue_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["retry_after", b"retry_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowances", b"allowances", "retry_after", b"retry_after", "streams", b"streams", "violations", b"violations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowances", b"allowances", "queue_seconds", b"queue_seconds", "retry_after", b"retry_after", "streams", b"streams", "violations", b"violations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -236,6 +236,10 @@ def test_no_bound_lacks_a_test():
         "judging_seconds",
         # And tests/system/test_fleet.py this one.
         "engine",
+        # And tests/system/test_accounts.py these.
+        "api_key",
+        "tokens_per_day",
+        "tokens_per_month",
         *SCENARIOS,
     }
     assert tested == set(NAMES.values())

@@ -18,8 +18,10 @@ from admission.backends.external.readings import Readings
 from admission.bounds.cost import Cost
 from admission.bounds.prefix import Block
 from admission.bounds.validation import Measured
+from admission.caller import Caller
 from admission.capacity.bill import Ending, Outcome, bill_for
-from admission.capacity.fair_queue import TICK_SECONDS, FairQueue, Headcount
+from admission.capacity.fair_queue import TICK_SECONDS, FairQueue
+from admission.capacity.headcount import Headcount
 from admission.capacity.lease import Lease, State
 from admission.capacity.replica import Replica
 from admission.capacity.room import ENDLESS, NO_ROOM
@@ -39,6 +41,7 @@ class Call:
     # Calls with the same history begin alike. It has the length of each turn's prompt so far.
     history: list = field(default_factory=list)
     n: int = 1
+    user: str = ""
     max_tokens: int = 8192
     then: object = None
     began: float = 0
@@ -207,7 +210,7 @@ class World:
         call.lease = Lease(
             tenant,
             Measured(cost, blocks=blocks, opening=blocks[0].hash if blocks else b""),
-            attempt=attempt,
+            Caller(user=call.user, attempt=attempt),
         )
         call.lease.notify = lambda: self.after(0, self._notified, call)
         return self.random.choice(self.queues).join(call.lease, self.patience)
@@ -236,7 +239,7 @@ class World:
         self._settle(call, Outcome(Ending.PREEMPTED))
         self.taken_back[call.tenant] += 1
         call.computed = call.made = 0
-        return self.ask(call, lease.attempt + 1)
+        return self.ask(call, lease.caller.attempt + 1)
 
     def _send(self, call, engine):
         self.after(LATENCY + call.prompt * TOKENIZING, engine.add, call)
@@ -269,9 +272,9 @@ class World:
             self.after(caller * 0.01, again)
         return self
 
-    def chat(self, start=15, prompt=200):
+    def chat(self, start=15, tenant="chat", user=""):
         def again():
-            self.ask(Call("chat", prompt, 40, max_tokens=1024))
+            self.ask(Call(tenant, 200, 40, max_tokens=1024, user=user))
             self.after(1, again)
 
         self.after(start, again)

@@ -120,7 +120,9 @@ async def test_a_late_report_reaches_the_quota_and_the_fair_share(smol):
     bench.settle(late, Outcome(Ending.UNREPORTED))
     running = await bench.acquire(ASKED)
     waiting = [await bench.begin(bench.acquire(ASKED, tenant)) for tenant in "ab"]
-    bench.settle(bench.pipeline.restore("a", late.measured, 1), Outcome(Ending.FINISHED, 10, 300))
+    bench.settle(
+        bench.pipeline.restore(late.caller, late.measured, 1), Outcome(Ending.FINISHED, 10, 300)
+    )
     bench.settle(running, Outcome(Ending.FINISHED))
     assert await bench.quota_left(9000, "a") == 9000 - 310 - 410
     assert [each.done() for each in waiting] == [False, True]

@@ -8,7 +8,8 @@ from admission.bounds.cost import Cost
 from admission.bounds.limits import Limits
 from admission.bounds.validation import Measured
 from admission.capacity.bill import Ending, Outcome, bill_for
-from admission.capacity.fair_queue import FairQueue, Headcount
+from admission.capacity.fair_queue import FairQueue
+from admission.capacity.headcount import Headcount
 from admission.capacity.lease import Lease
 from admission.capacity.replica import Replica
 from admission.capacity.room import Room

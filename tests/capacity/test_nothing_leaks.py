@@ -92,7 +92,7 @@ class Capacity(RuleBasedStateMachine):
             <= used.cache_tokens
             <= ROOM.cache_tokens
         )
-        assert all(level >= 0 for level, _ in self.bench.buckets._levels.values())
+        assert all(level >= 0 for level, *_ in self.bench.buckets._levels.values())
 
     def teardown(self):
         for _, call in self.calls:

@@ -10,7 +10,7 @@ import pytest
 from admission.bounds.limits import Limits
 from admission.bounds.table import MIB, NAMES
 from admission.capacity.backlog import Backlog
-from admission.capacity.fair_queue import Headcount
+from admission.capacity.headcount import Headcount
 from admission.capacity.lease import Lease
 from admission.policy.policy import Tenant
 from admission.v1 import verdict_pb2 as pb

@@ -7,7 +7,7 @@ from statistics import mean
 
 import pytest
 
-from admission.backends.external.client import EngineClient
+from admission.backends.external.client import EngineClient, EngineKey
 from admission.backends.external.follower import read_every_address
 from admission.backends.external.metrics_page import Load, PageLost, parse
 from admission.backends.external.window import BLIND, FIRST, Demand, Window
@@ -75,7 +75,9 @@ def test_without_a_page_an_unexplored_engine_is_not_throttled_and_a_known_one_is
 def test_an_engine_that_refuses_is_full_at_what_it_ran():
     window = Window(40)
     window.follow(Load(20, 0), Demand(20, short=False), 0)
-    window.see_refusal(0)
+    window.see_refusal(3, 0)
+    assert window.size == 40
+    window.see_refusal(20, 0)
     for second in range(1, 20):
         window.follow(Load(20, 0, made=second), Demand(20), second)
     assert window.size == 20
@@ -145,9 +147,9 @@ async def test_the_load_is_summed_over_every_address_of_the_name(monkeypatch):
             lambda name, *rest: [a for h in hosts.get(name, [name]) for a in resolve(h, *rest)],
         )
         client, url = EngineClient(), f"http://engine.test:{first.server_port}/metrics"
-        assert await read_every_address(client, url) == Load(3, 5)
+        assert await read_every_address(client, url, EngineKey()) == Load(3, 5)
         second.page = "gone"
-        assert await read_every_address(client, url) == Load(1, 0)
+        assert await read_every_address(client, url, EngineKey()) == Load(1, 0)
         await client.aclose()
 
 

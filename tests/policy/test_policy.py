@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from admission import reloading
 from admission.backends import External, Sampler
 from admission.errors import SetupError
 from admission.policy import source
@@ -80,7 +81,7 @@ def test_an_error_names_the_key(text, message):
 
 
 async def test_reloading_follows_a_configmap_and_survives_a_bad_file(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(source, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(reloading, "POLL_SECONDS", 0.01)
 
     def publish(version, text):
         """As the kubelet does it: a new folder, then one rename of a symlink."""
@@ -92,8 +93,9 @@ async def test_reloading_follows_a_configmap_and_survives_a_bad_file(tmp_path, m
 
     publish("first", "limits: {n: 1}")
     (tmp_path / "policy.yaml").symlink_to("..data/policy.yaml")
-    policies, reloads = source.PolicySource(tmp_path / "policy.yaml", External), asyncio.Queue()
-    watching = asyncio.create_task(policies.watch(lambda: reloads.put(None)))
+    policies = source.PolicySource(tmp_path / "policy.yaml", External)
+    watching = asyncio.create_task(policies.watch(lambda: asyncio.sleep(0)))
+    caplog.set_level("INFO")
 
     steps = [
         ("limits: {n: 2}", 2, True),
@@ -103,7 +105,8 @@ async def test_reloading_follows_a_configmap_and_survives_a_bad_file(tmp_path, m
     ]
     for version, (text, n, in_step) in enumerate(steps):
         publish(str(version), text)
-        await reloads.get()
+        while len(caplog.records) <= version:
+            await asyncio.sleep(0.01)
         assert (policies.current.tenant("").limits.enforced[pb.BOUND_N], policies.in_step) == (
             n,
             in_step,

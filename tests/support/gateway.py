@@ -77,12 +77,12 @@ class Guarded(ExitStack):
 
 
 class OwnEnvoy(Service):
-    """`admission guard`, which believes the header x-tenant."""
+    """`admission guard`, which keeps no record unless it is told where."""
 
     def __init__(self, policy, *flags, **options):
         program("envoy")
         self.http_port = free_port()
-        flags = ("--http-listen", f"127.0.0.1:{self.http_port}", "--trust-headers", *flags)
+        flags = ("--http-listen", f"127.0.0.1:{self.http_port}", "--usage-store=", *flags)
         super().__init__(*flags, policy=policy and json.dumps(policy), verb="guard", **options)
 
     @property

@@ -1,22 +1,27 @@
 """A real pipeline, queue, quota and sampler client, with the test playing the sampler."""
 
 import asyncio
+from datetime import date
 from typing import NamedTuple
 
-from admission.backends import External, Sampler, Want
+from admission.backends import External, Sampler
 from admission.backends.sampler.generation import Generation
+from admission.caller import Caller, Want
 from admission.capacity.backlog import Backlog
 from admission.capacity.buckets import Bucket, LocalBuckets
+from admission.capacity.budgets import Budgets
 from admission.capacity.lease import Lease
 from admission.capacity.quota import Quotas
 from admission.gateway import native
 from admission.internal.v1.sampler_pb2 import Hello, Progress
 from admission.judging.judges import Judges
-from admission.pipeline import Caller, Pipeline
+from admission.pipeline import Pipeline
 from admission.policy.policy import build_policy
 from admission.policy.source import PolicySource
+from admission.settlement import Settlement
 from admission.tasks import Tasks
 from admission.telemetry.metrics import Metrics
+from admission.usage.record import UsageRecord
 from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest
 from admission.v1.verdict_pb2 import Admission
 from tests.support.requests import envelope
@@ -29,7 +34,7 @@ class Started(NamedTuple):
 
 class Bench:
     def __init__(self, model, policy="", sequences=1, cache_tokens=10_000, guard=False):
-        self.now = 0.0
+        self.now, self.day = 0.0, date(2030, 1, 30)
         self.buckets = LocalBuckets(lambda: self.now)
         engine = External(model, Tasks()) if guard else Sampler(model)
         self._hello = Hello(
@@ -44,7 +49,9 @@ class Bench:
         self.queue = engine.queue("")
         self.queue.clock, self.queue._reviewed_at = lambda: self.now, 0
         quotas, backlog = Quotas(self.buckets), Backlog(engine.headcount)
-        self.pipeline = Pipeline(policies, engine, quotas, backlog, Metrics(), Judges(0))
+        self.record = UsageRecord(clock=lambda: self.day)
+        settlement = Settlement(quotas, Budgets(self.record), Metrics())
+        self.pipeline = Pipeline(policies, engine, backlog, Judges(0), settlement)
         if not guard:
             self.sampler = engine.client
             self.connect()
@@ -68,13 +75,13 @@ class Bench:
         verdict = await self.pipeline.admit(caller, native.submission(GenerateRequest, wire))
         if isinstance(verdict, Lease):
             return Started(
-                verdict.admission, self.sampler.submit(verdict, "", self.pipeline.settlement.settle)
+                verdict.admission, self.sampler.submit(verdict, self.pipeline.settlement.settle)
             )
         return verdict
 
-    async def acquire(self, sent, tenant=""):
+    async def acquire(self, sent, tenant="", user=""):
         wire = envelope(AcquireRequest, sent).SerializeToString()
-        caller = Caller("Acquire", tenant, wants=Want.LEASE)
+        caller = Caller("Acquire", tenant, user=user, wants=Want.LEASE)
         return await self.pipeline.admit(caller, native.submission(AcquireRequest, wire))
 
     def settle(self, lease, outcome):

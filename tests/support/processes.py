@@ -29,6 +29,7 @@ SCRIPTS = Path(sys.executable).parent
 def program(name):
     """A program's path. Without it a test is skipped for a user, and fails in CI."""
     folders = [str(SCRIPTS), str(ROOT / ".tools/bin"), os.environ["PATH"]]
+    folders += map(str, Path("/usr/lib/postgresql").glob("*/bin"))
     if path := shutil.which(name, path=os.pathsep.join(folders)):
         return path
     if os.environ.get("CI"):
@@ -86,7 +87,7 @@ def write_identity(folder, name, authority):
 
 
 class Process:
-    def __init__(self, name, *arguments, env=None, cwd=None, stderr=None):
+    def __init__(self, name, *arguments, env=None, cwd=None, stderr=None, user=None):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("w") as log:
@@ -97,6 +98,7 @@ class Process:
                 stderr=stderr or log,
                 env=os.environ | (env or {}),
                 cwd=cwd,
+                user=user,
             )
 
     @property

@@ -1,19 +1,23 @@
 """Somebody else's engines, to which a gateway sends the caller's own bytes."""
 
 import math
+import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import Metric
 
-from admission.backends.backend import Backend, Want
+from admission.backends.backend import Backend
 from admission.backends.external.directory import Directory, healthy
 from admission.backends.external.gauges import pool_metrics
 from admission.backends.external.pool import Pool, stated_room
 from admission.backends.external.rules import ExternalRules
+from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import NOTHING, Findings, refusing, violation
+from admission.bounds.limits import Limits
 from admission.bounds.table import Bound
+from admission.caller import Want
 from admission.capacity.lease import Lease
 from admission.capacity.replica import Replica
 from admission.capacity.room import Room
@@ -24,17 +28,30 @@ from admission.tasks import Tasks
 from admission.v1 import verdict_pb2 as pb
 
 
+class Route(NamedTuple):
+    # Empty where the gateway chooses.
+    address: str
+    # What the engine is to be sent.
+    headers: Mapping[str, str]
+
+
 class External(Backend):
     """Each engine goes by the name of the model that it belongs to, and the policy's own by ""."""
 
     rules = ExternalRules()
 
     def __init__(
-        self, model: Model | None, tasks: Tasks, aliases: tuple[str, ...] = (), alone: bool = False
+        self,
+        model: Model | None,
+        tasks: Tasks,
+        aliases: tuple[str, ...] = (),
+        alone: bool = False,
+        cache_secret: str | None = None,
     ) -> None:
         """`alone` says that the gateway has no engine of its own to fall back on."""
         super().__init__(model, aliases)
         self._tasks, self._alone = tasks, alone
+        self._cache_secret = cache_secret or secrets.token_hex(32)
         self._pools: dict[str, Pool] = {}
         self._rooms: dict[str, dict[Bound, float]] = {}
         self._directory = Directory()
@@ -64,14 +81,22 @@ class External(Backend):
     async def models(self) -> list[Any]:
         return await self._directory.models(self._pools.values())
 
-    async def address_for(self, model: str = "", response_id: str = "") -> str:
-        """Where to send a request that takes no room. It is empty if the gateway chooses."""
-        pools = self._pools.values()
-        if response_id and (holder := await self._directory.holder(response_id, pools)):
-            return holder.replica.address
+    async def route(self, lease: Lease | None = None, response_id: str = "") -> Route:
+        model, pools = lease.measured.model if lease else "", self._pools.values()
         own = self._pool(model)
-        members = healthy([own]) or (healthy(pools) if self._alone and not model else [])
-        return members[0].replica.address if members else ""
+        if lease and lease.replica:
+            return Route(lease.replica.address, own.key.headers)
+        holder = await self._directory.holder(response_id, pools) if response_id else None
+        members = [holder] if holder else healthy([own])
+        # A path that names no model, such as /health, may go to any engine.
+        members = members or (healthy(pools) if self._alone and not model else [])
+        if not members:
+            return Route("", own.key.headers)
+        return Route(members[0].replica.address, members[0].key.headers)
+
+    def config(self, policy: Policy, tenant: Tenant) -> ValidationConfig:
+        config = super().config(policy, tenant)
+        return config._replace(cache_secret=self._cache_secret) if tenant.isolate_cache else config
 
     async def replica_for(self, lease: Lease) -> Replica | None:
         if not (response_id := lease.measured.delivery.continues):
@@ -90,7 +115,10 @@ class External(Backend):
         if most := enforced.pop(pb.BOUND_RUNNING_REQUESTS, None):
             audited.setdefault(pb.BOUND_RUNNING_REQUESTS, most)
         limits = tenant.limits._replace(enforced=enforced, audited=audited)
-        return replace(tenant, limits=limits, observes=True)
+        own = {
+            b: n for b, n in tenant.user_limits.enforced.items() if b != pb.BOUND_RUNNING_REQUESTS
+        }
+        return replace(tenant, limits=limits, user_limits=Limits(own), observes=True)
 
     def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
         return self._rooms
@@ -104,7 +132,7 @@ class External(Backend):
         # A request that takes no room is the gateway's to send on, or to fail.
         if not room.sequences:
             return NOTHING
-        if self._alone and not pool.chooses:
+        if self._alone and not pool.chooses and not model:
             message = "model is not served here. GET /v1/models lists those that are."
             return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message))
         return self.gone() if pool.down else NOTHING

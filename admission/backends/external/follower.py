@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from admission.backends.external.client import EngineClient, addresses_of
+from admission.backends.external.client import EngineClient, EngineKey, addresses_of
 from admission.backends.external.metrics_page import Load, PageLost, parse, together
 from admission.backends.external.readings import GROWING_SECONDS, Readings
 from admission.backends.external.window import FIRST
@@ -60,11 +60,11 @@ class Follower:
         self.up = False
 
 
-async def read_every_address(client: EngineClient, url: str) -> Load:
+async def read_every_address(client: EngineClient, url: str, key: EngineKey) -> Load:
     """The sum over the addresses that answer. Raises PageLost if none does."""
 
     async def read(address: str) -> Load:
-        return parse(await client.get(url, address))
+        return parse(await client.get(url, address, key.headers))
 
     results = await asyncio.gather(*map(read, await addresses_of(url)), return_exceptions=True)
     if loads := [each for each in results if isinstance(each, Load)]:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from contextlib import aclosing, suppress
 
-from admission.backends.external.client import EngineClient
+from admission.backends.external.client import EngineClient, EngineKey
 from admission.backends.external.follower import Follower
 from admission.backends.external.metrics_page import Load, PageLost, parse
 from admission.backends.external.readings import SMALL_FLEET
@@ -21,11 +21,14 @@ MISSES = 2
 
 
 class Member:
-    def __init__(self, queue: FairQueue, replica: Replica, url: str, stated: Room) -> None:
+    def __init__(
+        self, queue: FairQueue, replica: Replica, url: str, key: EngineKey, stated: Room
+    ) -> None:
         self.replica, self.follower = replica, Follower(queue, replica, stated)
         # Its first health check has ended.
         self.checked = asyncio.Event()
         self._queue, self._url, self._client = queue, url, EngineClient()
+        self.key = key
         self._suspected = asyncio.Event()
 
     async def run(self) -> None:
@@ -35,7 +38,7 @@ class Member:
 
     async def get(self, path: str) -> str:
         """Raises PageLost unless the answer is 200."""
-        return await self._client.get(self._url + path, self.replica.address)
+        return await self._client.get(self._url + path, self.replica.address, self.key.headers)
 
     def suspect(self, ending: Ending) -> None:
         """A request has failed on it."""

@@ -8,13 +8,14 @@ from collections import Counter
 from contextlib import aclosing
 from functools import partial
 
-from admission.backends.external.client import EngineClient, addresses_of
+from admission.backends.external.client import EngineClient, EngineKey, addresses_of
 from admission.backends.external.follower import Follower, read_every_address
 from admission.backends.external.member import Member
 from admission.backends.external.metrics_page import PageLost
 from admission.backends.external.readings import SMALL_FLEET
 from admission.capacity.bill import Ending
-from admission.capacity.fair_queue import FairQueue, Headcount
+from admission.capacity.fair_queue import FairQueue
+from admission.capacity.headcount import Headcount
 from admission.capacity.replica import Replica
 from admission.capacity.room import ENDLESS, Room
 from admission.policy.schema import EngineSection
@@ -39,6 +40,7 @@ class Pool:
     def __init__(self, name: str, headcount: Headcount, tasks: Tasks) -> None:
         self.name, self._tasks = name or "default", tasks
         self.section: EngineSection | None = None
+        self.key = EngineKey()
         self._whole = Replica(ENDLESS)
         self.queue = FairQueue(headcount, [self._whole])
         # These are by address. They are replaced and never changed, since a scrape reads them.
@@ -68,7 +70,7 @@ class Pool:
         if not section:
             self.queue.turn_away_waiting()
         stated, restated = stated_room(section), stated_room(section) != stated_room(self.section)
-        self.section = section
+        self.section, self.key.file = section, section.api_key_file if section else None
         self._stop_following()
         if section and section.url:
             self.known.clear()
@@ -97,7 +99,7 @@ class Pool:
 
     async def _follow_page(self, follower: Follower, url: str) -> None:
         async with aclosing(EngineClient(tls=url.startswith("https"))) as client:
-            await follower.follow(partial(read_every_address, client, url))
+            await follower.follow(partial(read_every_address, client, url, self.key))
 
     async def _follow_names(self, urls: tuple[str, ...], restated: bool) -> None:
         found: dict[str, list[str]] = {}
@@ -130,7 +132,9 @@ class Pool:
             if not (replica := replicas.get(address)):
                 replica = Replica(address=address)
                 replica.up, replica.on_fault = False, partial(self._note_fault, address)
-            members[address] = Member(self.queue, replica, urls[address], stated_room(self.section))
+            members[address] = Member(
+                self.queue, replica, urls[address], self.key, stated_room(self.section)
+            )
             self._member_tasks[address] = self._tasks.spawn(members[address].run())
         self.members, self.followers = members, {a: each.follower for a, each in members.items()}
         chosen = [member.replica for member in members.values()]

@@ -104,7 +104,7 @@ class Readings:
         return in_use and room < self._stated.sequences and self._queue.short_of(Lack.SEQUENCES)
 
     def _see_refusal(self) -> None:
-        self._window.see_refusal(self._queue.clock())
+        self._window.see_refusal(self._replica.sequences, self._queue.clock())
         self._resize()
 
     def _resize(self) -> None:

@@ -1,5 +1,6 @@
 """How a request is judged for somebody else's engine, which may be any of several."""
 
+import hmac
 from collections.abc import Iterator
 
 from admission.bounds.config import Output, ValidationConfig
@@ -40,6 +41,12 @@ class ExternalRules:
             says = "now asks for the usage, which is not passed on"
             kind = pb.ADJUSTMENT_KIND_FILLED_IN
             yield request.change(kind, "stream_options", says, request.asking_usage)
+        if config.cache_secret and request.cache_salt is not None:
+            # A caller's own salt goes on dividing its tenant's cache, and can't name another's.
+            whose = repr((config.tenant, request.cache_salt)).encode()
+            salt = hmac.digest(config.cache_secret.encode(), whose, "sha256").hex()
+            says = "now keeps this tenant's prompts apart in the engine's cache"
+            yield request.change(pb.ADJUSTMENT_KIND_FILLED_IN, "cache_salt", says, salt)
         # Without max_tokens an engine runs to the end of its context, past any limit of ours.
         limit = config.limits.enforced.get(pb.BOUND_MAX_TOKENS)
         generates = request.purpose is Purpose.GENERATE

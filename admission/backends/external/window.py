@@ -143,10 +143,13 @@ class Window:
         if before < USUAL <= self.limit and demand.spares_room:
             self.limit, self._step, self._probe_at = USUAL, 0.5, now
 
-    def see_refusal(self, now: float) -> None:
-        """The engine refuses what it has no place for, so it can't be given one more."""
+    def see_refusal(self, sent: float, now: float) -> None:
+        """The engine refuses what it has no place for. We still have `sent` sequences in it."""
+        # With so little running, the refusal must have had another cause.
+        if sent < max(self._most_running, self.limit - FIRST) / 2:
+            return
         self._refuses = True
-        self._settle_on(max(self._most_running, 1), now)
+        self._settle_on(max(self._most_running, sent), now)
 
     def go_blind(self, stated: int | None) -> None:
         """The last limit that the engine confirmed is the best that is known."""
@@ -165,7 +168,7 @@ class Window:
             return True
         since, departures = self._departures[0]
         rate = (demand.departures - departures) / max(now - since, RECOVERY_SECONDS)
-        quick = rate * RECOVERY_SECONDS >= 2 * headroom + FIRST
+        quick = not headroom or rate * RECOVERY_SECONDS >= 2 * headroom + FIRST
         overdue = LONGEST_PAUSE if self._seen_full else OVERDUE_SECONDS
         return now > self._probe_at + (0 if quick else overdue)
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from admission.backends.backend import Backend, Want
+from admission.backends.backend import Backend
 from admission.backends.sampler.client import SamplerClient
 from admission.backends.sampler.rules import SamplerRules
 from admission.bounds.findings import NOTHING, Findings, refusing, violation
+from admission.bounds.limits import Limits
 from admission.bounds.table import DEFAULTS, Bound
+from admission.caller import Want
 from admission.capacity.fair_queue import FairQueue
 from admission.capacity.replica import Replica
 from admission.capacity.room import Room
@@ -59,7 +61,7 @@ class Sampler(Backend):
             b: min(n, own.audited.get(b, n)) for b, n in {**own.audited, **own.enforced}.items()
         }
         limits = own._replace(enforced=enforced, audited=audited, refused_fields=())
-        return replace(tenant, limits=limits)
+        return replace(tenant, limits=limits, user_limits=Limits({}, tenant.user_limits.enforced))
 
     def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
         return {"": self.client.room.as_limits()} if self.client.room else {}

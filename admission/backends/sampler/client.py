@@ -58,14 +58,12 @@ class SamplerClient:
     def seconds_until_back(self) -> float:
         return max(SHORTEST_OUTAGE, self.expected_back - time.monotonic())
 
-    def submit(self, lease: Lease, tenant: str, settle: Settle) -> Generation:
-        """Start a lease's job. The lease is settled when the sampler has let go of it.
-
-        `tenant` is the caller's own name, so that unlisted tenants share no cached prompts.
-        """
+    def submit(self, lease: Lease, settle: Settle) -> Generation:
+        """Start a lease's job. The lease is settled when the sampler has let go of it."""
         request, outbox = RunRequest(job=lease.measured.job), self._outbox
         job_id = request.job.id = next(self._ids)
-        request.job.tenant = tenant
+        # The caller's own name, so that unlisted tenants share no cached prompts.
+        request.job.tenant = lease.caller.tenant
         cancel = RunRequest(cancel_job_id=job_id)
         outbox.put_nowait(request)
         lease.forget_input()

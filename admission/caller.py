@@ -1,0 +1,43 @@
+"""Who is asking, and for what. The way in says so, before any of the request is read."""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import NamedTuple
+
+NAME_CHARACTERS = 256
+
+
+class Want(Enum):
+    VERDICT = auto()
+    # Room in an engine on which the caller will run the request itself.
+    LEASE = auto()
+    OUTPUT = auto()
+
+
+class Caller(NamedTuple):
+    rpc: str = ""
+    tenant: str = ""
+    request_id: str = ""
+    # From its key or a trusted header. Without one, the body may name a user.
+    user: str = ""
+    key_id: str = ""
+    wants: Want = Want.VERDICT
+    # On the clock of time.monotonic.
+    deadline: float | None = None
+    # The headers that name the gateway's span.
+    trace: Mapping[str, str] = {}
+    # Its gateway has our Envoy configuration, which can hide a usage event and retry a request.
+    own_envoy: bool = False
+    # Above 1 for a request that is run again, after it was taken back or found no engine.
+    attempt: int = 1
+
+    @property
+    def waits(self) -> bool:
+        """The request waits for room, and its lease will be settled."""
+        return self.wants is not Want.VERDICT
+
+
+def user_name(sent: object) -> str:
+    """As it is kept: short, and without what a database can't store."""
+    text = str(sent) if isinstance(sent, str | int) else ""
+    return text[:NAME_CHARACTERS].replace("\0", "").encode(errors="replace").decode().strip()

@@ -1,0 +1,80 @@
+"""`admission usage`."""
+
+import csv
+import json
+import re
+import sys
+from datetime import date, datetime, timedelta
+from typing import Any
+
+import click
+
+from admission.capacity.budgets import month_after
+from admission.cli.options import usage_store
+from admission.cli.tables import print_table
+from admission.errors import SetupError
+from admission.server.settings import DEFAULT_USAGE_STORE
+from admission.usage.record import today
+from admission.usage.totals import StoreError, Totals, UsageKey
+
+# A spreadsheet takes a cell that begins so for a formula, a number or a date.
+NOT_TEXT = re.compile(r"\s*[=+\-@'\d]|[\t\r]")
+
+
+def _month(_context: click.Context, _option: click.Parameter, value: str) -> date:
+    this = today().replace(day=1)
+    named = {"this": this, "last": (this - timedelta(1)).replace(day=1)}
+    try:
+        return named.get(value) or datetime.strptime(value, "%Y-%m").date()
+    except ValueError:
+        raise click.BadParameter("give YYYY-MM, this or last.") from None
+
+
+def _columns(_context: click.Context, _option: click.Parameter, value: str) -> list[str]:
+    columns = list(dict.fromkeys(value.lower().replace(",", " ").split()))
+    if not columns or set(columns) - set(UsageKey._fields):
+        raise click.BadParameter(f"give some of {','.join(UsageKey._fields)}.")
+    return columns
+
+
+@click.command()
+@usage_store(DEFAULT_USAGE_STORE)
+@click.option("--month", default="this", callback=_month, help="YYYY-MM, this or last. In UTC.")
+@click.option("--by", default="tenant", callback=_columns, help="Any of tenant,user,model,day.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV instead of a table.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def usage(usage_store: str, month: date, by: list[str], as_csv: bool, as_json: bool) -> None:
+    """Show the requests that were served in a month, and their tokens. Needs no server.
+
+    The prompt tokens include the cached ones.
+    """
+    # Imported here so that the other commands start quickly.
+    from admission.usage.store import UsageStore
+
+    if as_csv and as_json:
+        raise click.UsageError("Give --csv or --json, not both.")
+    store = UsageStore(usage_store)
+    if store.file and not store.file.is_file():
+        raise SetupError(f"There is no file {store.file}. Give the service's own --usage-store.")
+    try:
+        found = store.report(month, month_after(month), by)
+    except StoreError as error:
+        raise SetupError(f"Cannot read the usage store: {error}.") from error
+    finally:
+        store.close()
+    rows = [row | ({"day": row["day"].isoformat()} if "day" in row else {}) for row in found]
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+    elif as_csv:
+        writer = csv.DictWriter(sys.stdout, [*by, *Totals._fields])
+        writer.writeheader()
+        writer.writerows(map(_as_text, rows))
+    elif rows:
+        print_table(rows)
+    else:
+        click.echo(f"Nothing was used in {month:%Y-%m}.")
+
+
+def _as_text(row: dict[str, Any]) -> dict[str, Any]:
+    names = (key for key in ("tenant", "user", "model") if NOT_TEXT.match(row.get(key, "")))
+    return row | {key: f"'{row[key]}" for key in names}

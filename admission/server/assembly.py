@@ -1,0 +1,138 @@
+"""Building the service's parts from its settings, and keeping them in step with the policy."""
+
+import asyncio
+import logging
+
+from admission.backends import Backend, External, Sampler
+from admission.bounds.table import BUDGETS
+from admission.capacity.backlog import Backlog
+from admission.capacity.buckets import LocalBuckets
+from admission.capacity.budgets import Budgets, budgets_of
+from admission.capacity.quota import Quotas
+from admission.capacity.shared_buckets import SharedBuckets
+from admission.errors import SetupError
+from admission.gateway import native
+from admission.gateway.authentication import Authentication
+from admission.gateway.frontend import Frontend
+from admission.judging.judges import Judges
+from admission.machine import usable_cpus
+from admission.model import load_model
+from admission.pipeline import Pipeline
+from admission.policy.keys import KeySource
+from admission.policy.source import PolicySource
+from admission.server.guard import chosen_by_envoy, learn_model, load_policy
+from admission.server.settings import Settings
+from admission.settlement import Settlement
+from admission.tasks import Tasks
+from admission.telemetry.metrics import Metrics, with_series
+from admission.telemetry.request_log import RequestLog
+from admission.telemetry.state import StateCollector
+from admission.usage.record import UsageRecord
+from admission.usage.totals import StoreError
+
+log = logging.getLogger(__name__)
+
+# One event loop keeps no more than this busy.
+USUAL_MOST_JUDGES = 9
+
+
+class Assembly:
+    def __init__(self, settings: Settings, metrics: Metrics, tasks: Tasks) -> None:
+        """Blocks the loop, on which nothing runs yet, so that Ctrl-C interrupts a download."""
+        self._settings, self._tasks = settings, tasks
+        self._buckets = SharedBuckets(settings.quota_store) if settings.quota_store else None
+        self._keys = KeySource(settings.keys) if settings.keys else None
+        self._record = _open_record(settings.usage_store)
+        request_log = RequestLog(settings.request_log) if settings.request_log else None
+        # It has one of these two.
+        self.sampler: Sampler | None = None
+        self.engines: External | None = None
+        policies, backend = self._load_backend()
+
+        backlog, quotas = Backlog(backend.headcount), Quotas(LocalBuckets(), self._buckets)
+        most = settings.judges or min(usable_cpus() + 1, USUAL_MOST_JUDGES)
+        judges = Judges(most, preloaded=(native.submission, backend.rules))
+        settlement = Settlement(quotas, Budgets(self._record), metrics, request_log)
+        self.pipeline = Pipeline(policies, backend, backlog, judges, settlement)
+        authentication = Authentication(self._keys, settings.trust_headers) if self._keys else None
+        self.frontend = Frontend(self.pipeline, authentication)
+        metrics.registry.register(
+            StateCollector(
+                policies, backend, backlog, self._buckets, self._record, self._keys, request_log
+            )
+        )
+
+    async def start(self) -> None:
+        await self._follow_policy()
+        tenants = self.pipeline.policies.current.tenants.values()
+        await self._record.start(
+            [t.name for t in tenants if BUDGETS.keys() & t.user_limits.enforced]
+        )
+        self._tasks.spawn(self._record.run())
+        self._tasks.spawn(self.pipeline.backend.run())
+        if self._settings.policy:
+            self._tasks.spawn(self.pipeline.policies.watch(self._follow_policy))
+        if self._keys:
+            self._tasks.spawn(self._keys.watch(self._check_keys))
+        if self._buckets:
+            self._tasks.spawn(self._buckets.watch())
+
+    async def flush(self) -> None:
+        """Write out what the last requests have left behind."""
+        await self.pipeline.settlement.quotas.flush()
+        await self._record.close()
+        if request_log := self.pipeline.settlement.request_log:
+            request_log.close()
+
+    def _load_backend(self) -> tuple[PolicySource, Backend]:
+        settings = self._settings
+        if settings.sampler == "none":
+            policies = load_policy(settings)
+            model, aliases = learn_model(settings, policies)
+            alone = settings.own_envoy and not chosen_by_envoy(policies.current)
+            self.engines = External(model, self._tasks, aliases, alone, settings.cache_secret)
+            return policies, self.engines
+        assert settings.model
+        policies = PolicySource(settings.policy, Sampler)
+        log.info("Loading %s.", settings.model)
+        own = load_model(settings.model, settings.revision, settings.context_tokens)
+        self.sampler = Sampler(own, settings.sampler_timeout)
+        return policies, self.sampler
+
+    async def _follow_policy(self) -> None:
+        pipeline = self.pipeline
+        policy, backend = pipeline.policies.current, pipeline.backend
+        backend.configure(policy)
+        pipeline.backlog.configure(policy)
+        self._record.budgeted = [
+            name for name, each in policy.tenants.items() if any(budgets_of(each))
+        ]
+        if self._record.budgeted and not self._record.store:
+            log.warning("Without --usage-store, budgets count only what this process has served.")
+        await self._check_keys()
+        models = [model for model in (backend.model, *policy.models.values()) if model]
+        if models != pipeline.judges.models:
+            self.frontend.intake.memory.rebase()
+        pipeline.judges.prepare(models)
+        names = {model.name for model in models}
+        await asyncio.to_thread(pipeline.metrics.start_series, with_series(policy.tenants), names)
+
+    async def _check_keys(self) -> None:
+        if authentication := self.frontend.authentication:
+            authentication.warn_of_unlisted(self.pipeline.policies.current)
+
+
+def _open_record(place: str | None) -> UsageRecord:
+    if not place:
+        return UsageRecord()
+    # Imported here, since the library takes memory and time to load.
+    from admission.usage.store import UsageStore
+
+    store = UsageStore(place)
+    try:
+        # A server may come up later, but a file that can't be opened will stay so.
+        if store.file:
+            store.prepare()
+    except StoreError as error:
+        raise SetupError(f"Cannot use {place}: {error}. Change --usage-store.") from error
+    return UsageRecord(store)

@@ -1,0 +1,80 @@
+"""One JSON line for each request, whatever became of it. It holds no text of the request."""
+
+import json
+import os
+import threading
+from collections import deque
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from time import sleep
+from typing import Any
+
+from admission.capacity.bill import Bill
+from admission.capacity.lease import Lease
+from admission.errors import SetupError
+
+# A disk that falls further behind than this costs lines, and never a request's time.
+LINES_KEPT = 50_000
+WRITE_SECONDS = 0.2
+STANDARD_OUTPUT = 1
+
+
+class RequestLog:
+    def __init__(self, path: Path) -> None:
+        """The path `-` is standard output."""
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
+        try:
+            self._file = STANDARD_OUTPUT if str(path) == "-" else os.open(path, flags, 0o640)
+        except OSError as error:
+            raise SetupError(f"Cannot open --request-log {path}: {error.strerror}.") from error
+        os.set_blocking(self._file, True)
+        self.dropped = 0
+        self._lines: deque[dict[str, Any]] = deque()
+        self._closing = False
+        self._writer = threading.Thread(target=self._write_forever, daemon=True)
+        self._writer.start()
+
+    def write(self, lease: Lease, ending: str, bill: Bill | None = None, bound: str = "") -> None:
+        """A request that was refused before it was measured has a lease made for its line."""
+        if len(self._lines) >= LINES_KEPT:
+            self.dropped += 1
+            return
+        self._lines.append(
+            {
+                "time": lease.arrived_at,
+                "request_id": lease.caller.request_id,
+                "tenant": lease.tenant.name,
+                "user": lease.user or None,
+                "key_id": lease.caller.key_id or None,
+                "model": lease.measured.model or None,
+                "replica": (lease.replica.address if lease.replica else None) or None,
+                "waited_for": lease.lack,
+                "queue_seconds": round(lease.queue_seconds, 3),
+                "engine_seconds": round(lease.seconds_run, 3),
+                "prompt_tokens": bill.prompt_tokens if bill else 0,
+                "cached_tokens": bill.cached_tokens if bill else 0,
+                "output_tokens": bill.output_tokens if bill else 0,
+                "attempts": lease.caller.attempt,
+                "ending": ending,
+                "bound": bound or None,
+            }
+        )
+
+    def close(self) -> None:
+        self._closing = True
+        self._writer.join(10 * WRITE_SECONDS)
+
+    def _write_forever(self) -> None:
+        while self._lines or not self._closing:
+            sleep(0 if self._closing else WRITE_SECONDS)
+            lines = [self._lines.popleft() for _ in range(len(self._lines))]
+            for line in lines:
+                line["time"] = datetime.fromtimestamp(line["time"], UTC).isoformat(
+                    timespec="milliseconds"
+                )
+            text = memoryview("".join(f"{json.dumps(line)}\n" for line in lines).encode())
+            with suppress(OSError):
+                while text:
+                    text = text[os.write(self._file, text) :]
+            self.dropped += bytes(text).count(b"\n")

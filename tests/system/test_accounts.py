@@ -1,0 +1,196 @@
+"""Keys, budgets, the usage record and the request log, through Envoy and on the sampler's HTTP."""
+
+import json
+import signal
+import socket
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import openai
+import pytest
+
+from admission.policy.keys import digest
+from admission.v1 import verdict_pb2 as pb
+from admission.v1.admission_pb2 import CheckRequest
+from tests.support.gateway import OwnEnvoy, begin, finish
+from tests.support.processes import Service, eventually, free_port, run
+from tests.support.requests import envelope
+from tests.support.upstream import Upstream
+
+PATH = "/v1/completions"
+# Either backend bills it 7 tokens of prompt and 2 of output.
+BODY = {"prompt": [5] * 7, "max_tokens": 2, "min_tokens": 2}
+TENANTS = {
+    "team": {},
+    "private": {"isolate_cache": True},
+    "daily": {"limits": {"tokens_per_day": 20}},
+    "monthly": {"user_limits": {"tokens_per_month": 9}},
+}
+KEYS = {
+    **{tenant: {"tenant": tenant} for tenant in TENANTS},
+    "ada": {"tenant": "team", "user": "ada"},
+    "old": {"tenant": "team", "expires": "2020-01-01"},
+    "stray": {"tenant": "unlisted"},
+    "portal": {"tenant": "team", "gateway": {"tenant_header": "X-Org", "user_header": "X-Email"}},
+}
+
+
+class Site(SimpleNamespace):
+    def begin(self, key, body=BODY, path=PATH, method="POST", **headers):
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        headers |= {"authorization": f"Bearer {key}"} if key else {}
+        return begin(self.port, path, body and self.model | body, method=method, headers=headers)
+
+    def post(self, *request, **details):
+        return finish(self.begin(*request, **details))
+
+    def line(self, reply):
+        def find():
+            lines = map(json.loads, (self.folder / "log").read_text().splitlines())
+            return [each for each in lines if each["request_id"] == reply.headers["x-request-id"]]
+
+        (found,) = eventually(find)
+        return found
+
+    def keys(self, *arguments):
+        return run("admission", "keys", *arguments, "--keys", self.folder / "keys").stdout.strip()
+
+
+@pytest.fixture(scope="module", params=["envoy", "sampler"])
+def site(request, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    entries = [{"id": name, "sha256": digest(f"sk-{name}"), **key} for name, key in KEYS.items()]
+    (folder / "keys").write_text(f"# Ask the platform team.\nkeys: {json.dumps(entries)}")
+    (folder / "engine-key").write_text("sk-engine\n")
+    flags = ("--keys", "keys", "--usage-store", "usage", "--request-log", "log")
+    with ExitStack() as stack:
+        if request.param == "envoy":
+            engine = stack.enter_context(Upstream(model="m"))
+            policy = {"engine": {"url": engine.url, "api_key_file": str(folder / "engine-key")}}
+            service = OwnEnvoy(policy | {"tenants": TENANTS}, *flags, cwd=folder)
+            port, model = service.http_port, {"model": "m"}
+        else:
+            engine, port, model = None, free_port(), {}
+            flags += ("--model", tiny, "--http-listen", f"127.0.0.1:{port}")
+            service = Service(*flags, policy=json.dumps({"tenants": TENANTS}), cwd=folder)
+        stack.enter_context(service)
+        yield Site(service=service, engine=engine, port=port, model=model, folder=folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "says"), [("", "missing"), ("sk-x", "unknown"), ("sk-old", "expired")]
+)
+def test_a_request_without_a_good_key_gets_401(site, key, says):
+    reply = site.post(key, x_tenant="team")
+    assert (reply.status, reply.verdict) == (401, "api_key")
+    assert says in reply.json["error"]["message"]
+    assert site.line(reply)["bound"] == "api_key"
+    assert site.post(key, None, "/v1/models", "GET").status == 401
+
+
+def test_the_key_is_checked_before_the_body_comes(site):
+    with socket.create_connection(("127.0.0.1", site.port), timeout=60) as connection:
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 99\r\n\r\n"
+        )
+        assert connection.recv(12) == b"HTTP/1.1 401"
+
+
+def test_the_key_names_the_caller_and_only_a_gateways_may_name_another(site):
+    def caller(key, body=BODY, **headers):
+        line = site.line(site.post(key, body, **headers))
+        return line["key_id"], line["tenant"], line["user"]
+
+    claims = {"x_tenant": "daily", "x_user": "eve", "x_org": "private", "x_email": "bo@example.com"}
+    assert caller("sk-ada", BODY | {"user": "eve"}, **claims) == ("ada", "team", "ada")
+    assert caller("", BODY | {"user": "cy"}, x_api_key="sk-team") == ("team", "team", "cy")
+    assert caller("sk-portal", **claims) == ("portal", "private", "bo@example.com")
+    assert "The key stray is for the tenant 'unlisted'" in site.service.log
+
+
+def test_the_log_has_what_a_request_used_and_no_text_or_key(site):
+    reply = site.post("sk-ada", {"prompt": "A private matter", "n": 10**6})
+    assert (site.line(reply)["ending"], site.line(reply)["bound"]) == ("refused", "n")
+    reply = site.post("sk-ada")
+    line = site.line(reply)
+    assert (line["prompt_tokens"], line["output_tokens"], line["ending"]) == (7, 2, "finished")
+    assert float(reply.headers["x-queue-seconds"]) == line["queue_seconds"]
+    written = (site.folder / "log").read_text() + site.service.log
+    assert "private matter" not in written
+    assert "sk-" not in written
+
+
+def test_a_spent_budget_stops_the_sdks_retries_and_a_tenant_sees_its_own_usage(site):
+    site.line(site.post("sk-daily"))
+    second = site.post("sk-daily")
+    assert second.headers["x-ratelimit-remaining-tokens-day"] == "11"
+    site.line(second)
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{site.port}/v1", api_key="sk-daily")
+    with pytest.raises(openai.RateLimitError, match="resets at"):
+        client.post("/completions", body=site.model | BODY, cast_to=object)
+    assert site.service.metric("admission_refusals_total", bound="tokens_per_day") == 1
+    usage = site.post("sk-daily", None, "/v1/usage?tenant=team", "GET", x_tenant="team").json
+    assert (usage["tenant"], usage["requests"], usage["output_tokens"]) == ("daily", 2, 4)
+    assert site.service.metric("admission_budget_spent_tokens", tenant="daily") == 18
+
+
+def test_a_users_budget_holds_on_grpc_too(site):
+    site.line(site.post("sk-monthly", BODY | {"user": "a"}))
+    assert site.post("sk-monthly", BODY | {"user": "a"}).verdict == "tokens_per_month"
+    message = envelope(CheckRequest, site.model | BODY)
+    found = [
+        site.service.stub.Check(message, metadata=[("x-tenant", "monthly"), ("x-user", user)])
+        for user in "ab"
+    ]
+    assert [[v.bound for v in each.refusal.violations] for each in found] == [
+        [pb.BOUND_TOKENS_PER_MONTH],
+        [],
+    ]
+
+
+def test_the_engine_gets_its_own_key_and_a_salt_for_an_isolated_tenant(site):
+    if not site.engine:
+        pytest.skip("our own sampler takes no key, and has no prefix cache")
+
+    def sent(key, **fields):
+        assert site.post(key, BODY | fields, x_api_key=key).status == 200
+        received = site.engine.received[-1]
+        assert received.headers["authorization"] == "Bearer sk-engine"
+        assert key not in str(received)
+        return json.loads(received.body).get("cache_salt")
+
+    salt = sent("sk-private")
+    assert salt == sent("sk-private") != sent("sk-private", cache_salt="mine") != "mine"
+    assert salt
+    assert sent("sk-team") is None
+
+
+def test_a_key_is_added_and_revoked_while_a_stream_goes_on(site):
+    key = site.keys("add", "team", "--user", "dee")
+    assert key not in (kept := (site.folder / "keys").read_text())
+    assert kept.startswith("# Ask the platform team.")
+    assert json.loads(site.keys("list", "--json"))[-1]["user"] == "dee"
+    eventually(lambda: site.post(key).status == 200)
+    if site.engine:
+        site.engine.go_on.clear()
+    stream = site.begin(key, BODY | {"stream": True}).getresponse()
+    site.keys("revoke", key)
+    eventually(lambda: site.post(key, None, "/v1/models", "GET").status == 401)
+    if site.engine:
+        site.engine.go_on.set()
+    assert stream.read().endswith(b"[DONE]\n\n")
+
+    (site.folder / "keys").write_text("keys: [{id: half")
+    eventually(lambda: site.service.metric("admission_keys_reload_ok") == 0)
+    assert site.post("sk-team").status == 200
+
+
+def test_a_clean_stop_loses_nothing(site):
+    assert site.post("sk-team", BODY | {"user": "last"}).status == 200
+    site.service.process.send_signal(signal.SIGTERM)
+    assert site.service.process.wait() == 0
+    flags = ("--usage-store", site.folder / "usage", "--by", "user", "--json")
+    rows = json.loads(run("admission", "usage", *flags).stdout)
+    lines = list(map(json.loads, (site.folder / "log").read_text().splitlines()))
+    assert sum(row["prompt_tokens"] for row in rows) == sum(n["prompt_tokens"] for n in lines)
+    assert [row["output_tokens"] for row in rows if row["user"] == "last"] == [2]
