@@ -27,6 +27,8 @@ class Replica:
         self.address = address
         self.exact = exact
         self.up = True
+        # It has broken a request off, and gets no other until it has passed a health check.
+        self.in_doubt = False
         # Other guards send it requests too.
         self.shared = False
         self.running: dict[Lease, None] = {}
@@ -78,6 +80,8 @@ class Replica:
         return Room(sequences, cache - self.cache.at_peak - margin)
 
     def lacks(self, lease: Lease, access: Access, now: float) -> Lack | None:
+        if self.in_doubt:
+            return Lack.SEQUENCES
         if not self.running and not self.cache.kept.tokens and self.room.sequences:
             # Even a request that is larger than the room runs, alone.
             return None

@@ -94,12 +94,12 @@ async def test_requests_under_way_hold_a_budget_and_give_back_what_they_leave(sm
 
 
 async def test_an_audited_budget_is_counted_and_refuses_nothing(smol):
-    bench = Bench(smol, "tenants: {team: {audit: {tokens_per_month: 50}}}", guard=True)
+    bench = Bench(smol, "tenants: {team: {audit_limits: {tokens_per_month: 50}}}", guard=True)
     assert [await use(bench) for _ in range(3)] == [None] * 3
-    assert bench.metric("admission_would_refuse_total", bound="tokens_per_month") == 2
+    assert bench.metric("admission_audited_total", bound="tokens_per_month") == 2
 
 
-async def test_users_that_have_left_hold_no_memory_and_have_no_label(smol):
+async def test_users_that_have_left_are_not_counted_and_have_no_label(smol):
     bench = Bench(smol, "tenants: {team: {}}", guard=True)
     for user in range(500):
         bench.now += 1
@@ -107,4 +107,6 @@ async def test_users_that_have_left_hold_no_memory_and_have_no_label(smol):
         bench.queue.tick()
     samples = [s for family in bench.pipeline.metrics.registry.collect() for s in family.samples]
     assert "user-" not in str(samples)
-    assert "user-1'" not in repr(vars(bench.queue.headcount))
+    headcount = bench.pipeline.backend.headcount
+    assert not headcount.users_running
+    assert not headcount.users_waiting

@@ -61,13 +61,13 @@ def site(request, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     entries = [{"id": name, "sha256": digest(f"sk-{name}"), **key} for name, key in KEYS.items()]
     (folder / "keys").write_text(f"# Ask the platform team.\nkeys: {json.dumps(entries)}")
-    (folder / "engine-key").write_text("sk-engine\n")
     flags = ("--keys", "keys", "--usage-store", "usage", "--request-log", "log")
     with ExitStack() as stack:
         if request.param == "envoy":
             engine = stack.enter_context(Upstream(model="m"))
-            policy = {"engine": {"url": engine.url, "api_key_file": str(folder / "engine-key")}}
-            service = OwnEnvoy(policy | {"tenants": TENANTS}, *flags, cwd=folder)
+            service = OwnEnvoy(
+                {"engine": {"url": engine.url}, "tenants": TENANTS}, *flags, cwd=folder
+            )
             port, model = service.http_port, {"model": "m"}
         else:
             engine, port, model = None, free_port(), {}
@@ -82,7 +82,7 @@ def site(request, tiny, tmp_path_factory):
 )
 def test_a_request_without_a_good_key_gets_401(site, key, says):
     reply = site.post(key, x_tenant="team")
-    assert (reply.status, reply.verdict) == (401, "api_key")
+    assert (reply.status, reply.verdict) == (401, "invalid_api_key")
     assert says in reply.json["error"]["message"]
     assert site.line(reply)["bound"] == "api_key"
     assert site.post(key, None, "/v1/models", "GET").status == 401
@@ -137,7 +137,7 @@ def test_a_spent_budget_stops_the_sdks_retries_and_a_tenant_sees_its_own_usage(s
 def test_a_users_budget_holds_on_grpc_too(site):
     site.line(site.post("sk-monthly", BODY | {"user": "a"}))
     assert site.post("sk-monthly", BODY | {"user": "a"}).verdict == "tokens_per_month"
-    message = envelope(CheckRequest, site.model | BODY)
+    message = envelope(CheckRequest, site.model | BODY, charge_quota=True)
     found = [
         site.service.stub.Check(message, metadata=[("x-tenant", "monthly"), ("x-user", user)])
         for user in "ab"
@@ -148,21 +148,24 @@ def test_a_users_budget_holds_on_grpc_too(site):
     ]
 
 
-def test_the_engine_gets_its_own_key_and_a_salt_for_an_isolated_tenant(site):
-    if not site.engine:
-        pytest.skip("our own sampler takes no key, and has no prefix cache")
+def test_an_engine_gets_its_own_key_and_a_salt_for_an_isolated_tenant(tmp_path):
+    (key_file := tmp_path / "key").write_text("sk-engine\n")
+    secret = run("admission", "keys", "add", "x", "--gateway", "--keys", tmp_path / "keys").stdout
 
-    def sent(key, **fields):
-        assert site.post(key, BODY | fields, x_api_key=key).status == 200
-        received = site.engine.received[-1]
+    def sent(tenant, **fields):
+        headers = {"x-api-key": secret.strip(), "x-tenant": tenant}
+        assert guard.post(PATH, BODY | fields, headers=headers).status == 200
+        received = engine.received[-1]
         assert received.headers["authorization"] == "Bearer sk-engine"
-        assert key not in str(received)
+        assert secret.strip() not in str(received)
         return json.loads(received.body).get("cache_salt")
 
-    salt = sent("sk-private")
-    assert salt == sent("sk-private") != sent("sk-private", cache_salt="mine") != "mine"
-    assert salt
-    assert sent("sk-team") is None
+    with Upstream(model="m") as engine:
+        policy = {"engine": {"url": engine.url, "api_key_file": str(key_file)}, "tenants": TENANTS}
+        with OwnEnvoy(policy, "--keys", tmp_path / "keys") as guard:
+            assert sent("private") == sent("private") != sent("team")
+            assert sent("private", cache_salt="mine") not in ("mine", sent("private"))
+            assert sent("team") is None
 
 
 def test_a_key_is_added_and_revoked_while_a_stream_goes_on(site):

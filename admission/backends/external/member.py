@@ -44,6 +44,8 @@ class Member:
         """A request has failed on it."""
         if ending is Ending.UNREACHED:
             self._set_up(False, "a request could not connect")
+        # The port of a process that has died can go on accepting, while a child of it lives.
+        self.replica.in_doubt |= ending is Ending.ENGINE_LOST
         self._suspected.set()
 
     async def _read_load(self) -> Load:
@@ -62,6 +64,9 @@ class Member:
                 misses, cause = 0 if answers else MISSES if sure else misses + 1, str(error)
             if not misses or misses >= MISSES or not self.checked.is_set():
                 self._set_up(not misses, cause)
+            if self.replica.in_doubt and not misses and not self._suspected.is_set():
+                self.replica.in_doubt = False
+                self._queue.refresh()
             self.checked.set()
             # Even under a stream of failures it is not asked more often than this.
             await asyncio.sleep(HEALTH_SECONDS / 10)

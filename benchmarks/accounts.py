@@ -1,0 +1,88 @@
+"""What keys, the usage record and the request log cost, and whether the record is true.
+
+With --port, the second part sends mixed requests to that vLLM, which nobody else may be using.
+"""
+
+import json
+import random
+import signal
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+
+import click
+
+from benchmarks.measure import cost, in_turn
+from benchmarks.rig import cpu_seconds
+from benchmarks.scale import counters
+from benchmarks.simulated.loads import MODEL, Run
+from tests.support.gateway import OwnEnvoy
+from tests.support.processes import run
+from tests.support.upstream import Upstream
+
+ACCOUNTS = ("--keys", "keys", "--usage-store", "usage", "--request-log", "log")
+TENANTS = {"tenants": {"team": {}}}
+
+
+def overhead(folder: str, headers: dict[str, str]) -> None:
+    def ask(guard: OwnEnvoy, position: int) -> int:
+        body = {"model": "m", "prompt": "word " * 200, "user": f"user-{position % 100}"}
+        return guard.post("/v1/completions", body, headers=headers).status
+
+    def trial(guard: OwnEnvoy) -> float:
+        def spent() -> float:
+            return cpu_seconds(guard.process.pid) - cpu_seconds(guard.envoy.pid)
+
+        began = spent()
+        assert set(pool.map(partial(ask, guard), range(1000))) == {200}
+        return (spent() - began) / 1000
+
+    with ExitStack() as stack, ThreadPoolExecutor(16) as pool:
+        policy = TENANTS | {"engine": {"url": stack.enter_context(Upstream(model="m")).url}}
+        guards = [stack.enter_context(OwnEnvoy(policy, *f, cwd=folder)) for f in (ACCOUNTS, ())]
+        times = in_turn(3, *(partial(trial, guard) for guard in guards))
+        cost("The guard's CPU for a request, with all three / without", *times, 1.2)
+
+
+def truth(folder: str, headers: dict[str, str], port: int, requests: int) -> None:
+    def ask(position: int) -> int:
+        chance = random.Random(position)
+        text = Run([], 0).text(chance.randint(1, 40))
+        body = {"model": MODEL, "max_tokens": chance.randint(1, 6), "user": f"user-{position}"}
+        body["stream"] = chance.random() < 0.5
+        path, more = chance.choice(
+            [
+                ("/v1/completions", {"prompt": text, "n": chance.choice([1, 1, 2, 10**6])}),
+                ("/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}),
+                ("/v1/messages", {"messages": [{"role": "user", "content": text}]}),
+            ]
+        )
+        return guard.post(path, body | more, headers=headers).status
+
+    policy = TENANTS | {"engine": {"url": f"http://127.0.0.1:{port}"}}
+    flags = (*ACCOUNTS, "--usage-store", "true-usage")
+    with OwnEnvoy(policy, *flags, cwd=folder) as guard, ThreadPoolExecutor(32) as pool:
+        before = counters(port)
+        served = list(pool.map(ask, range(requests))).count(200)
+        guard.process.send_signal(signal.SIGTERM)
+        guard.process.wait()
+    found = run("admission", "usage", "--usage-store", "true-usage", "--json", cwd=folder)
+    print(f"Served {served} of {requests}. The record has {json.loads(found.stdout)}.")
+    print("The engine counted", {key: n - before[key] for key, n in counters(port).items()})
+
+
+@click.command(help=__doc__)
+@click.option("--port", type=int, help="Where the engine listens on loopback.")
+@click.option("--requests", default=100_000)
+def main(port: int | None, requests: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        key = run("admission", "keys", "add", "team", "--keys", "keys", cwd=folder).stdout
+        headers = {"x-api-key": key.strip()}
+        overhead(folder, headers)
+        if port:
+            truth(folder, headers, port, requests)
+
+
+if __name__ == "__main__":
+    main()
