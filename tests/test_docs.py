@@ -48,7 +48,7 @@ def test_every_flag_of_serve_is_listed():
 def test_every_example_policy_loads():
     examples = re.findall(
         r"```yaml\n(.*?)```",
-        "".join(map(page, ("policy.md", "guard.md", "sharing.md"))),
+        "".join(map(page, ("policy.md", "guard.md", "sharing.md", "fleet.md", "accounts.md"))),
         re.DOTALL,
     )
     assert [parse(example.encode()) for example in examples]

@@ -168,3 +168,25 @@ tests:
             exp_annotations:
               summary: Requests fail on the engine coder bad:8000.
               runbook: docs/deployment.md#admissionenginefailing
+
+  - name: a lost usage store and a bad key file fire, and a short outage does not
+    interval: 1m
+    input_series:
+      - {series: 'admission_usage_store_up{instance="a"}', values: 0x20}
+      - {series: 'admission_usage_store_up{instance="b"}', values: 1x7 0x3 1x9}
+      - {series: 'admission_keys_reload_ok{instance="a"}', values: 0x20}
+    alert_rule_test:
+      - alertname: AdmissionUsageStoreLost
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: a can't write to the usage store.
+              runbook: docs/deployment.md#admissionusagestorelost
+      - alertname: AdmissionKeysRejected
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: a has rejected the key file.
+              runbook: docs/deployment.md#admissionkeysrejected

@@ -2,11 +2,13 @@
 
 import json
 import re
+import threading
 from urllib.parse import urlencode
 
 import pytest
 from ruamel.yaml import YAML
 
+from admission.v1.admission_pb2 import AcquireRequest
 from tests.support.processes import (
     Process,
     Service,
@@ -17,7 +19,7 @@ from tests.support.processes import (
     http_get,
     run,
 )
-from tests.support.requests import ROOT, request
+from tests.support.requests import ROOT, envelope, request
 from tests.support.upstream import Upstream
 
 RULES = YAML(typ="safe").load(ROOT / "deploy/prometheus/rules.yaml")
@@ -40,12 +42,26 @@ def service(tiny):
 
 
 @pytest.fixture(scope="module")
-def other_kind():
-    with (
-        Upstream(model="m") as engine,
-        guard(policy=f"engine: {{url: '{engine.url}'}}") as running,
-    ):
-        yield running
+def other_kind(tmp_path_factory):
+    """A guard in which one request has waited for another."""
+    folder = tmp_path_factory.mktemp("guard")
+    (folder / "keys").write_text("{}")
+    flags = ("--keys", folder / "keys", "--usage-store", folder / "usage")
+    tenants = {"team": {"limits": {"tokens_per_day": 10**6}}}
+    with Upstream(model="m") as engine:
+        policy = {"engine": {"url": engine.url, "max_sequences": 1}, "tenants": tenants}
+        with guard(*flags, policy=json.dumps(policy)) as running:
+            done = threading.Event()
+
+            def messages():
+                yield envelope(AcquireRequest, {"prompt": "Hi"})
+                done.wait()
+
+            calls = [running.stub.Acquire(messages()) for _ in range(2)]
+            eventually(lambda: running.metric("admission_queued_requests") == 1)
+            done.set()
+            assert all(each.HasField("admission") for call in calls for each in call)
+            yield running
 
 
 @pytest.fixture(scope="module")

@@ -91,3 +91,17 @@ spec:
           annotations:
             summary: Requests fail on the engine {{ $labels.engine }} {{ $labels.replica }}.
             runbook: docs/deployment.md#admissionenginefailing
+        - alert: AdmissionUsageStoreLost
+          expr: admission_usage_store_up == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.instance }} can't write to the usage store."
+            runbook: docs/deployment.md#admissionusagestorelost
+        - alert: AdmissionKeysRejected
+          expr: admission_keys_reload_ok == 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.instance }} has rejected the key file."
+            runbook: docs/deployment.md#admissionkeysrejected
