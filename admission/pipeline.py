@@ -107,8 +107,12 @@ class Pipeline:
 
     def pass_unchecked(self, caller: Caller, may_run_a_model: bool) -> None:
         self.metrics.count_unchecked(may_run_a_model)
+        self.log_unjudged(caller, "unchecked")
+
+    def log_unjudged(self, caller: Caller, ending: str) -> None:
+        """The line of a request that gets no verdict."""
         if request_log := self.settlement.request_log:
-            request_log.write(_Decision(caller, self.tenant(caller)).lease, "unchecked")
+            request_log.write(_Decision(caller, self.tenant(caller)).lease, ending)
 
     def tenant(self, caller: Caller) -> Tenant:
         return self.policies.current.tenant(caller.tenant)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -24,6 +25,8 @@ RETRY_POLLS = 60
 class Reloaded(ABC, Generic[T]):
     # What the file is called in messages.
     kind: ClassVar[str]
+    # A file that keeps changing is taken after so many polls all the same.
+    most_polls: ClassVar[float] = math.inf
 
     def __init__(self, path: Path | None) -> None:
         """Raises SetupError for a bad file. A later one leaves the last good value in force."""
@@ -43,14 +46,17 @@ class Reloaded(ABC, Generic[T]):
 
     async def watch(self, on_reload: Callable[[], Awaitable[None]]) -> None:
         """Compare content, which follows a ConfigMap's symlink swap where inotify would not."""
-        previous, steady_polls = self._content, 0
+        previous, steady_polls, late_polls = self._content, 0, 0
         while True:
             await asyncio.sleep(POLL_SECONDS)
             content = await asyncio.to_thread(self._read)
             steady_polls = steady_polls + 1 if content == previous else 0
             previous = content
             is_new = content != self._content or not self.in_step
-            if is_new and steady_polls % RETRY_POLLS == STEADY_POLLS:
+            late_polls = late_polls + 1 if content != self._content else 0
+            is_due = steady_polls % RETRY_POLLS == STEADY_POLLS or late_polls >= self.most_polls
+            if is_new and is_due:
+                late_polls = 0
                 await self._reload(content, on_reload)
 
     async def _reload(self, content: bytes | str, on_reload: Callable[[], Awaitable[None]]) -> None:

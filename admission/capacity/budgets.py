@@ -76,7 +76,7 @@ class Budgets:
 
     def reserve(self, lease: Lease) -> None:
         if any(budgets_of(lease.tenant, lease.user)):
-            lease.budgeted = lease.measured.cost.tokens_asked
+            lease.budgeted = lease.measured.cost.tokens
             self._hold(lease, lease.budgeted)
 
     def give_back(self, lease: Lease) -> None:

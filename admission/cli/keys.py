@@ -16,7 +16,7 @@ from ruamel.yaml import YAML
 from admission.cli.options import setting
 from admission.cli.tables import print_table
 from admission.errors import SetupError
-from admission.policy.keys import ID_CHARACTERS, KeySource, new_key
+from admission.policy.keys import KeySource, digest, new_key
 
 key_file = setting("--keys", "The key file.", type=click.Path(path_type=Path), required=True)
 
@@ -70,11 +70,12 @@ def list_keys(keys: Path, as_json: bool) -> None:
 @click.argument("id_", metavar="ID")
 @key_file
 def revoke(id_: str, keys: Path) -> None:
-    """Remove the key that begins with ID. Replies that are under way go on."""
-    ids = (id_, id_[:ID_CHARACTERS])
+    """Remove the key that has this ID, or that is ID. Replies that are under way go on."""
     with _editing(keys) as entries:
-        if not (found := [each for each in entries if str(each["id"]) in ids]):
-            raise SetupError(f"{keys} has no key with the id {ids[1]}.")
+        found = [e for e in entries if id_ == str(e["id"]) or digest(id_) == e["sha256"].lower()]
+        if not found:
+            # It may be a whole key, which must not be printed.
+            raise SetupError(f"{keys} has no such key. `admission keys list` shows their ids.")
         entries.remove(found[0])
 
 

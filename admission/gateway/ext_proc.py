@@ -116,6 +116,7 @@ class ExternalProcessor:
         if ASKS_USAGE.fullmatch(f"{method} {path}"):
             return await self._frontend.usage(caller)
         if self._engines.is_fleet and (asked := LISTS_MODELS.fullmatch(f"{method} {path}")):
+            self._pipeline.log_unjudged(caller, "answered")
             return model_listing(await self._engines.models(), asked["id"] and unquote(asked["id"]))
         if not dialect and is_barred(method, path, tenant.limits):
             return await self._judge_on_headers(caller, unknown_path(), None, body, has_body)
@@ -124,6 +125,7 @@ class ExternalProcessor:
             stored = NAMES_RESPONSE.fullmatch(path)
             return await self._let_pass(body, has_body, stored["id"] if stored else "")
         if problem := _unsafe_mode(first, leased=LEASE_KEY in metadata):
+            self._pipeline.log_unjudged(caller, "misconfigured")
             return _misconfigured(problem)
 
         length, encoding = headers.get("content-length", ""), headers.get("content-encoding", "")

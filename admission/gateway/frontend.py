@@ -11,7 +11,7 @@ from admission.bounds.validation import Submission
 from admission.caller import Caller, user_name
 from admission.capacity.backlog import crowded_out
 from admission.capacity.lease import Lease
-from admission.dialects.errors import HttpAnswer, usage_report
+from admission.dialects.errors import HttpAnswer, other_error, usage_report
 from admission.gateway.authentication import Authentication
 from admission.gateway.intake import CrowdedOut, Intake
 from admission.pipeline import Pipeline
@@ -44,6 +44,10 @@ class Frontend:
     async def usage(self, caller: Caller) -> HttpAnswer:
         """The answer to GET /v1/usage."""
         tenant, settlement = self.pipeline.tenant(caller), self.pipeline.settlement
+        self.pipeline.log_unjudged(caller, "answered")
+        if self.authentication and caller.tenant != tenant.name:
+            message = "The policy doesn't list this tenant, so its usage is not kept apart."
+            return other_error(403, "api_key", message)
         spending = await settlement.budgets.record.latest(Payer(tenant.name))
         left = settlement.budgets.allowances(tenant, caller.user)
         left += await settlement.quotas.allowances(tenant, caller.user)
@@ -62,6 +66,10 @@ class Frontend:
             return await self.intake.read(tenant.name, size, read, most)
         except CrowdedOut:
             return self.pipeline.turn_away(caller, crowded_out())
+        except BaseException:
+            # Its client has left during the upload.
+            self.pipeline.log_unjudged(caller, "never_ran")
+            raise
 
     async def admit(
         self, caller: Caller, size: int | None, read: Callable[[], Awaitable[Submission]]

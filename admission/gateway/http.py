@@ -78,6 +78,7 @@ class HttpService:
         return _answer(await self._frontend.usage(request[CALLER]))
 
     async def _list_models(self, request: web.Request) -> web.Response:
+        self._pipeline.log_unjudged(request[CALLER], "answered")
         return _answer(model_listing([self._model], request.match_info.get("name")))
 
     async def _generate(

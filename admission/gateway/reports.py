@@ -135,10 +135,11 @@ class Reports:
             self._settlement.release(lease)
             asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._give_up, stamp.id)
 
-    def give_up_all(self) -> None:
-        """This guard is stopping, so another will get the reports."""
+    def give_up_all(self, alone: bool) -> None:
+        """This guard is stopping. Unless it is its Envoy's only one, another gets the reports."""
+        outcome = Outcome(Ending.ABANDONED if alone else Ending.UNREPORTED)
         while self._awaited:
-            self._settlement.settle(self._awaited.popitem()[1], Outcome(Ending.UNREPORTED))
+            self._settlement.settle(self._awaited.popitem()[1], outcome)
 
     async def report(
         self, sent: RateLimitRequest, context: grpc.aio.ServicerContext[Any, Any]

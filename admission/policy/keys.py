@@ -15,10 +15,16 @@ from admission.reloading import Reloaded
 ID_CHARACTERS = 12
 
 HeaderName = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z0-9_-]+$")]
-# A date alone means its start.
-Moment = Annotated[
-    datetime, BeforeValidator(lambda at: datetime.combine(at, time()) if type(at) is date else at)
-]
+
+
+def _moment(written: object) -> object:
+    """A date alone means its start. A number would be taken for seconds since 1970."""
+    if str(written).isdecimal():
+        raise ValueError("must be a date, such as 2030-01-31")
+    return datetime.combine(written, time()) if type(written) is date else written
+
+
+Moment = Annotated[datetime, BeforeValidator(_moment)]
 
 
 class Gateway(Section):
@@ -85,6 +91,8 @@ class KeySource(Reloaded[Mapping[str, Key]]):
     """The keys in force, by their hashes."""
 
     kind = "key file"
+    # A script that adds key after key must not hold a revocation up.
+    most_polls = 7
 
     def build(self, content: bytes) -> Mapping[str, Key]:
         return {key.sha256: key for key in parse_keys(content).keys}

@@ -217,6 +217,8 @@ def load_yaml(content: bytes) -> Any:
     except YAMLError:
         # The C parser is five times as fast, but refuses some YAML 1.2, such as {url: http://a}.
         return YAML(typ="safe", pure=True).load(content)
+    except ValueError as error:
+        raise SetupError(f"a date or number is wrong: {error}") from error
     finally:
         gc.enable()
 

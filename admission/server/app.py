@@ -101,7 +101,7 @@ class App:
             tune_interpreter()
 
             cleanup.push_async_callback(parts.flush)
-            cleanup.callback(reports.give_up_all)
+            cleanup.callback(reports.give_up_all, alone=settings.own_envoy)
             await server.start()
             cleanup.push_async_callback(server.stop, FLUSH_SECONDS)
             if listener and self._parts.sampler:

@@ -93,6 +93,13 @@ async def test_requests_under_way_hold_a_budget_and_give_back_what_they_leave(sm
     assert await use(bench) is None
 
 
+async def test_a_request_without_max_tokens_holds_the_default_of_a_budget(smol):
+    bench = Bench(smol, "tenants: {team: {limits: {tokens_per_day: 100}}}", guard=True)
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    assert isinstance(await bench.acquire(chat, "team"), Lease)
+    assert (await bench.acquire(chat, "team")).violations[0].reason == pb.REASON_OVERLOADED
+
+
 async def test_an_audited_budget_is_counted_and_refuses_nothing(smol):
     bench = Bench(smol, "tenants: {team: {audit_limits: {tokens_per_month: 50}}}", guard=True)
     assert [await use(bench) for _ in range(3)] == [None] * 3

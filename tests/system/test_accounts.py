@@ -134,6 +134,11 @@ def test_a_spent_budget_stops_the_sdks_retries_and_a_tenant_sees_its_own_usage(s
     assert site.service.metric("admission_budget_spent_tokens", tenant="daily") == 18
 
 
+def test_an_unlisted_tenant_is_not_shown_what_other_unlisted_ones_used(site):
+    reply = site.post("sk-stray", None, "/v1/usage", "GET")
+    assert (reply.status, site.line(reply)["key_id"]) == (403, "stray")
+
+
 def test_a_users_budget_holds_on_grpc_too(site):
     site.line(site.post("sk-monthly", BODY | {"user": "a"}))
     assert site.post("sk-monthly", BODY | {"user": "a"}).verdict == "tokens_per_month"
@@ -186,6 +191,21 @@ def test_a_key_is_added_and_revoked_while_a_stream_goes_on(site):
     (site.folder / "keys").write_text("keys: [{id: half")
     eventually(lambda: site.service.metric("admission_keys_reload_ok") == 0)
     assert site.post("sk-team").status == 200
+
+
+def test_a_stream_that_outlasts_the_drain_is_recorded(tmp_path):
+    flags = ("--usage-store", tmp_path / "usage")
+    with (
+        Upstream(model="m") as engine,
+        OwnEnvoy(None, "--engine", engine.url, "--drain-seconds", 0, *flags) as guard,
+    ):
+        engine.go_on.clear()
+        stream = guard.begin(PATH, BODY | {"stream": True})
+        assert stream.getresponse().status == 200
+        guard.process.send_signal(signal.SIGTERM)
+        assert guard.process.wait() == 0
+    (row,) = json.loads(run("admission", "usage", *flags, "--json").stdout)
+    assert (row["requests"], row["prompt_tokens"]) == (1, 7)
 
 
 def test_a_clean_stop_loses_nothing(site):
