@@ -62,5 +62,5 @@ def test_links_lead_somewhere(file):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [
-                re.sub("[',]", "", heading).lower().replace(" ", "-") for heading in headings
+                re.sub("[',?]", "", heading).lower().replace(" ", "-") for heading in headings
             ]

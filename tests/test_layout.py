@@ -20,6 +20,7 @@ def test_the_committed_stubs_are_those_of_the_proto_files(tmp_path):
 
 def test_no_name_means_two_classes():
     files = [f for package in ("admission", "sampler") for f in (ROOT / package).rglob("*.py")]
+    files = [file for file in files if "_pb2" not in file.name]
     names = Counter(
         node.name
         for file in files

@@ -65,7 +65,7 @@ def peak_growth(requests: list[Growth]) -> float:
     return peak
 
 
-class Cache:
+class CacheForecast:
     def __init__(self) -> None:
         self.running = SharedBlocks()
         # The same blocks, and those of conversations between turns. The engine shows the latter as

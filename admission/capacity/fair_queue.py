@@ -48,6 +48,8 @@ class FairQueue:
         self._turns: FairTurns[Lease] = FairTurns()
         self._conversations = Conversations()
         self._active: dict[str, Workload] = {}
+        # The requests whose turn it is, and what each lacks.
+        self._blocked: Mapping[Lease, Lack] = {}
         # Waiting requests for which room has been taken back.
         self._claimants: dict[Lease, None] = {}
         # A wide request for which sequences stand empty, how many, and since when.
@@ -237,6 +239,7 @@ class FairQueue:
         if self._saving:
             (lease, empty, since), self._saving = self._saving, None
             lease.empty_steps += empty * (now - since) * self.tokens_per_second
+        self._blocked = {}
         while self._turns.waiting:
             look = Dispatch(
                 self.replicas, self._turns, self._shares, self._headcount, self._claimants, now
@@ -246,6 +249,7 @@ class FairQueue:
             elif look.outgrown and (turn := look.outgrown[0].conversation):
                 self._evict(turn)
             else:
+                self._blocked = look.blocked
                 self._note_saving(look.blocked, now)
                 return
 
@@ -317,7 +321,9 @@ class FairQueue:
             if not waiting:
                 continue
             claims = Claims(self._active, list(self._conversations.paused), self._shares)
-            first = next((lease for lease in waiting if not lease.home), None)
+            # Room that is made for a request behind the blocked one would not let the line move.
+            heads = [lease for lease in self._blocked if lease in waiting]
+            first = next((lease for lease in heads + waiting if not lease.home), None)
             if first and workload.lack is Lack.CACHE:
                 for turn in claims.histories(first, self.replicas, now):
                     self._evict(turn)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from admission.capacity.bill import Ending
-from admission.capacity.cache import Cache
+from admission.capacity.cache import CacheForecast
 from admission.capacity.engine_time import prefill_time
 from admission.capacity.lease import Lease
 from admission.capacity.pace import Pace
@@ -33,7 +33,7 @@ class Replica:
         self.shared = False
         self.running: dict[Lease, None] = {}
         self.sequences = 0
-        self.cache, self.prefill, self.pace = Cache(), Prefill(), Pace()
+        self.cache, self.prefill, self.pace = CacheForecast(), Prefill(), Pace()
         # What its conversations are expected to add in their next turns.
         self.room_to_grow = 0.0
         # How many requests have ever given their room back.

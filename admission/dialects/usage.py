@@ -81,14 +81,15 @@ def read_report(entries: Mapping[str, str], api: str) -> Metered:
 def _figures(note: _Note, api: str) -> tuple[_Figures, bool]:
     """The latest believable figures, and whether the engine has closed its count with them."""
     opening, closing = note.opening or {}, note.closing or {}
+    # A server that translates another API to chat may pass the chat's usage on as it is.
+    if (figures := _openai(closing)).prompt:
+        return figures, True
     if api == "messages":
         later = {key: value for key, value in closing.items() if value is not None}
         figures = _messages({**opening, **later})
         return figures._replace(prompt=figures.prompt or _messages(opening).prompt), bool(later)
     if api == "responses":
         return _inclusive(closing, "input_tokens", "output_tokens"), True
-    if (figures := _openai(closing)).prompt:
-        return figures, True
     return _sum_of_choices(note.choices), note.done
 
 

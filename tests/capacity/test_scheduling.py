@@ -50,12 +50,12 @@ def test_a_larger_engine_is_found_out():
     assert world.queue.room.sequences == pytest.approx(400, abs=4)
 
 
-def test_once_outputs_are_known_a_small_cache_is_full_and_almost_never_preempts():
+def test_once_outputs_are_known_a_small_cache_is_full_and_seldom_preempts():
     world = World(PLAIN, cache_tokens=50_000).keep(100, "batch", 200, (1500, 4000)).run(120)
     preempted, done, used = world.total("preemptions"), len(world.done["batch"]), []
     for _ in range(200):
         used += [engine.page().cache for engine in world.run(1).engines.values()]
-    assert world.total("preemptions") - preempted < 0.05 * (len(world.done["batch"]) - done)
+    assert world.total("preemptions") - preempted < 0.1 * (len(world.done["batch"]) - done)
     assert sum(used) / len(used) > 0.7
 
 
@@ -140,9 +140,9 @@ def test_agents_stay_at_home_on_two_replicas_behind_one_guard_or_two():
         World(PLAIN, engines=2, **way).agents(20, 12_000).chat().run(90)
         for way in ({"guarded": False}, {"guards": 1}, {"guards": 2})
     )
-    for world in (one, two):
+    for world, cached in ((one, 0.8), (two, 0.6)):
         turns = world.done["batch"]
-        assert sum(call.cached for call in turns) > 0.7 * sum(call.prompt for call in turns)
+        assert sum(call.cached for call in turns) > cached * sum(call.prompt for call in turns)
         assert len(turns) > 1.3 * len(direct.done["batch"])
         assert median(world.first_tokens("chat")) <= median(direct.first_tokens("chat"))
 

@@ -58,7 +58,7 @@ def other_kind(tmp_path_factory):
                 done.wait()
 
             calls = [running.stub.Acquire(messages()) for _ in range(2)]
-            eventually(lambda: running.metric("admission_queued_requests") == 1)
+            eventually(lambda: "admission_waited_seconds_total" in str(running.samples()))
             done.set()
             assert all(each.HasField("admission") for call in calls for each in call)
             yield running

@@ -105,7 +105,7 @@ class Upstream:
             return _whole(writer, 200 if self.healthy else 503, "")
         if self._model and request.path == "/v1/models":
             return _whole(writer, 200, {"object": "list", "data": [self._model]})
-        if request.path.startswith("/v1/responses/"):
+        if self._model and request.path.startswith("/v1/responses/"):
             return _whole(writer, 200 if request.path.split("/")[3] in self.stored else 404, {})
         self.received.append(request)
         if request.path == "/health":

@@ -215,5 +215,6 @@ def test_a_clean_stop_loses_nothing(site):
     flags = ("--usage-store", site.folder / "usage", "--by", "user", "--json")
     rows = json.loads(run("admission", "usage", *flags).stdout)
     lines = list(map(json.loads, (site.folder / "log").read_text().splitlines()))
-    assert sum(row["prompt_tokens"] for row in rows) == sum(n["prompt_tokens"] for n in lines)
+    charged = [line for line in lines if line["ending"] in ("finished", "admitted")]
+    assert sum(row["requests"] for row in rows) == len(charged)
     assert [row["output_tokens"] for row in rows if row["user"] == "last"] == [2]

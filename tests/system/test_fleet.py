@@ -179,7 +179,7 @@ def test_one_flag_is_enough_and_envoy_is_restarted_drained_and_never_left_behind
         with OwnEnvoy(None, "--engine", f"{engine.url}/v1") as guard:
             assert guard.post(CHAT, chat("served-as", "word " * 1000)).verdict == "prompt_tokens"
             (first := guard.envoy).kill()
-            eventually(lambda: is_gone(first) and listens(guard.http_port))
+            eventually(lambda: not first.is_running() and listens(guard.http_port))
             eventually(lambda: guard.post(CHAT, chat("served-as", "Hi")).status == 200)
 
             engine.go_on.clear()

@@ -221,10 +221,18 @@ def test_a_report_finds_its_replica_and_a_stream_that_outlives_its_guard_is_stil
                 and all(s.metric("admission_served_tokens_total") > 50 for s in guarded.services)
             )
         )
-        for service in guarded.services:
-            admitted = service.metric("admission_requests_total", verdict="admitted")
-            tokens = admitted * (PROMPT_TOKENS + 2)
-            eventually(lambda s=service, n=tokens: s.metric("admission_served_tokens_total") == n)
+
+        # Only now are both known to be healthy, so that a report takes its request's way.
+        def surplus():
+            return [
+                each.metric("admission_served_tokens_total")
+                - each.metric("admission_requests_total", verdict="admitted") * (PROMPT_TOKENS + 2)
+                for each in guarded.services
+            ]
+
+        (before,) = eventually(lambda: [now] if not sum(now := surplus()) else None)
+        assert {guarded.post(PATH, whole).status for _ in range(20)} == {200}
+        eventually(lambda: surplus() == before)
 
         guarded.engine.go_on.clear()
         calls = start(guarded, count=30)
