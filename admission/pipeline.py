@@ -105,6 +105,14 @@ class Pipeline:
         assert isinstance(refusal, pb.Refusal)
         return refusal
 
+    def turn_away_excess(self, caller: Caller) -> pb.Refusal | None:
+        """Refuses a request unread, whatever its model, if its tenant's queue is full."""
+        tenant = self.tenant(caller)
+        if not caller.waits or caller.attempt > 1 or tenant.observes:
+            return None
+        found = self.backlog.look_ahead(tenant, caller.user, self.backend.queues.values())
+        return self.turn_away(caller, found) if found.violations else None
+
     def pass_unchecked(self, caller: Caller, may_run_a_model: bool) -> None:
         self.metrics.count_unchecked(may_run_a_model)
         self.log_unjudged(caller, "unchecked")
@@ -174,7 +182,8 @@ class Pipeline:
         if caller.waits:
             decision.enforce(self.backend.turns_away(caller.wants, summary.model, NO_ROOM))
         if caller.waits and charged and caller.attempt == 1:
-            decision.add(self.backlog.look_ahead(lease, self.backend.queue(summary.model)))
+            queue = self.backend.queue(summary.model)
+            decision.add(self.backlog.look_ahead(lease.tenant, lease.user, [queue]))
         if charged:
             if (spent := self.settlement.budgets.check(lease.tenant, lease.user, 0)).violations:
                 decision.add(spent)

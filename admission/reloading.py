@@ -44,8 +44,15 @@ class Reloaded(ABC, Generic[T]):
     def describe_change(self, before: T) -> str:
         """What follows the file's name in the log."""
 
-    async def watch(self, on_reload: Callable[[], Awaitable[None]]) -> None:
-        """Compare content, which follows a ConfigMap's symlink swap where inotify would not."""
+    async def watch(
+        self,
+        on_reload: Callable[[], Awaitable[None]],
+        prepare: Callable[[T], Awaitable[None]] | None = None,
+    ) -> None:
+        """Compare content, which follows a ConfigMap's symlink swap where inotify would not.
+
+        A new value comes into force once `prepare` has returned.
+        """
         previous, steady_polls, late_polls = self._content, 0, 0
         while True:
             await asyncio.sleep(POLL_SECONDS)
@@ -57,23 +64,25 @@ class Reloaded(ABC, Generic[T]):
             is_due = steady_polls % RETRY_POLLS == STEADY_POLLS or late_polls >= self.most_polls
             if is_new and is_due:
                 late_polls = 0
-                await self._reload(content, on_reload)
+                if (new := await self._reload(content)) is not None:
+                    if prepare:
+                        await prepare(new)
+                    before, self.current, self.in_step = self.current, new, True
+                    # At once, so that no request meets the new value beside parts of the old.
+                    await on_reload()
+                    changed = await asyncio.to_thread(self.describe_change, before)
+                    log.info("Reloaded the %s %s %s", self.kind, self._path, changed)
 
-    async def _reload(self, content: bytes | str, on_reload: Callable[[], Awaitable[None]]) -> None:
-        self._content, before = content, self.current
+    async def _reload(self, content: bytes | str) -> T | None:
+        self._content = content
         if isinstance(content, bytes) and _says_nothing(content):
             content = "it is empty; write {} to drop everything in it"
         try:
-            self.current = await asyncio.to_thread(self._load, content)
+            return await asyncio.to_thread(self._load, content)
         except Exception as error:  # Whatever is wrong with a file, the service goes on.
             self.in_step = False
             log.error("%s The last good %s stays in force.", error, self.kind)
-        else:
-            self.in_step = True
-            # At once, so that no request meets the new value beside what was made from the old.
-            await on_reload()
-            changed = await asyncio.to_thread(self.describe_change, before)
-            log.info("Reloaded the %s %s %s", self.kind, self._path, changed)
+            return None
 
     def _read(self) -> bytes | str:
         """The file's content, or why it can't be read."""

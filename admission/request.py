@@ -126,6 +126,8 @@ class Params(NamedTuple):
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
     echo: bool = False
+    logprob_token_ids: Entries[int] = ()
+    stop_regex: Entries[str] = ()
 
 
 class Grammar(NamedTuple):
@@ -138,8 +140,9 @@ class Grammar(NamedTuple):
 class Purpose(Enum):
     GENERATE = auto()
     EMBED = auto()
-    # These two take no quota and no room.
+    # It takes a turn, but no quota.
     COUNT = auto()
+    # It takes neither.
     UNKNOWN = auto()
 
 
@@ -181,8 +184,8 @@ class Request(NamedTuple):
     spell: Callable[[str], str]
     # The request in its original format with some parameters replaced.
     rewrite: Callable[[Mapping[str, Any]], GenerationRequest | bytes]
-    # Whether the caller set a field, by its own name for it.
-    is_set: Callable[[str], bool]
+    # Where the caller set a field that a policy names, if it did.
+    find: Callable[[str], str | None]
     purpose: Purpose = Purpose.GENERATE
     delivery: Delivery = Delivery()
     tools: int = 0

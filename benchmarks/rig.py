@@ -60,10 +60,10 @@ class Rig(ExitStack):
         self.texts = Texts()
         self.guard = self.enter_context(guard("--model", SMOL, "--judges", 1))
         self.check = self.guard.channel.unary_unary(CHECK)
-        port = free_port()
+        self.floor_port = port = free_port()
         self.floor_address = f"127.0.0.1:{port}"
         floor = Process("python", "-m", "benchmarks.floor", self.floor_address, cwd=ROOT)
-        self._floor = self.enter_context(floor)
+        self.floor_server = self.enter_context(floor)
         floor.wait_for(lambda: listens(port))
         self._channel = self.enter_context(grpc.insecure_channel(self.floor_address))
 
@@ -78,7 +78,7 @@ class Rig(ExitStack):
         return cpu_per_call(self.guard, call, wires)
 
     def floor(self, method: str, wires: Iterable[bytes]) -> Trial:
-        return cpu_per_call(self._floor, self._channel.unary_unary(f"/floor/{method}"), wires)
+        return cpu_per_call(self.floor_server, self._channel.unary_unary(f"/floor/{method}"), wires)
 
     def parsing(self, wires: list[bytes]) -> Trial:
         """The cheaper of the floor's two ways."""

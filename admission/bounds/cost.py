@@ -34,6 +34,10 @@ class Cost(NamedTuple):
     output_is_ours: bool = False
     # The engine will stop at `output_tokens`.
     output_is_held: bool = False
+    # Text that the engine tokenizes and its model never reads: it is only counted, or is cut off.
+    surplus_bytes: int = 0
+    # It takes a turn in the queue, but runs no model and is not billed.
+    only_counts: bool = False
 
     @property
     def tokens(self) -> int:
@@ -42,7 +46,7 @@ class Cost(NamedTuple):
     def as_message(self) -> pb.Cost:
         return pb.Cost(
             prompt_tokens=self.prompt_tokens,
-            sequences=self.sequences,
+            sequences=0 if self.only_counts else self.sequences,
             output_tokens=self.output_tokens,
             estimated=self.estimated,
         )
@@ -59,6 +63,10 @@ class Cost(NamedTuple):
     def flat_charge(self, bucket: float) -> float:
         """For a request that is never settled. A guess can empty the bucket, but leaves no debt."""
         return max(self.least, min(self.tokens, bucket)) if self.estimated else self.tokens
+
+
+def of_counting(text_bytes: int) -> Cost:
+    return Cost(estimated=False, ceiling=0, surplus_bytes=text_bytes, only_counts=True)
 
 
 def wanted_output(request: Request, model: Model | None, limits: Limits) -> Output:

@@ -33,7 +33,7 @@ def estimate(prompt: Prompt, like: Model | None) -> int:
         return 1 + of_text(prompt.text, like)
     if isinstance(prompt, Chat):
         framing = TOKENS_PER_CHAT + TOKENS_PER_MESSAGE * len(prompt.messages)
-        return framing + of_text("\n".join(_texts(prompt)), like)
+        return framing + of_text("\n".join(texts_of(prompt)), like)
     if isinstance(prompt, Embedded):
         # A token is one row of 16-bit numbers.
         return 1 + prompt.size // (2 * (like.hidden_size if like else USUAL_HIDDEN_SIZE))
@@ -43,10 +43,10 @@ def estimate(prompt: Prompt, like: Model | None) -> int:
 def of_media(part: Media, model: Model | None, like: Model | None) -> int:
     if not part.kind:
         # An engine that knows the type may read all of it.
-        return of_text(OPAQUE.sub("", as_text(part.value)), like)
+        return of_text(readable(part), like)
     if part.kind == "image" and model and model.image_tokens:
         return model.image_tokens
-    if part.kind == "image" and (size := pixels(part)):
+    if part.kind == "image" and (size := pixels(part)) > 0:
         return max(IMAGE_TOKENS[0], min(size // PIXELS_PER_TOKEN, IMAGE_TOKENS[1]))
     return UNSEEN_MEDIA_TOKENS
 
@@ -69,11 +69,15 @@ def media_of(prompt: Prompt) -> list[Media]:
     return [part for message in messages for part in message.media]
 
 
+def readable(part: Media) -> str:
+    return OPAQUE.sub("", as_text(part.value))
+
+
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _texts(chat: Chat) -> Iterator[str]:
+def texts_of(chat: Chat) -> Iterator[str]:
     for message in chat.messages:
         yield from (part for part in message.content or () if isinstance(part, str))
         yield from map(as_text, message.extra.values())

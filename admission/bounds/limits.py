@@ -11,6 +11,8 @@ from admission.v1 import verdict_pb2 as pb
 DEFAULT_MAX_TOKENS = 1024
 # OpenAI's clients batch this many.
 EMBEDDING_INPUTS = 2048
+# Few texts have more bytes than this for each of their tokens.
+BYTES_PER_TOKEN = 8
 
 
 class Limits(NamedTuple):
@@ -23,6 +25,8 @@ class Limits(NamedTuple):
     refused_fields: tuple[str, ...] = ()
     known_models_only: bool = False
     known_paths_only: bool = False
+    # The policy gives `text_bytes`, so a long context doesn't raise it.
+    states_text_bytes: bool = False
 
     def of(self, bound: Bound) -> float:
         return self.enforced.get(bound, math.inf)
@@ -33,19 +37,26 @@ class Limits(NamedTuple):
         if model:
             ceilings[pb.BOUND_PROMPT_TOKENS] = longest_prompt(model, generates=True)
             ceilings[pb.BOUND_LOGPROBS] = model.vocabulary
-        enforced = {**self.enforced}
+        enforced = self._for_context(model)
         for bound, ceiling in ceilings.items():
             enforced[bound] = min(ceiling, enforced.get(bound, ceiling))
         return self._replace(enforced=enforced)
 
     def without_output(self, model: Model | None) -> "Limits":
         """For embeddings. A batch that is wider than the room is ordinary, and runs alone."""
-        enforced = {**self.enforced, pb.BOUND_PROMPTS: self.embedding_inputs}
+        enforced = self._for_context(model) | {pb.BOUND_PROMPTS: self.embedding_inputs}
         del enforced[pb.BOUND_SEQUENCES]
         if model:
             own = self.of(pb.BOUND_PROMPT_TOKENS)
             enforced[pb.BOUND_PROMPT_TOKENS] = min(own, longest_prompt(model, generates=False))
         return self._replace(enforced=enforced)
+
+    def _for_context(self, model: Model | None) -> dict[Bound, float]:
+        enforced = {**self.enforced}
+        if model and not self.states_text_bytes:
+            full_context = BYTES_PER_TOKEN * model.context_tokens
+            enforced[pb.BOUND_TEXT_BYTES] = max(self.of(pb.BOUND_TEXT_BYTES), full_context)
+        return enforced
 
 
 def longest_prompt(model: Model | None, generates: bool) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 from admission.bounds.findings import Checks, count, is_finite, violation
 from admission.bounds.limits import Limits
 from admission.bounds.table import Bound
+from admission.bounds.text import size_of
 from admission.bounds.vocabulary import check_ids
 from admission.model import Model
 from admission.request import Change, Entries, Params, Request
@@ -46,13 +47,16 @@ def check_lists(sent: Request, kept: Params, model: Model | None, limits: Limits
         yield count(bound, spell(name), length, "entries")
         return length <= limits.of(bound)
 
-    if kept.stop and (yield from fits(pb.BOUND_STOP_STRINGS, "stop", len(kept.stop))):
-        for position, stop in enumerate(sent.params.stop):
-            field = spell(f"stop[{position}]")
-            if not stop:
-                message = f"{field} is empty, and would match everywhere. Remove it."
-                yield violation(pb.REASON_INVALID_VALUE, pb.BOUND_STOP_STRINGS, field, message)
-            yield count(pb.BOUND_STOP_STRING_BYTES, field, _size(stop), "bytes")
+    # An engine tries each pattern after every token, as it does each string.
+    stops = len(kept.stop) + len(kept.stop_regex)
+    name = "stop_regex" if len(kept.stop_regex) > len(kept.stop) else "stop"
+    if stops and (yield from fits(pb.BOUND_STOP_STRINGS, name, stops)):
+        yield from _check_stops(sent, "stop")
+        yield from _check_stops(sent, "stop_regex")
+
+    scored = kept.logprob_token_ids
+    if scored and (yield from fits(pb.BOUND_LOGPROBS, "logprob_token_ids", len(scored))):
+        yield from check_ids(spell("logprob_token_ids"), list(scored), model)
 
     for name in ("stop_token_ids", "allowed_token_ids"):
         ids = getattr(kept, name)
@@ -66,7 +70,7 @@ def check_lists(sent: Request, kept: Params, model: Model | None, limits: Limits
     bans = len(kept.bad_words) + len(kept.bad_token_sequences)
     name = "bad_words" if kept.bad_words else "bad_token_sequences"
     if bans and (yield from fits(pb.BOUND_BAD_WORDS, name, bans)):
-        sizes = [0 if word.isspace() else _size(word) for word in sent.params.bad_words]
+        sizes = [0 if word.isspace() else size_of(word) for word in sent.params.bad_words]
         yield from _check_bans(sent, "bad_words", sizes, "bytes")
         sizes = list(map(len, sent.params.bad_token_sequences))
         yield from _check_bans(sent, "bad_token_sequences", sizes, "tokens")
@@ -77,6 +81,15 @@ def check_lists(sent: Request, kept: Params, model: Model | None, limits: Limits
     biases = len(kept.logit_bias)
     if biases and (yield from fits(pb.BOUND_LOGIT_BIAS, "logit_bias", biases)):
         yield from _check_bias(spell("logit_bias"), kept.logit_bias, model)
+
+
+def _check_stops(request: Request, name: str) -> Checks[None]:
+    for position, stop in enumerate(getattr(request.params, name)):
+        field = request.spell(f"{name}[{position}]")
+        if not stop:
+            message = f"{field} is empty, and would match everywhere. Remove it."
+            yield violation(pb.REASON_INVALID_VALUE, pb.BOUND_STOP_STRINGS, field, message)
+        yield count(pb.BOUND_STOP_STRING_BYTES, field, size_of(stop), "bytes")
 
 
 def _check_bans(request: Request, name: str, sizes: list[int], unit: str) -> Checks[None]:
@@ -95,7 +108,3 @@ def _check_bias(field: str, sent: Entries[tuple[int, float]], model: Model | Non
     if not all(map(is_finite, biases.values())):
         message = f"{field} holds a value that is not finite. Use -100 to ban a token."
         yield violation(pb.REASON_INVALID_VALUE, pb.BOUND_LOGIT_BIAS, field, message)
-
-
-def _size(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode())

@@ -50,7 +50,7 @@ def check_fields(request: Request, limits: Limits) -> Checks[None]:
         yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_PATH, "", message)
     if request.tools:
         yield count(pb.BOUND_TOOLS, "tools", request.tools, "tools")
-    for field in filter(request.is_set, limits.refused_fields):
+    for field in filter(None, map(request.find, limits.refused_fields)):
         message = f"{field} is not allowed for this tenant. Remove it."
         yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_UNSUPPORTED_FIELD, field, message)
 

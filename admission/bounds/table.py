@@ -111,6 +111,9 @@ TABLE = (
     Rule(pb.BOUND_CACHE_TOKENS, "Cache that a request holds: each prompt once, and max_tokens "
          "for each sequence. Never above the sampler's.", "tokens", least=1),
     Rule(pb.BOUND_SCORED_TOKENS, "Prompt tokens whose logprobs are asked for.", "tokens", 131_072),
+    Rule(pb.BOUND_TEXT_BYTES, "All the text that an engine must tokenize, even to count it or cut "
+         "it. If it is not set, it is at least 8 for each token of the context.",
+         "bytes", 2 * MIB, least=1, most=2**53),
 
     Rule(pb.BOUND_TOKENS_PER_MINUTE, "A tenant's quota, with a minute's worth as the burst.",
          "tokens", least=1, most=2**53, period=MINUTE),
@@ -153,3 +156,5 @@ GUARD_ONLY = {
 }
 # In a guard nothing waits, unless the policy has an engine or a running_requests.
 OF_WAITING = {pb.BOUND_QUEUED_REQUESTS, pb.BOUND_QUEUE_SECONDS}
+# These depend on other requests and on the time, so a log of bodies can't be judged by them.
+OF_TRAFFIC = {*OF_USERS, *OF_WAITING, pb.BOUND_QUEUED_BYTES}

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from admission.bounds import bans, cost, estimates, grammar, images, lists, numbers, prompts, shape
 from admission.bounds.config import ValidationConfig
-from admission.bounds.findings import NOTHING, Checks, Findings, Reading, judge
-from admission.bounds.limits import Limits
+from admission.bounds.findings import Checks, Findings, Reading, judge
+from admission.bounds.limits import BYTES_PER_TOKEN, Limits
 from admission.bounds.prefix import Block, opening_hash, prefix_blocks
+from admission.bounds.text import check_text
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Model
 from admission.request import Change, Delivery, Purpose, Request, new_values
@@ -45,7 +46,7 @@ class Screened(NamedTuple):
 
     @property
     def free(self) -> bool:
-        """It runs no model that we know of, so nothing is left to measure, charge or wait for."""
+        """It runs no model that we know of, so there are no tokens to count or to charge."""
         return self.request.purpose in (Purpose.COUNT, Purpose.UNKNOWN)
 
 
@@ -76,6 +77,7 @@ class Measured(NamedTuple):
     delivery: Delivery = Delivery()
     # We have asked the engine for a usage event that the caller does not want.
     hides_usage: bool = False
+    # It is of a kind that we don't know, so it takes no room.
     free: bool = False
     blocks: Sequence[Block] = ()
     # Set for a chat that has blocks.
@@ -131,10 +133,9 @@ def screen(submission: Submission, config: ValidationConfig) -> tuple[Findings, 
 
 
 def measure(screened: Screened) -> tuple[Findings, Measured | None]:
-    if screened.free:
-        model = screened.model.name if screened.model else ""
-        return NOTHING, Measured(cost.Cost(sequences=0, estimated=False), model, free=True)
     under = screened.limits, screened.config.observes
+    if screened.free:
+        return judge(_price_text_alone(screened), *under)
     tokenizing, lengths = judge(_tokenize(screened), *under)
     if not lengths:
         return tokenizing, None
@@ -176,6 +177,14 @@ def _tokenize(screened: Screened) -> Checks[list[prompts.Length]]:
     return lengths
 
 
+def _price_text_alone(screened: Screened) -> Checks[Measured]:
+    size, model = (yield from check_text(screened.request)), screened.model
+    name = model.name if model else ""
+    if screened.request.purpose is Purpose.COUNT:
+        return Measured(cost.of_counting(size), name, user=screened.request.user)
+    return Measured(cost.Cost(sequences=0, estimated=False), name, free=True)
+
+
 def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured]:
     request, changes, model, limits, config = screened
     rules = config.rules
@@ -195,8 +204,14 @@ def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured
         (prompt,), scope = request.prompts, repr((config.tenant, request.model, request.cache_salt))
         blocks = prefix_blocks(prompt, lengths[0].most, scope)
         opening = opening_hash(prompt, scope) if blocks else b""
+    price = yield from cost.check_cost(request, model, lengths, output, held)
+    # Only now, so that a prompt that overflows the context is refused in words that agents know.
+    text_bytes = yield from check_text(request)
+    if request.params.truncate_prompt_tokens is not None:
+        surplus = text_bytes - BYTES_PER_TOKEN * price.prompt_tokens
+        price = price._replace(surplus_bytes=max(0, surplus))
     return Measured(
-        cost=(yield from cost.check_cost(request, model, lengths, output, held)),
+        cost=price,
         model=model.name if model else "",
         adjustments=[change.told for change in changes],
         adjusted=request.rewrite(values) if values else None,

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from admission.bounds.findings import NOTHING, Findings, Reading, judge_one, refusing, violation
@@ -39,11 +39,11 @@ class Backlog:
         self.bytes_held: Counter[str] = Counter()
         self.headcount = headcount
         self._all_bytes = 0
-        self._pool_bytes: float = POOL_BYTES
+        self.pool_bytes: float = POOL_BYTES
         self._last_stay = 0.0
 
     def configure(self, policy: Policy) -> None:
-        self._pool_bytes = max(POOL_BYTES, 2 * policy.largest(pb.BOUND_QUEUED_BYTES))
+        self.pool_bytes = max(POOL_BYTES, 2 * policy.largest(pb.BOUND_QUEUED_BYTES))
 
     def check_bytes(self, tenant: Tenant, size: int) -> Findings:
         held = self.bytes_held[tenant.name]
@@ -52,7 +52,7 @@ class Backlog:
 
     def can_hold(self, tenant: Tenant, size: int) -> bool:
         """The fuller the service, the less one tenant may hold, so a newcomer finds room."""
-        free = self._pool_bytes - self._all_bytes
+        free = self.pool_bytes - self._all_bytes
         return not size or self.bytes_held[tenant.name] + size <= free
 
     @contextmanager
@@ -67,12 +67,12 @@ class Backlog:
             self._all_bytes -= size
             self._last_stay = time.monotonic() - arrived
 
-    def look_ahead(self, lease: Lease, queue: FairQueue) -> Findings:
-        tenant, user = lease.tenant, lease.user
-        found = self._judge(
-            tenant, pb.BOUND_QUEUED_REQUESTS, self.headcount.waiting[tenant.name] + 1
-        )
-        return found if found.violations and queue.has_line(tenant.name, user) else NOTHING
+    def look_ahead(self, tenant: Tenant, user: str, queues: Iterable[FairQueue]) -> Findings:
+        """Refuses a request that would have to join a full line in one of these queues."""
+        waiting, bound = self.headcount.waiting[tenant.name] + 1, pb.BOUND_QUEUED_REQUESTS
+        if waiting > tenant.limits.of(bound) and any(q.has_line(tenant.name, user) for q in queues):
+            return self._judge(tenant, bound, waiting)
+        return NOTHING
 
     async def wait_for_room(self, lease: Lease, queue: FairQueue, until: float | None) -> Findings:
         """If this refuses nothing and the lease has no room, the queue has turned it away."""

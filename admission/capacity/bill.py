@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from admission.capacity.engine_time import decode_time, prefill_time
+from admission.capacity.engine_time import BYTES_PER_UNIT, decode_time, prefill_time
 from admission.capacity.lease import Lease
 from admission.usage.totals import Totals
 
@@ -57,10 +57,12 @@ class Bill(NamedTuple):
     output_tokens: int = 0
     # What the fair share counts, in the time that the engine takes for one token.
     engine_time: float = 0
+    # It only counted tokens, so it is in no quota and no record.
+    free: bool = False
 
     @property
     def served(self) -> bool:
-        return self.ending in (Ending.FINISHED, Ending.ABANDONED)
+        return self.ending in (Ending.FINISHED, Ending.ABANDONED) and not self.free
 
     @property
     def totals(self) -> Totals:
@@ -72,6 +74,9 @@ def bill_for(lease: Lease, outcome: Outcome) -> Bill:
     if not Bill(ending).served:
         return Bill(ending)
     cost = lease.measured.cost
+    time = cost.surplus_bytes / BYTES_PER_UNIT
+    if cost.only_counts:
+        return Bill(ending, engine_time=time, free=True)
     if output is None and ending is Ending.FINISHED:
         output = cost.output_tokens
     elif output is None or (ending is Ending.ABANDONED and lease.measured.delivery.hides_output):
@@ -81,7 +86,7 @@ def bill_for(lease: Lease, outcome: Outcome) -> Bill:
     prompt = min(cost.prompt_tokens if prompt is None else prompt, cost.ceiling)
     output, cached = min(output, cost.ceiling), min(cached, prompt)
     # An engine reports cached tokens only if a flag says so. A share need not wait for that.
-    time = prefill_time(prompt, min(cached or lease.cached_tokens, prompt))
+    time += prefill_time(prompt, min(cached or lease.cached_tokens, prompt))
     time += decode_time(prompt, cost.sequences, output)
     # Sequences that are held without making tokens are of no use to anybody else either.
     time += max(0, cost.sequences * lease.steps_held - output) if cost.sequences > 1 else 0

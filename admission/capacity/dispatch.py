@@ -53,8 +53,9 @@ class Dispatch:
             if workload.lack is Lack.TURN:
                 workload.lack = found
             lease.lack = found
-            # A request that waits for one replica holds nobody up from the others.
-            if not lease.continues:
+            # A request that waits for one replica holds nobody up from the others, and one that
+            # waits for the tokenizer holds up nobody who needs little of it.
+            if not lease.continues and found is not Lack.TOKENIZER:
                 self.blocked[lease] = found
         return None
 

@@ -1,6 +1,6 @@
 """What a request takes of an engine's time, in units of the time to compute one token.
 
-The two constants come from the roofline of a large model with grouped-query attention on a current
+The constants come from the roofline of a large model with grouped-query attention on a current
 GPU. Shares are ratios, so they need only be of the right size.
 """
 
@@ -8,6 +8,8 @@ GPU. Shares are ratios, so they need only be of the right size.
 CACHE_READ_PER_UNIT = 2000
 # Each prompt token attends to all before it, and this many pairs take one unit.
 ATTENTION_PER_UNIT = 50_000
+# The engine tokenizes this much text in one unit.
+BYTES_PER_UNIT = 64
 
 
 def prefill_time(prompt: float, cached: float) -> float:

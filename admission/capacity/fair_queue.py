@@ -12,7 +12,7 @@ from itertools import islice
 from admission.capacity.bill import ENGINE_FAULTS, Bill, Ending
 from admission.capacity.conversations import Conversation, Conversations
 from admission.capacity.dispatch import FIRST_TURN_LANE, NEW_LANE, RETRY_LANE, Dispatch
-from admission.capacity.engine_time import decode_time, prefill_time
+from admission.capacity.engine_time import BYTES_PER_UNIT, decode_time, prefill_time
 from admission.capacity.headcount import Headcount
 from admission.capacity.lease import Lease, State
 from admission.capacity.pace import SMOOTHING
@@ -21,6 +21,7 @@ from admission.capacity.replica import Replica
 from admission.capacity.room import ENDLESS, NO_ROOM, Lack, Room
 from admission.capacity.shares import Shares
 from admission.capacity.workload import Workload
+from admission.policy.policy import Policy
 from admission.turns import FairTurns
 
 # How often `tick` should be called.
@@ -65,6 +66,12 @@ class FairQueue:
         self.room = Room(*map(sum, zip(NO_ROOM, *rooms, strict=True)))
         self._update_shares()
         self._dispatch()
+
+    def follow(self, policy: Policy) -> None:
+        """A new policy's limits on running requests hold for those that already wait, too."""
+        for name, workload in self.workloads.items():
+            workload.tenant = policy.tenants.get(name, workload.tenant)
+        self.refresh()
 
     def join(self, lease: Lease, patience: float = math.inf) -> None:
         """The lease keeps its place, and then its room, until it is released."""
@@ -138,6 +145,8 @@ class FairQueue:
         self._charge_share(lease, 0, -lease.advance)
         if not (replica := lease.replica):
             return
+        if bill.ending in (Ending.FINISHED, Ending.REJECTED):
+            replica.tokenizing.answered(lease)
         if bill.ending is Ending.ENGINE_FULL:
             replica.on_full()
         elif bill.ending in ENGINE_FAULTS:
@@ -345,4 +354,5 @@ class FairQueue:
 def _time_so_far(lease: Lease) -> float:
     prompt, sequences = lease.measured.cost.prompt_tokens, lease.measured.cost.sequences
     decoding = decode_time(prompt, sequences, sequences * lease.steps_run)
-    return prefill_time(prompt, lease.cached_tokens) + decoding
+    tokenizing = lease.measured.cost.surplus_bytes / BYTES_PER_UNIT
+    return tokenizing + prefill_time(prompt, lease.cached_tokens) + decoding

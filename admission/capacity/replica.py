@@ -9,7 +9,8 @@ from admission.capacity.engine_time import prefill_time
 from admission.capacity.lease import Lease
 from admission.capacity.pace import Pace
 from admission.capacity.prefill import Prefill
-from admission.capacity.room import NO_ROOM, Access, Lack, Room
+from admission.capacity.room import ENDLESS, NO_ROOM, Access, Lack, Room
+from admission.capacity.tokenizing import Tokenizing
 
 # Outputs are only forecast, so at least this much of the cache is left for the forecast's errors.
 SAFETY = 0.02
@@ -34,6 +35,7 @@ class Replica:
         self.running: dict[Lease, None] = {}
         self.sequences = 0
         self.cache, self.prefill, self.pace = CacheForecast(), Prefill(), Pace()
+        self.tokenizing = Tokenizing()
         # What its conversations are expected to add in their next turns.
         self.room_to_grow = 0.0
         # How many requests have ever given their room back.
@@ -82,6 +84,9 @@ class Replica:
     def lacks(self, lease: Lease, access: Access, now: float) -> Lack | None:
         if self.in_doubt:
             return Lack.SEQUENCES
+        cost = lease.measured.cost
+        if cost.surplus_bytes and self.room != ENDLESS and self.tokenizing.is_busy(now):
+            return Lack.TOKENIZER
         if not self.running and not self.cache.kept.tokens and self.room.sequences:
             # Even a request that is larger than the room runs, alone.
             return None
@@ -90,6 +95,8 @@ class Replica:
         places = free.sequences + (self.unexplored if free.sequences >= 1 else 0)
         if need.sequences > places and (self.running or not self.room.sequences):
             return Lack.SEQUENCES
+        if cost.only_counts:
+            return None
         # An engine that can preempt finds room for a small request sooner than we could.
         small = access.light and need.cache_tokens < SAFETY * self.room.cache_tokens
         if need.cache_tokens > free.cache_tokens and (self.exact or not small):
@@ -113,6 +120,7 @@ class Replica:
         tokens = cost.tokens if self.exact else cost.prompt_tokens
         self.cache.add(lease, tokens, growth=lease.size.cache_tokens - tokens)
         self.prefill.add(lease, self._work(lease), now)
+        self.tokenizing.add(lease, now)
 
     def release(self, lease: Lease, now: float) -> None:
         sequences = lease.measured.cost.sequences

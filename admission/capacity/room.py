@@ -51,6 +51,8 @@ class Lack(StrEnum):
     CACHE = auto()
     # The engine has prompts enough to read.
     PREFILL = auto()
+    # It has text enough to tokenize for calls that count it or cut it off.
+    TOKENIZER = auto()
     # Another request goes first.
     TURN = auto()
     RUNNING_REQUESTS = auto()

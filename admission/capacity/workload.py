@@ -51,7 +51,6 @@ class Outputs:
 
 class Workload:
     def __init__(self, tenant: Tenant) -> None:
-        # As its newest request found it in the policy.
         self.tenant = tenant
         self.outputs = Outputs()
         self.waiting: OrderedDict[Lease, None] = OrderedDict()

@@ -14,6 +14,7 @@ from rich.progress import Progress
 
 from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import NOTHING, Findings
+from admission.bounds.table import DEFAULTS, NAMES, OF_TRAFFIC
 from admission.bounds.validation import measure, screen
 from admission.cli.offline import Offline, require_tenant
 from admission.cli.options import model_and_policy, sampler_option
@@ -21,7 +22,7 @@ from admission.cli.report import Report
 from admission.cli.request_log import Entry, read_log
 from admission.cli.tables import print_table
 from admission.dialects.table import is_barred, unknown_path
-from admission.policy.policy import OTHER
+from admission.policy.policy import OTHER, Policy
 from admission.v1 import verdict_pb2 as pb
 
 LONG_FILE_BYTES = 1 << 20
@@ -72,23 +73,43 @@ def check(
         if malformed := findings.violations.get(pb.BOUND_REQUEST_FORMAT):
             print(f"line {entry.line}: {malformed.message}", file=sys.stderr)
 
+    unjudged = _not_judged(new, *([old] if old else []))
     if as_json:
         whole = {**report.summary(), "bounds": report.rows(), "examples": report.examples()}
-        click.echo(json.dumps(whole, indent=2))
+        click.echo(json.dumps(whole | {"not_judged": unjudged}, indent=2))
     else:
-        _print_report(report)
+        _print_report(report, unjudged)
     sys.exit(1 if report.totals["newly_refused"] else 0)
 
 
 def _judge(entry: Entry, config: ValidationConfig) -> tuple[Findings, bool] | None:
     """The findings, and whether they were reached without knowing the model. None if unchecked."""
-    if not (entry.submission or is_barred(entry.method, entry.path, config.limits)):
+    barred = bool(entry.path) and is_barred(entry.method, entry.path, config.limits)
+    if not (submission := unknown_path() if barred else entry.submission):
         return None
-    findings, screened = screen(entry.submission or unknown_path(), config)
+    findings, screened = screen(submission, config)
     return (
         (findings | measure(screened)[0], not (screened.model or screened.free))
         if screened
         else (findings, False)
+    )
+
+
+def _not_judged(*policies: Policy) -> list[str]:
+    """The bounds that these policies set and that depend on when requests came."""
+    return sorted(
+        {
+            NAMES[bound]
+            for policy in policies
+            for tenant in policy.tenants.values()
+            for limits in (
+                tenant.limits.enforced,
+                tenant.limits.audited,
+                tenant.user_limits.enforced,
+            )
+            for bound in OF_TRAFFIC & limits.keys()
+            if limits[bound] != DEFAULTS.get(bound)
+        }
     )
 
 
@@ -105,7 +126,7 @@ def _with_progress(file: BinaryIO) -> Iterator[Entry]:
             yield entry
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: Report, unjudged: list[str]) -> None:
     if rows := report.rows():
         print_table(rows)
         click.echo()
@@ -122,6 +143,11 @@ def _print_report(report: Report) -> None:
             "The change newly refuses {newly_refused} and newly admits {newly_admitted}.".format(
                 **totals
             )
+        )
+    if unjudged:
+        click.echo(
+            f"Not judged: {', '.join(unjudged)}. Quotas, budgets and queues depend on when "
+            "requests come, so they may refuse more. Try them under audit_limits."
         )
     if totals["without_model"]:
         click.echo(

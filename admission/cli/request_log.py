@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     line: int
     # None for a request to a path that no dialect knows.
     submission: Submission | None
-    tenant: str | None = None
+    tenant: str = ""
     method: str = "POST"
     path: str = ""
 
@@ -94,8 +94,9 @@ def _entry(line: int, text: bytes, record: Any) -> Entry:
         submission = dialect.submission(wire) if dialect else None
     else:
         submission = _entry(line, wire, _parse(wire)).submission
-    method = str(record.get("method") or ("POST" if body else "GET"))
-    return Entry(line, submission, tenant if isinstance(tenant, str) else None, method, str(path))
+    method = str(record.get("method") or ("POST" if body or submission else "GET"))
+    tenant, path = (each if isinstance(each, str) else "" for each in (tenant, path))
+    return Entry(line, submission, tenant, method, path)
 
 
 def _as_sent(body: Any) -> bytes:

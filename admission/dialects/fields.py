@@ -33,6 +33,8 @@ PARAMETERS: dict[str, Reader[Any]] = {
     "prompt_logprobs": values.integer,
     "truncate_prompt_tokens": values.integer,
     "echo": values.boolean,
+    "logprob_token_ids": values.token_ids,
+    "stop_regex": values.strings,
 }
 
 # Keys that are read in their own way.
@@ -43,12 +45,9 @@ SPECIAL = (
     "logprobs",
     "top_logprobs",
     "use_beam_search",
-    "kv_transfer_params",
-    "input_ids",
     "stop_sequences",
     "stream",
     "stream_options",
-    *("regex", "ebnf", "grammar", "json_schema"),
 )
 
 # Keys that only some engines read, each with the parameter that it stands for.
@@ -72,6 +71,8 @@ CHANGES_PROMPT: dict[str, tuple[Any, ...]] = {
     "documents": ([],),
     "suffix": ("",),
     "prompt_embeds": (),
+    "input_ids": ([],),
+    "kv_transfer_params": ({},),
     "chat_template": (),
     "chat_template_kwargs": ({},),
     "add_generation_prompt": (True,),
@@ -92,6 +93,9 @@ CHANGES_OUTPUT: dict[str, tuple[Any, ...]] = {
     "guided_regex": (),
     "guided_choice": (),
     "guided_grammar": (),
+    **dict.fromkeys(("regex", "ebnf", "grammar", "json_schema"), ("",)),
+    "logprob_token_ids": ([],),
+    "stop_regex": ([],),
     "logits_processors": ([],),
     "modalities": (["text"], []),
     "audio": (),

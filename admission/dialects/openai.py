@@ -8,6 +8,8 @@ from admission.dialects.prompts import read_messages, read_prompt, with_embeddin
 from admission.request import Entries, Malformed, Prompt, Purpose, Request
 
 COMPLETIONS_MAX_TOKENS = 16
+# Engines differ on the key that holds the text for /tokenize.
+TOKENIZED = ("prompt", "content", "inputs", "text")
 
 
 def read_completions(document: Document) -> Request:
@@ -58,10 +60,20 @@ def read_invocation(document: Document) -> Request:
 
 
 def read_tokenize(document: Document) -> Request:
+    keys = [key for key in TOKENIZED if document.has(key)]
     if document.has("messages"):
-        return read_chat(document)
-    # Engines differ on the key for plain text, and no bound but the size applies to it.
-    return reading.request(document, reading.known(document), ())
+        request = read_chat(document)
+    else:
+        request = reading.request(
+            document, reading.known(document), (), prompts=(*keys, "prompt")[0]
+        )
+    return request._replace(unplaced=[*request.unplaced, *map(document.fields.get, keys)])
+
+
+def read_detokenize(document: Document) -> Request:
+    ids = document.fields.get("tokens")
+    prompts = read_prompt("tokens", ids, framed=False) if ids else ()
+    return reading.request(document, reading.known(document), prompts, prompts="tokens")
 
 
 def _metered(request: Request, sent: dict[str, Any]) -> Request:

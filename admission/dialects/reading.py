@@ -65,13 +65,15 @@ def request(
     foreign = [k for k in sent if k in fields.FOREIGN and sent[k] not in fields.FOREIGN[k]]
     if (params.best_of or 0) > (params.n or 1):
         foreign.append("best_of")
+    if "stop_sequences" in sent and sent["stop_sequences"] not in ([], sent.get("stop")):
+        foreign.append("stop_sequences")
     return Request(
         model=values.string("model", sent.get("model", "")),
         prompts=prompts,
         params=params,
         spell=partial(_spell, spellings),
         rewrite=partial(document.rewritten, spellings),
-        is_set=document.has,
+        find=partial(_find, document.fields),
         delivery=_delivery(document, sent),
         user=_user(document.fields),
         cache_salt=str(document.fields.get("cache_salt") or ""),
@@ -86,6 +88,18 @@ def request(
         tools=len(_tools(sent)) + len(values.sequence("functions", sent.get("functions", []))),
         grammars=partial(read_grammars, sent),
     )
+
+
+def _find(body: Mapping[str, Any], name: str) -> str | None:
+    """`name` is a key, or a path of keys with dots between them."""
+    is_argument = name in (*ONLY_IN_CHAT, "tools")
+    for field in (name, f"chat_template_kwargs.{name}") if is_argument else (name,):
+        value: Any = body
+        for key in [field] if field in body else field.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None:
+            return field
+    return None
 
 
 def _spell(spellings: Mapping[str, str], name: str) -> str:
@@ -130,7 +144,7 @@ def _read_params(sent: Mapping[str, Any], spellings: dict[str, str]) -> Params:
         for name, reader in fields.PARAMETERS.items()
         if (key := spellings.get(name, name)) in sent
     }
-    for key in ("stop", "bad_words"):
+    for key in ("stop", "stop_regex", "bad_words"):
         if isinstance(sent.get(key), str):
             spellings[f"{key}[0]"] = key
     if sent.get("use_beam_search") and "beam_width" not in read:

@@ -22,7 +22,8 @@ class Dialect(NamedTuple):
     # Its Request also knows how a change is written back.
     read: Callable[[Document], Request]
     error: Callable[[pb.Refusal], errors.HttpAnswer] = errors.openai_error
-    only_counts: bool = False
+    # Set where the path says what the body is for, whatever that holds.
+    purpose: Purpose | None = None
     # Whose spelling its replies have for their usage. See usage.py.
     usage: str = "openai"
 
@@ -30,7 +31,7 @@ class Dialect(NamedTuple):
         if (document := (yield from parse(body, limits))) is None:
             return None
         request = self.read(document)
-        return request._replace(purpose=Purpose.COUNT) if self.only_counts else request
+        return request._replace(purpose=self.purpose) if self.purpose else request
 
     def submission(self, body: bytes) -> Submission:
         return Submission(len(body), partial(self.decode, body))
@@ -57,22 +58,28 @@ DIALECTS = (
     Dialect("/invocations", openai.read_invocation),
     RESPONSES := Dialect("/responses", responses.read, errors.responses_error, usage="responses"),
     MESSAGES := Dialect("/v1/messages", anthropic.read, errors.anthropic_error, usage="messages"),
-    Dialect("/tokenize", openai.read_tokenize, only_counts=True),
-    Dialect("/responses/input_tokens", responses.read, only_counts=True),
-    Dialect("/messages/count_tokens", anthropic.read, errors.anthropic_error, only_counts=True),
+    Dialect("/tokenize", openai.read_tokenize, purpose=Purpose.COUNT),
+    Dialect("/detokenize", openai.read_detokenize, purpose=Purpose.COUNT),
+    Dialect("/responses/input_tokens", responses.read, purpose=Purpose.COUNT),
+    Dialect("/messages/count_tokens", anthropic.read, errors.anthropic_error, Purpose.COUNT),
 )
 
 # What is let through for free must be spelled plainly, since a server might route an odd
 # spelling somewhere else.
 PLAIN = r"(/[\w-]+)*"
 QUERY = r"/?(\?.*)?"
+KNOWN_ENDS = "|".join(dialect.path for dialect in DIALECTS)
+# A browser asks with OPTIONS before it calls a path.
 HARMLESS = re.compile(
-    rf"OPTIONS .*"
-    rf"|(GET|HEAD) {PLAIN}/(models(/\w[\w.:-]*)*|health|healthz|ping|version){QUERY}"
-    rf"|(GET|DELETE) {PLAIN}/responses/[\w-]+{QUERY}"
-    rf"|POST {PLAIN}/(detokenize|responses/[\w-]+/cancel){QUERY}",
+    rf"(GET|HEAD|OPTIONS) {PLAIN}/(models(/\w[\w.:-]*)*|health|healthz|ping|version){QUERY}"
+    rf"|(GET|DELETE|OPTIONS) {PLAIN}/responses/[\w-]+{QUERY}"
+    rf"|(POST|OPTIONS) {PLAIN}/responses/[\w-]+/cancel{QUERY}"
+    rf"|OPTIONS (/\w[\w.-]*)*({KNOWN_ENDS}|/v1/usage){QUERY}",
     re.ASCII,
 )
+# vLLM and SGLang answer with their metrics to any method, on any path that begins like this. A
+# gateway may first take a prefix of its own away.
+METRICS = re.compile(r"^/+metrics|/metrics/", re.IGNORECASE)
 ASKS_USAGE = re.compile(rf"GET {PLAIN}?/v1/usage{QUERY}", re.ASCII)
 LISTS_MODELS = re.compile(rf"GET {PLAIN}?/v1/models(/(?P<id>[^?]+?))?{QUERY}", re.ASCII)
 NAMES_RESPONSE = re.compile(rf"{PLAIN}/responses/(?P<id>{responses.RESPONSE_ID})(/\w+)?{QUERY}")
@@ -84,14 +91,19 @@ def dialect_of(path: str) -> Dialect | None:
     plain = re.sub(r"[?#].*|;[^/]*|[\x00-\x20]", "", plain.replace("\\", "/"), flags=re.DOTALL)
     plain = posixpath.normpath("/" + plain).lower()
     found = next((dialect for dialect in DIALECTS if plain.endswith(dialect.path)), None)
-    if found and found.only_counts and not re.fullmatch(PLAIN + QUERY, path, re.ASCII):
-        return None
+    if found and found.purpose and not re.fullmatch(PLAIN + QUERY, path, re.ASCII):
+        # It might reach a path that runs a model, so it is free only where unknown paths are.
+        return found._replace(purpose=Purpose.UNKNOWN)
     return found
 
 
 def is_barred(method: str, path: str, limits: Limits) -> bool:
-    """For a path that no dialect knows."""
-    return limits.known_paths_only and not is_harmless(method, path)
+    """Whether `unknown_paths: refuse` refuses a request, whatever its body holds."""
+    if not limits.known_paths_only:
+        return False
+    if METRICS.search(unquote(path).partition("?")[0].partition("/models/")[0] + "/"):
+        return True
+    return not (is_harmless(method, path) or (method == "POST" and dialect_of(path)))
 
 
 def is_harmless(method: str, path: str) -> bool:
@@ -100,7 +112,7 @@ def is_harmless(method: str, path: str) -> bool:
 
 def _unread(_limits: Limits) -> Checks[Request]:
     yield from ()
-    return Request("", (), Params(), str, lambda _: b"", lambda _: False, Purpose.UNKNOWN)
+    return Request("", (), Params(), str, lambda _: b"", lambda _: None, Purpose.UNKNOWN)
 
 
 def unknown_path() -> Submission:

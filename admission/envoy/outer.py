@@ -12,6 +12,7 @@ from admission.envoy.parts import (
     INNER,
     MOST_RETRIES,
     RETRY_HEADER,
+    STEERING_HEADERS,
     Config,
     connection_manager,
     http_filter,
@@ -87,12 +88,10 @@ def _virtual_host() -> Config:
 def _distrust(trust_headers: bool) -> Config:
     """Authentication comes after this filter, and sets the tenant."""
     identity = [] if trust_headers else ["x-tenant", "x-user"]
-    # These would let a client jump an engine's queue, or choose its rank.
-    steering = ["x-vllm-priority", "x-override-priority", "x-data-parallel-rank"]
     # Envoy takes orders for retries, timeouts and hosts from headers that begin like its own.
     prefixes = ["x-envoy-", "x-admission-"]
     mutations = [
-        *({"remove": name} for name in identity + steering),
+        *({"remove": name} for name in (*identity, *STEERING_HEADERS)),
         *({"remove_on_match": {"key_matcher": {"prefix": prefix}}} for prefix in prefixes),
     ]
     return http_filter(

@@ -6,10 +6,9 @@ from typing import Any
 from admission.backends.external.backend import Route
 from admission.capacity.bill import PREEMPTED
 from admission.dialects.errors import QUEUE_HEADER, HttpAnswer, other_error
-from admission.envoy.parts import RETRY_HEADER, STAMP
+from admission.envoy.parts import RETRY_HEADER, STAMP, STEERING_HEADERS
 from admission.internal.v1 import ext_proc_pb2 as pb
 
-# It orders vLLM's own queue, so only we may set it.
 PRIORITY_HEADER = "x-vllm-priority"
 PREEMPTED_DETAILS = "admission_preempted"
 
@@ -25,7 +24,7 @@ def headers_of(message: pb.HttpHeaders) -> dict[str, str]:
 def after_headers(secret: Sequence[str] = ()) -> pb.ProcessingResponse:
     answer = pb.ProcessingResponse()
     answer.request_headers.response.header_mutation.remove_headers.extend(
-        [PRIORITY_HEADER, *secret]
+        [*STEERING_HEADERS, *secret]
     )
     return answer
 

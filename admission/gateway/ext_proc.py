@@ -118,7 +118,7 @@ class ExternalProcessor:
         if self._engines.is_fleet and (asked := LISTS_MODELS.fullmatch(f"{method} {path}")):
             self._pipeline.log_unjudged(caller, "answered")
             return model_listing(await self._engines.models(), asked["id"] and unquote(asked["id"]))
-        if not dialect and is_barred(method, path, tenant.limits):
+        if is_barred(method, path, tenant.limits):
             return await self._judge_on_headers(caller, unknown_path(), None, body, has_body)
         if not dialect or not (has_body or method == "POST"):
             self._pipeline.pass_unchecked(caller, has_body and not is_harmless(method, path))

@@ -5,13 +5,14 @@ import math
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from admission.bounds.validation import Submission
 from admission.caller import Caller, user_name
 from admission.capacity.backlog import crowded_out
 from admission.capacity.lease import Lease
 from admission.dialects.errors import HttpAnswer, other_error, usage_report
+from admission.gateway.arrivals import Arrivals
 from admission.gateway.authentication import Authentication
 from admission.gateway.intake import CrowdedOut, Intake
 from admission.pipeline import Pipeline
@@ -25,8 +26,9 @@ REQUEST_ID_CHARACTERS = 128
 @dataclass
 class Frontend:
     pipeline: Pipeline
+    arrivals: Arrivals
+    intake: Intake
     authentication: Authentication | None = None
-    intake: Intake = field(default_factory=Intake)
     called: bool = False
     _undecided: int = 0
 
@@ -63,6 +65,9 @@ class Frontend:
         tenant = self.pipeline.tenant(caller)
         most = math.inf if tenant.observes else tenant.limits.of(pb.BOUND_QUEUED_BYTES)
         try:
+            in_burst = await self.arrivals.wait(tenant.name, caller.user)
+            if in_burst and (refusal := self.pipeline.turn_away_excess(caller)):
+                return refusal
             return await self.intake.read(tenant.name, size, read, most)
         except CrowdedOut:
             return self.pipeline.turn_away(caller, crowded_out())

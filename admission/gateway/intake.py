@@ -17,6 +17,8 @@ from typing import Any, TypeVar
 import grpc
 
 from admission.bounds.table import MIB, TRANSPORT_BYTES
+from admission.capacity.backlog import POOL_BYTES
+from admission.tasks import Tasks
 from admission.turns import FairTurns
 from admission.watchdog import MemoryWatchdog
 
@@ -28,8 +30,6 @@ BUDGET_BYTES = 3 * UNKNOWN_SIZE
 # One tenant always leaves a turn for the others.
 TENANT_BYTES = BUDGET_BYTES - UNKNOWN_SIZE
 TURN_SECONDS = 0.2
-# Stragglers are refused while the process has grown by more than this.
-MOST_GROWTH = 448 * MIB
 # Flow control lets this much of a message in unasked, so a smaller one needs no turn.
 LOOKAHEAD_BYTES = 64 * 1024
 
@@ -51,7 +51,10 @@ async def next_message(context: grpc.aio.ServicerContext[bytes, Any]) -> bytes |
 
 
 class Intake:
-    def __init__(self) -> None:
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        # The most that requests which have been received may hold while they wait.
+        self.queued_bytes = POOL_BYTES
         self._reading: Counter[str] = Counter()
         self._declared: Counter[str] = Counter()
         # Each waits with the size of its message. A tenant's service is the bytes that it sent.
@@ -88,7 +91,7 @@ class Intake:
         def straggle() -> None:
             self._stragglers[scope] = tenant
             self._end_turn(tenant, size)
-            self._watching = self._watching or asyncio.create_task(self._shed_stragglers())
+            self._watching = self._watching or self._tasks.spawn(self._shed_stragglers())
 
         overdue = asyncio.get_running_loop().call_later(TURN_SECONDS, straggle)
         try:
@@ -136,7 +139,7 @@ class Intake:
 
     async def _shed_stragglers(self) -> None:
         while True:
-            await self.memory.until_grown_by(MOST_GROWTH)
+            await self.memory.until_grown_by(BUDGET_BYTES + self.queued_bytes)
             ((most, _),) = Counter(self._stragglers.values()).most_common(1)
             for scope, tenant in self._stragglers.items():
                 if tenant == most and not scope.expired():

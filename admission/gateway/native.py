@@ -14,7 +14,7 @@ from admission.bounds.findings import Checks
 from admission.bounds.limits import Limits
 from admission.bounds.validation import Submission
 from admission.capacity.bill import Ending, Outcome
-from admission.dialects.table import CHAT, COMPLETIONS, dialect_of, unknown_path
+from admission.dialects.table import CHAT, COMPLETIONS, dialect_of, is_barred, unknown_path
 from admission.request import (
     Chat,
     Lazy,
@@ -61,7 +61,8 @@ def _decode(kind: Envelope, wire: list[bytes], limits: Limits) -> Checks[Request
         dialect = CHAT if endpoint == "chat" else COMPLETIONS
         decode = dialect.submission(getattr(envelope.openai, endpoint)).take()
     elif not isinstance(envelope, GenerateRequest) and envelope.HasField("http"):
-        found = dialect_of(envelope.http.path)
+        path = envelope.http.path
+        found = None if is_barred("POST", path, limits) else dialect_of(path)
         decode = (found.submission(envelope.http.body) if found else unknown_path()).take()
     else:
         raise Malformed("", "is empty. Set one of its inputs")
@@ -85,7 +86,7 @@ def _read_request(sent: GenerationRequest) -> Request:
         params=Params(**values),
         spell=_spell,
         rewrite=partial(_rewrite, sent),
-        is_set=values.__contains__,
+        find=lambda name: name if name in values else None,
     )
 
 

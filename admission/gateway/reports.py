@@ -63,6 +63,7 @@ class Stamp(NamedTuple):
     key_id: str = ""
     # The guard follows the engine's page, and will send less after a refusal.
     retry_if_full: bool = False
+    only_counts: bool = False
 
     def caller(self) -> Caller:
         return Caller("ExtProc", self.tenant, self.request_id, self.user, self.key_id)
@@ -70,9 +71,8 @@ class Stamp(NamedTuple):
     def measured(self) -> Measured:
         cost = Cost(self.prompt_tokens, self.sequences, self.output_tokens, ceiling=self.ceiling)
         delivery = Delivery(hides_output=self.hides_output)
-        return Measured(
-            cost._replace(output_is_held=self.output_is_held), self.model, delivery=delivery
-        )
+        cost = cost._replace(output_is_held=self.output_is_held, only_counts=self.only_counts)
+        return Measured(cost, self.model, delivery=delivery)
 
 
 def outcome_of(metered: Metered, details: str, stamp: Stamp) -> Outcome:
@@ -127,6 +127,7 @@ class Reports:
             request_id=lease.caller.request_id,
             key_id=lease.caller.key_id,
             retry_if_full=bool(lease.replica and lease.replica.pace.followed),
+            only_counts=cost.only_counts,
         )
 
     def release(self, stamp: Stamp) -> None:

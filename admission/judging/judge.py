@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import pickle
+import signal
 import socket
 import sys
 import time
@@ -36,6 +37,8 @@ class Judge:
         self.models = models
         # The stage that is running. It goes on if its caller leaves, since stopping costs more.
         self.work: asyncio.Future[Any] | None = None
+        # We have ended its process ourselves.
+        self.stopped = False
         self._sound = False
         self._seconds = self._deadline = 0.0
 
@@ -63,7 +66,7 @@ class Judge:
                 text = f"{len(said)} bytes" if self._seconds else said.decode(errors="replace")
                 log.warning("A judge wrote to standard error: %s", text.strip())
         finally:
-            self.stop()
+            self._kill()
             status = await self._child.wait()
             if self.work:
                 await asyncio.wait([self.work])
@@ -78,9 +81,15 @@ class Judge:
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
 
     def stop(self) -> None:
+        self.stopped |= self._sound
+        self._kill()
+
+    def _kill(self) -> None:
         self._sound = False
-        with suppress(ProcessLookupError):
-            self._child.kill()
+        # Process.kill would reap a child that has just died, and asyncio would lose its status.
+        if self._child.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._child.pid, signal.SIGKILL)
 
     async def run(self, stage: Callable[[Validation, *Arguments], T], *arguments: *Arguments) -> T:
         self.work = asyncio.create_task(self._watch(stage, arguments))
@@ -100,7 +109,8 @@ class Judge:
         bloated.cancel()
         if exchange in done and not exchange.exception():
             return exchange.result()
-        self.stop()
+        self.stopped = exchange not in done
+        self._kill()
         await asyncio.gather(exchange, return_exceptions=True)
         if exchange in done:
             return JudgingFailed(f"its judge was lost ({exchange.exception()!r})")

@@ -9,7 +9,7 @@ import logging
 import signal
 import time
 from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 from admission.bounds.findings import show
@@ -17,6 +17,7 @@ from admission.judging.executor import Executor, InlineExecutor, TooSlow
 from admission.judging.judge import Judge
 from admission.model import Model
 from admission.policy.policy import Tenant
+from admission.tasks import Tasks
 from admission.turns import FairTurns
 from admission.v1.verdict_pb2 import BOUND_JUDGING_SECONDS
 
@@ -32,6 +33,8 @@ USUAL_SECONDS, OFFLOAD_FACTOR = 0.002, 200
 # A request may wait this many times judging_seconds, so it outlasts whatever is running.
 PATIENCE = 1.5
 RESTART_SECONDS = 1.0
+# A new policy waits this long for a judge to load its models.
+LOADING_SECONDS = 60.0
 
 
 class _Waiter(NamedTuple):
@@ -42,11 +45,13 @@ class _Waiter(NamedTuple):
 class Judges:
     """One more starts whenever all are busy, up to `most`. With none, the loop does it all."""
 
-    def __init__(self, most: int, preloaded: Collection[object] = ()) -> None:
+    def __init__(self, most: int, tasks: Tasks, preloaded: Collection[object] = ()) -> None:
         """A judge imports the functions and classes of `preloaded` before its first request."""
-        self._most, self._preloaded = most, preloaded
+        self._most, self._tasks, self._preloaded = most, tasks, preloaded
         self.models: Collection[Model] = []
         self._lives: set[asyncio.Task[None]] = set()
+        # The models of a policy that is about to come into force, and who waits for them to load.
+        self._coming: tuple[Collection[Model], asyncio.Event] | None = None
         # The last is used first: it is the likeliest to remember a tenant's earlier turns.
         self._idle: list[Judge] = []
         self._turns: FairTurns[_Waiter] = FairTurns()
@@ -54,19 +59,21 @@ class Judges:
         self._serving: dict[Judge, tuple[str, bool]] = {}
         self._offloaded_until: dict[str, float] = {}
 
-    def prepare(self, models: Collection[Model]) -> None:
-        """Judges load these before they take a request. Those with other models are replaced."""
-        if models != self.models:
-            self.models = models
-            while self._idle:
-                self._idle.pop().stop()
-        self._dispatch()
+    async def prepare(self, models: Collection[Model]) -> None:
+        """Returns once a judge has loaded these models. Until then the others go on serving."""
+        if self._most and models != self.models:
+            self._coming = models, (loaded := asyncio.Event())
+            self._start_one(models)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(loaded.wait(), LOADING_SECONDS)
+            self._coming = None
 
-    async def close(self) -> None:
-        self._most = 0
-        for life in self._lives:
-            life.cancel()
-        await asyncio.gather(*self._lives, return_exceptions=True)
+    def switch_to(self, models: Collection[Model]) -> None:
+        """Judges that have other models end, each after its present request."""
+        self.models, idle, self._idle = models, self._idle, []
+        for judge in idle:
+            self._sort(judge)
+        self._dispatch()
 
     @asynccontextmanager
     async def executor(self, tenant: Tenant, size: int) -> AsyncIterator[Executor]:
@@ -116,12 +123,17 @@ class Judges:
 
     def _offer(self, judge: Judge) -> None:
         judge.work = None
-        if judge.fit and judge.models == self.models:
+        self._sort(judge)
+        self._dispatch()
+
+    def _sort(self, judge: Judge) -> None:
+        coming = self._coming and self._coming[0] == judge.models
+        if judge.fit and (judge.models == self.models or coming):
             self._serving.pop(judge, None)
-            self._idle.append(judge)
+            # One with a coming policy's models is used last, since it may lack one of today's.
+            self._idle.insert(0 if coming else len(self._idle), judge)
         else:
             judge.stop()
-        self._dispatch()
 
     def _dispatch(self) -> None:
         while self._idle and (found := self._next()):
@@ -133,24 +145,29 @@ class Judges:
         starting = len(self._lives) - len(self._serving) - len(self._idle)
         wanted = self._turns.waiting or not self._idle
         if wanted and starting <= 0 and len(self._lives) < self._most:
-            self._lives.add(asyncio.create_task(self._keep_one()))
+            self._start_one(self.models)
+
+    def _start_one(self, models: Collection[Model]) -> None:
+        self._lives.add(self._tasks.spawn(self._keep_one(models)))
 
     def _next(self) -> tuple[str, _Waiter] | None:
         barred = {name for name, large in self._serving.values() if large and len(self._idle) < 2}
         heads = self._turns.heads()
         return next(((n, each) for n, each in heads if not (each.large and n in barred)), None)
 
-    async def _keep_one(self) -> None:
+    async def _keep_one(self, models: Collection[Model]) -> None:
         """Replaces its judge whenever that ends. Until then, it counts as its last request's."""
         ended: list[Judge] = []
 
         def take_over(judge: Judge) -> None:
             while ended:
                 del self._serving[ended.pop()]
+            if self._coming and self._coming[0] == judge.models:
+                self._coming[1].set()
             self._offer(judge)
 
         while True:
-            judge = Judge(self.models)
+            judge = Judge(models)
             try:
                 status: object = await judge.live(self._preloaded, take_over)
             except OSError as error:
@@ -159,6 +176,15 @@ class Judges:
                 ended.append(judge)
             if judge in self._idle:
                 self._idle.remove(judge)
-            if status != -signal.SIGKILL:
-                log.error("A judge's process ended (%s). Starting another.", status)
+            if not judge.stopped:
+                cause = "killed, maybe for lack of memory" if status == -signal.SIGKILL else status
+                log.error("A judge's process ended (%s). Starting another.", cause)
                 await asyncio.sleep(RESTART_SECONDS)
+            elif judge.models != self.models:
+                break
+            models = self.models
+        # Its policy is gone. Another judge starts when one is needed.
+        for judge in ended:
+            del self._serving[judge]
+        self._lives.discard(asyncio.current_task())
+        self._dispatch()

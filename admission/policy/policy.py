@@ -12,7 +12,7 @@ from admission.errors import SetupError
 from admission.model import Model
 from admission.policy.profiles import PROFILES
 from admission.policy.schema import EngineSection, ModelSection, PolicyFile, TenantSection, parse
-from admission.v1.verdict_pb2 import BOUND_PROMPTS
+from admission.v1.verdict_pb2 import BOUND_PROMPTS, BOUND_TEXT_BYTES
 
 # Callers that the policy doesn't list are one tenant, so no caller can mint a label or a quota.
 OTHER = "other"
@@ -111,17 +111,19 @@ def tenants_of(file: PolicyFile) -> dict[str, Tenant]:
 
 
 def _tenant(name: str, section: TenantSection, file: PolicyFile, has_rivals: bool) -> Tenant:
-    enforced = _without_lifted({**PROFILES[file.profile], **file.limits, **section.limits})
+    stated = {**file.limits, **section.limits}
+    enforced = _without_lifted({**PROFILES[file.profile], **stated})
     audited = _without_lifted({**file.audit_limits, **section.audit_limits})
     fields = file.refused_fields if section.refused_fields is None else section.refused_fields
     limits = Limits(
         enforced,
         audited,
         file.default_max_tokens,
-        embedding_inputs={**file.limits, **section.limits}.get(BOUND_PROMPTS) or EMBEDDING_INPUTS,
+        embedding_inputs=stated.get(BOUND_PROMPTS) or EMBEDDING_INPUTS,
         refused_fields=fields or (),
         known_models_only=file.unknown_models == "refuse",
         known_paths_only=file.unknown_paths == "refuse",
+        states_text_bytes=BOUND_TEXT_BYTES in stated,
     )
     return Tenant(
         name,

@@ -90,7 +90,6 @@ class App:
             self._parts = parts = Assembly(settings, self._metrics, self._tasks)
             pipeline, frontend = parts.pipeline, parts.frontend
             # Undone in reverse: calls end, their bills are written, and the sampler stops last.
-            cleanup.push_async_callback(pipeline.judges.close)
             cleanup.push_async_callback(self._tasks.stop)
             await parts.start()
             if tracing := start_tracing():

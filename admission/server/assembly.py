@@ -12,13 +12,16 @@ from admission.capacity.quota import Quotas
 from admission.capacity.shared_buckets import SharedBuckets
 from admission.errors import SetupError
 from admission.gateway import native
+from admission.gateway.arrivals import Arrivals
 from admission.gateway.authentication import Authentication
 from admission.gateway.frontend import Frontend
+from admission.gateway.intake import Intake
 from admission.judging.judges import Judges
 from admission.machine import usable_cpus
-from admission.model import load_model
+from admission.model import Model, load_model
 from admission.pipeline import Pipeline
 from admission.policy.keys import KeySource
+from admission.policy.policy import Policy
 from admission.policy.source import PolicySource
 from admission.server.guard import chosen_by_envoy, learn_model, load_policy
 from admission.server.settings import Settings
@@ -51,11 +54,11 @@ class Assembly:
 
         backlog, quotas = Backlog(backend.headcount), Quotas(LocalBuckets(), self._buckets)
         most = settings.judges or min(usable_cpus() + 1, USUAL_MOST_JUDGES)
-        judges = Judges(most, preloaded=(native.submission, backend.rules))
+        judges = Judges(most, tasks, preloaded=(native.submission, backend.rules))
         settlement = Settlement(quotas, Budgets(self._record), metrics, request_log)
         self.pipeline = Pipeline(policies, backend, backlog, judges, settlement)
         authentication = Authentication(self._keys, settings.trust_headers) if self._keys else None
-        self.frontend = Frontend(self.pipeline, authentication)
+        self.frontend = Frontend(self.pipeline, Arrivals(tasks), Intake(tasks), authentication)
         metrics.registry.register(
             StateCollector(
                 policies, backend, backlog, self._buckets, self._record, self._keys, request_log
@@ -71,7 +74,7 @@ class Assembly:
         self._tasks.spawn(self._record.run())
         self._tasks.spawn(self.pipeline.backend.run())
         if self._settings.policy:
-            self._tasks.spawn(self.pipeline.policies.watch(self._follow_policy))
+            self._tasks.spawn(self.pipeline.policies.watch(self._follow_policy, self._prepare))
         if self._keys:
             self._tasks.spawn(self._keys.watch(self._check_keys))
         if self._buckets:
@@ -99,21 +102,30 @@ class Assembly:
         self.sampler = Sampler(own, settings.sampler_timeout)
         return policies, self.sampler
 
+    def _models_of(self, policy: Policy) -> list[Model]:
+        return [model for model in (self.pipeline.backend.model, *policy.models.values()) if model]
+
+    async def _prepare(self, policy: Policy) -> None:
+        await self.pipeline.judges.prepare(self._models_of(policy))
+
     async def _follow_policy(self) -> None:
         pipeline = self.pipeline
         policy, backend = pipeline.policies.current, pipeline.backend
         backend.configure(policy)
         pipeline.backlog.configure(policy)
+        self.frontend.intake.queued_bytes = pipeline.backlog.pool_bytes
+        for queue in backend.queues.values():
+            queue.follow(policy)
         self._record.budgeted = [
             name for name, each in policy.tenants.items() if any(budgets_of(each))
         ]
         if self._record.budgeted and not self._record.store:
             log.warning("Without --usage-store, budgets count only what this process has served.")
         await self._check_keys()
-        models = [model for model in (backend.model, *policy.models.values()) if model]
+        models = self._models_of(policy)
         if models != pipeline.judges.models:
             self.frontend.intake.memory.rebase()
-        pipeline.judges.prepare(models)
+        pipeline.judges.switch_to(models)
         names = {model.name for model in models}
         await asyncio.to_thread(pipeline.metrics.start_series, with_series(policy.tenants), names)
 

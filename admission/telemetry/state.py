@@ -72,6 +72,7 @@ class StateCollector(Collector):
         yield from self.backend.metrics()
         yield from self._budgets(policy)
         yield from self._waits()
+        yield self._oldest_leases()
 
     def _budgets(self, policy: Policy) -> Iterator[Metric]:
         limits, spent, known = {}, {}, self.record.known_tenants()
@@ -82,6 +83,15 @@ class StateCollector(Collector):
                 spent[key] = budget.spent(known[tenant.name], tenant) if tenant.name in known else 0
         yield gauge_by("tenant bound", "budget_tokens", "A tenant's budget.", limits)
         yield gauge_by("tenant bound", "budget_spent_tokens", "How much of it is spent.", spent)
+
+    def _oldest_leases(self) -> Metric:
+        ages = dict.fromkeys(with_series(self.policies.current.tenants), 0.0)
+        for queue in self.backend.queues.values():
+            for lease in [each for replica in queue.replicas for each in list(replica.running)]:
+                name = lease.tenant.name
+                ages[name] = max(ages.get(name, 0), queue.clock() - lease.started_at)
+        meaning = "How long the tenant's oldest running request has held its room."
+        return gauge_by("tenant", "oldest_lease_seconds", meaning, ages)
 
     def _waits(self) -> Iterator[Metric]:
         requests, seconds = Counter[tuple[str, str]](), defaultdict[tuple[str, str], float](float)

@@ -131,6 +131,7 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_REQUEST_TOKENS: _Bound.ValueType  # 63
     BOUND_CACHE_TOKENS: _Bound.ValueType  # 64
     BOUND_SCORED_TOKENS: _Bound.ValueType  # 65
+    BOUND_TEXT_BYTES: _Bound.ValueType  # 66
     BOUND_TOKENS_PER_MINUTE: _Bound.ValueType  # 80
     BOUND_QUEUED_REQUESTS: _Bound.ValueType  # 81
     BOUND_QUEUE_SECONDS: _Bound.ValueType  # 82
@@ -193,6 +194,7 @@ BOUND_CHAT_TEMPLATE: Bound.ValueType  # 62
 BOUND_REQUEST_TOKENS: Bound.ValueType  # 63
 BOUND_CACHE_TOKENS: Bound.ValueType  # 64
 BOUND_SCORED_TOKENS: Bound.ValueType  # 65
+BOUND_TEXT_BYTES: Bound.ValueType  # 66
 BOUND_TOKENS_PER_MINUTE: Bound.ValueType  # 80
 BOUND_QUEUED_REQUESTS: Bound.ValueType  # 81
 BOUND_QUEUE_SECONDS: Bound.ValueType  # 82

@@ -2,7 +2,7 @@
 # Runs Envoy with ext-proc.yaml. Arguments go to Envoy, and these variables are optional:
 #
 #   LISTEN, GUARD, ENGINE   HOST:PORT of each, in place of the file's loopback addresses
-#   API_KEYS                a folder with a file for each tenant, which has one key on each line
+#   API_KEYS                a folder with a file for each tenant, with one key on each line; # is a comment
 #   TLS                     a folder with tls.crt, tls.key and ca.crt, for clients and the guard
 #   RECORD                  a file that gets each request that has a body, for `admission check`
 set -eu
@@ -38,15 +38,18 @@ if [ -n "${API_KEYS:-}" ]; then
     for file in "$API_KEYS"/*; do
         [ -f "$file" ] || fail "API_KEYS must be a folder with a file for each tenant: $file"
         tenant=$(basename "$file" | sed "s/'/''/g")
-        # A byte order mark, blank lines and the space around a key are no part of it.
-        sed "1s/^\xef\xbb\xbf//; s/^\s*//; s/\s*$//; /^$/d; s/'/''/g" "$file" > "$work/keys"
-        grep -q . "$work/keys" || fail "$file has no key."
+        # A byte order mark, comments, blank lines and the space around a key are no part of it.
+        sed -E "1s/^\xef\xbb\xbf//; s/(^|\s)#.*//; s/^\s*//; s/\s*$//; /^$/d; s/'/''/g" "$file" |
+            sort -u > "$work/keys"
+        grep -q . "$work/keys" || echo "Warning: $file has no key, so its tenant is locked out." >&2
         while read -r key || [ -n "$key" ]; do
             printf "%24s- {client: '%s', key: '%s'}\n" "" "$tenant" "$key"
         done < "$work/keys"
     done > "$work/credentials"
     switch_on keys
-    edit "/ credentials: \[]$/r $work/credentials" 's/ credentials: \[]$/ credentials:/'
+    if [ -s "$work/credentials" ]; then
+        edit "/ credentials: \[]$/r $work/credentials" 's/ credentials: \[]$/ credentials:/'
+    fi
 fi
 
 if [ -n "${TLS:-}" ]; then

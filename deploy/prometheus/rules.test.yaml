@@ -190,3 +190,18 @@ tests:
             exp_annotations:
               summary: a has rejected the key file.
               runbook: docs/deployment.md#admissionkeysrejected
+
+  - name: a lease that is held for hours fires, and a long output does not
+    interval: 1m
+    input_series:
+      - {series: 'admission_oldest_lease_seconds{tenant="forgetful"}', values: 0+60x90}
+      - {series: 'admission_oldest_lease_seconds{tenant="reasoning"}', values: 0+60x40 0+60x49}
+    alert_rule_test:
+      - {alertname: AdmissionLeaseForgotten, eval_time: 55m}
+      - alertname: AdmissionLeaseForgotten
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: forgetful}
+            exp_annotations:
+              summary: A request of forgetful has held its room for over an hour.
+              runbook: docs/deployment.md#admissionleaseforgotten

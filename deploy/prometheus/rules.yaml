@@ -98,3 +98,10 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has rejected the key file."
           runbook: docs/deployment.md#admissionkeysrejected
+      - alert: AdmissionLeaseForgotten
+        expr: max by (namespace, tenant) (admission_oldest_lease_seconds) > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A request of {{ $labels.tenant }} has held its room for over an hour.
+          runbook: docs/deployment.md#admissionleaseforgotten

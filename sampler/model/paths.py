@@ -43,3 +43,14 @@ def paths_for(model: PreTrainedModel) -> list[ComputePath]:
         paths.append(paths[-1]._replace(attention=FlashAttention))
         paths.append(paths[-1]._replace(graphs=True))
     return paths[::-1]
+
+
+def why_no_faster(model: PreTrainedModel) -> str:
+    """The reason for the first of `paths_for`."""
+    if model.device.type == "cuda" and model.dtype == torch.float32:
+        return "FlashAttention needs --dtype bfloat16 or float16"
+    if not can_fuse(model.config):
+        return f"it has no fused layers for this {model.config.model_type} model"
+    if model.device.type == "cpu" and model.dtype == torch.float16:
+        return "its C kernels need --dtype float32 or bfloat16"
+    return "that is its fastest way on this device"

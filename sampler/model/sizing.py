@@ -1,5 +1,6 @@
 """How large the cache can be, once the scratch of the largest step is set aside."""
 
+import logging
 from pathlib import Path
 
 import psutil
@@ -7,9 +8,12 @@ import torch
 from transformers import PretrainedConfig
 
 from admission.errors import SetupError
+from sampler.model.attention.backend import Attention
 from sampler.model.cache import Layer
 from sampler.model.pages import pages_for_room
 from sampler.options import Options
+
+log = logging.getLogger(__name__)
 
 # The rest is left for the allocator's own waste.
 USABLE_SHARE = 0.9
@@ -36,25 +40,36 @@ def size_cache(
     layers: list[Layer],
     device: torch.device,
     dtype: torch.dtype,
-    page_tokens: int,
+    attention: type[Attention],
     options: Options,
     context: int,
-) -> int:
-    """The tokens that admission may hand out. The cache also has what part-filled pages waste."""
-    sequences, asked = options.max_sequences, options.cache_tokens
+) -> tuple[int, int]:
+    """The sequences and tokens that admission may hand out.
+
+    The cache also has spare pages for each sequence. Where pages are large and memory is short,
+    those would take all of it, so fewer sequences run.
+    """
+    asked, free = options.cache_tokens, free_bytes(device) * USABLE_SHARE
     token_bytes = sum(layer.numbers_per_token for layer in layers) * dtype.itemsize
-    scratch = scratch_bytes(config, layers, prefill_budget(device), sequences, context)
-    waste = pages_for_room(0, sequences, page_tokens) * page_tokens
-    fits = max(0, int((free_bytes(device) * USABLE_SHARE - scratch) // token_bytes) - waste)
+    prefill, scratch_context = prefill_budget(device), context if attention.needs_scratch else 0
+    for sequences in range(options.max_sequences, 0, -1):
+        scratch = scratch_bytes(config, layers, prefill, sequences, scratch_context)
+        waste = pages_for_room(0, sequences, attention.page_tokens) * attention.page_tokens
+        fits = max(0, int((free - scratch) // token_bytes) - waste)
+        if fits >= (asked or 2 * waste):
+            break
     if (asked or SMALLEST_CACHE) > fits:
         raise SetupError(
             f"memory is left for {fits} cache tokens, and {asked or SMALLEST_CACHE} are needed; "
             "lower --cache-tokens, --max-sequences or --context-tokens"
         )
+    if sequences < options.max_sequences:
+        says = "With %s, memory holds %d sequences, and not the %d of --max-sequences."
+        log.warning(says, attention.name, sequences, options.max_sequences)
     useful = sequences * context
     if device.type == "cpu":
         useful = min(useful, max(CPU_CACHE_BYTES // token_bytes - waste, min(context, fits // 2)))
-    return asked or min(fits, useful)
+    return sequences, asked or min(fits, useful)
 
 
 def scratch_bytes(
@@ -64,7 +79,7 @@ def scratch_bytes(
     logits = sequences * config.vocab_size * BYTES_PER_LOGIT
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     activations = (prefill + sequences) * (12 * config.hidden_size + 4 * inner) * 4
-    # The rest is portable attention's, which needs more than FlashAttention does.
+    # The rest is portable attention's. FlashAttention needs none of it, and passes a context of 0.
     gathered = context * max(layer.numbers_per_token for layer in layers) * 4
     heads = max(layer.query_heads for layer in layers)
     sharing = max(layer.query_heads // layer.key_shape[0] for layer in layers)

@@ -140,6 +140,7 @@ REQUESTS = [
     ("messages", lambda past: request([("user", "")] * (1024 + past)), "limits: {messages: 1024}"),
     ("max_tokens", lambda past: request(max_tokens=64 + past), "limits: {max_tokens: 64}"),
     ("top_k", lambda past: {"prompt": "a", "top_k": 2**63 - 1 + past}, ""),
+    ("text_bytes", lambda past: request("é" * 50, "a" * (1 + past)), "limits: {text_bytes: 101}"),
     (
         "request_tokens",
         lambda past: request([7] * (128 + past), n=128, max_tokens=7),

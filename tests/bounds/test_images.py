@@ -53,3 +53,17 @@ def test_an_image_whose_size_is_unknown_counts_neither_for_0_nor_for_its_base64(
 def test_a_file_in_a_block_of_an_unknown_type_does_not_count_for_its_base64(smol):
     block = {"type": "document", "source": {"type": "base64", "data": "A1" * 10**6}}
     assert 0 < added_tokens(smol, block, "/v1/messages") < 100
+
+
+@pytest.mark.parametrize("gap", ["\n", "\r\n", " "])
+@pytest.mark.parametrize("metadata", [0, 5000, 300_000])
+def test_base64_in_lines_counts_the_same(smol, gap, metadata):
+    text = encoded((560, 280), "JPEG", icc_profile=b"x" * metadata)
+    lines = gap.join(text[start : start + 76] for start in range(0, len(text), 76))
+    assert added_tokens(smol, image(lines)) == 200
+
+
+def test_a_size_that_hides_behind_thousands_of_segments_is_refused(smol):
+    real = base64.b64decode(encoded((560, 280), "JPEG"))
+    hidden = base64.b64encode(real[:2] + b"\xff\xfe\x00\x02" * 5000 + real[2:]).decode()
+    assert judge(asking([image(hidden)]), smol, guard=True).bounds == ["image_pixels"]

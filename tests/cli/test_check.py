@@ -125,3 +125,12 @@ def test_bounds_shows_a_tenants_limits(tmp_path):
         line.split()[:3] for line in bounds().stdout.splitlines()
     ]
     assert "no tenant serch" in bounds("--tenant=serch").stderr
+
+
+def test_it_says_that_it_cannot_judge_quotas(tmp_path):
+    (tmp_path / "old").write_text("{}")
+    (tmp_path / "new").write_text("tenants: {a: {user_limits: {tokens_per_minute: 1}}}")
+    flags = ("--policy", tmp_path / "new", "--against", tmp_path / "old")
+    assert "Not judged: tokens_per_minute." in check(LOG, *flags).stdout
+    assert report(LOG, *flags)["not_judged"] == ["tokens_per_minute"]
+    assert "Not judged" not in check(LOG).stdout

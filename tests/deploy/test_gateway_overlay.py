@@ -6,6 +6,7 @@ import os
 import re
 import ssl
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import anthropic
 import httpx2
@@ -13,9 +14,19 @@ import openai
 import pytest
 from ruamel.yaml import YAML
 
+from tests.support.gateway import begin, finish
 from tests.support.models import SMOL
 from tests.support.pods import LocalPod, named, pod_of, tls_secret
-from tests.support.processes import SCRIPTS, eventually, http_get, program, run
+from tests.support.processes import (
+    SCRIPTS,
+    Process,
+    eventually,
+    free_port,
+    http_get,
+    listens,
+    program,
+    run,
+)
 from tests.support.requests import ROOT
 from tests.support.upstream import Upstream
 
@@ -155,11 +166,28 @@ def test_the_manuals_example_moves_all_that_names_the_engine(build):
     [
         ({"ENGINE": "http://vllm:8000"}, "ENGINE must be HOST:PORT"),
         ({"API_KEYS": "nowhere"}, "API_KEYS must be a folder"),
-        ({"API_KEYS": "."}, "./search has no key"),
     ],
 )
 def test_a_wrong_setting_stops_envoy_with_its_name(tmp_path, variables, expected):
-    (tmp_path / "search").write_text(" \n")
     variables = variables | {"PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}"}
     done = run("sh", ROOT / "deploy/envoy/start.sh", env=variables, cwd=tmp_path, check=False)
     assert (done.returncode, expected in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("others", ["# a note\nkey-1  # Ada's\nkey-1\n", ""], ids=["some", "none"])
+def test_a_comment_is_no_key_and_an_empty_file_locks_only_its_tenant_out(tmp_path, others):
+    (tmp_path / "search").write_text(others)
+    (tmp_path / "gone").write_text(" \n")
+    port, path = free_port(), f"{Path(program('envoy')).parent}{os.pathsep}{os.environ['PATH']}"
+    nowhere = f"127.0.0.1:{free_port()}"
+    variables = {"LISTEN": f"127.0.0.1:{port}", "GUARD": nowhere, "ENGINE": nowhere, "PATH": path}
+    script = ROOT / "deploy/envoy/start.sh"
+    with Process("sh", script, env=variables | {"API_KEYS": str(tmp_path)}) as envoy:
+        envoy.wait_for(lambda: listens(port))
+        statuses = [
+            finish(begin(port, "/health", None, method="GET", headers={"x-api-key": key})).status
+            for key in ("# a note", "key-1")
+        ]
+        # A good key gets as far as the guard, which is not running.
+        assert statuses == [401, 503 if others else 401]
+        assert "gone has no key" in envoy.log

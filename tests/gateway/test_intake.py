@@ -6,13 +6,14 @@ import pytest
 
 from admission.gateway import intake
 from admission.gateway.intake import CrowdedOut, Intake
+from admission.tasks import Tasks
 from admission.watchdog import MemoryWatchdog
 from tests.support.pipelines import settle
 
 
 class Senders:
     def __init__(self):
-        self.intake, self.begun, self.go_on = Intake(), [], asyncio.Event()
+        self.intake, self.begun, self.go_on = Intake(Tasks()), [], asyncio.Event()
 
     async def send(self, *tenants):
         async def read(tenant):
@@ -55,7 +56,7 @@ async def test_stragglers_go_on_until_memory_is_short(monkeypatch):
 
 
 async def test_a_tenant_may_leave_only_so_many_bytes_with_its_gateway():
-    door, never = Intake(), asyncio.Event().wait
+    door, never = Intake(Tasks()), asyncio.Event().wait
     uploads = [asyncio.create_task(door.read("a", 10**6, never, most=2e6)) for _ in range(3)]
     other = asyncio.create_task(door.read("b", 10**7, never, most=2e6))
     await settle()

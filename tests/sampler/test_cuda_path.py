@@ -11,11 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sampler import start as starting
+from sampler.model import sizing
 from sampler.model.attention.flash import FlashAttention
-from sampler.model.cache import Cache
+from sampler.model.cache import Cache, Layer
 from sampler.model.network import layers_of
+from sampler.model.pages import pages_for_room
 from sampler.model.paths import ComputePath
 from sampler.model.runner import Runner
+from sampler.options import Options
 from tests.support.engines import DEVICE, add, job, run_all, start
 from tests.support.models import make_tiny
 
@@ -45,7 +48,9 @@ def flash_contract(query, keys, values, starts, key_starts, most, most_keys, *_,
     assert starts[-1] == len(query)
     assert starts.diff().max() <= most
     assert lengths.max() <= most_keys
-    assert named["window_size_right"] == 0
+    # The kernel's paths for decoding need -1, which masks nothing and so suits one query alone.
+    decodes = most == 1 and named["window_size_left"] < 0
+    assert named["window_size_right"] == (-1 if decodes else 0)
     results = []
     for queries, pages, length in zip(
         query.split(starts.diff().tolist()), table, lengths.tolist(), strict=True
@@ -100,6 +105,20 @@ def test_its_tables_and_buffers_give_what_the_portable_path_gives(request, model
     engine, replays = like_cuda(folder)
     assert outputs(engine) == expected
     assert {2, 4, 8} <= set(replays)
+
+
+@pytest.mark.parametrize("context", [8192, 131_072])
+def test_an_8b_model_on_a_24_gb_card_keeps_flash_attention(monkeypatch, caplog, context):
+    config = transformers.LlamaConfig(vocab_size=128_256, intermediate_size=14_336)
+    layers = [Layer((8, 128), (8, 128), 32, None)] * 32
+    # An L4 has 22.5 GiB. The weights take 15, and CUDA itself a half.
+    monkeypatch.setattr(sizing, "free_bytes", lambda _device: 7 << 30)
+    sequences, tokens = sizing.size_cache(
+        config, layers, torch.device("cuda"), torch.bfloat16, FlashAttention, Options(), context
+    )
+    assert sequences >= 24 and tokens >= 1024 * sequences
+    assert pages_for_room(tokens, sequences, 256) * 256 * 2**17 < 6 << 30
+    assert f"memory holds {sequences} sequences" in caplog.text
 
 
 class Transfers(TorchDispatchMode):

@@ -81,10 +81,12 @@ def test_a_fast_path_that_fails_its_trial_is_named_and_left(tiny, monkeypatch, c
 
 def test_without_a_compiler_it_says_so_and_runs(tiny, monkeypatch, caplog):
     expected = run(start(tiny, device="cpu"), job())
+    caplog.set_level("INFO")
     monkeypatch.setenv("CC", "no-such-compiler")
     compiled.cache_clear()
     engine, hello = start_engine(Options(tiny, device="cpu", cache_tokens=99))
     assert "no-such-compiler" in caplog.text
+    assert "uses fused layers, portable attention, since a faster way failed" in caplog.text
     assert "fused layers, portable attention" in hello.hardware
     assert run(engine, job()) == expected
 

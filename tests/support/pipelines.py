@@ -51,7 +51,7 @@ class Bench:
         quotas, backlog = Quotas(self.buckets), Backlog(engine.headcount)
         self.record = UsageRecord(clock=lambda: self.day)
         settlement = Settlement(quotas, Budgets(self.record), Metrics())
-        self.pipeline = Pipeline(policies, engine, backlog, Judges(0), settlement)
+        self.pipeline = Pipeline(policies, engine, backlog, Judges(0, Tasks()), settlement)
         if not guard:
             self.sampler = engine.client
             self.connect()

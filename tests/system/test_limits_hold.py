@@ -10,6 +10,8 @@ from admission.internal.v1 import ext_proc_pb2
 from tests.cases.guard import CASES, CHAT, COMPLETIONS, TENANTS, chat
 from tests.support.gateway import Guarded
 from tests.support.models import SMOL
+from tests.support.processes import Envoy
+from tests.support.requests import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +78,10 @@ def test_a_refused_field_is_named_and_a_tenant_may_have_its_own_list(guarded):
         ("POST", "/tokenize", "admit"),
         ("POST", "/v1/responses/resp_1/cancel", "admit"),
         ("OPTIONS", "/v1/chat/completions", "admit"),
+        ("POST", "/detokenize", "admit"),
+        ("OPTIONS", "/metrics", "path"),
+        ("GET", "/metrics/health", "path"),
+        ("POST", "/metrics/v1/completions", "path"),
     ],
 )
 def test_only_harmless_paths_pass_without_a_dialect(guarded, method, path, verdict):
@@ -99,6 +105,15 @@ def first_answer(guarded, **headers):
     with grpc.insecure_channel(guarded.service.address) as channel:
         call = channel.stream_stream(f"/{SERVICE}/Process")(iter([message.SerializeToString()]))
         return ext_proc_pb2.ProcessingResponse.FromString(next(call)).immediate_response
+
+
+def test_headers_that_steer_an_engine_are_removed_behind_any_gateway(guarded, received):
+    steering = {"X-Data-Parallel-Rank": "1", "x-override-priority": "9", "X-Vllm-Priority": "-9"}
+    ports = {50051: guarded.service.port, 8000: guarded.engine.server_port}
+    with Envoy(ROOT / "tests/release/40363ed/ext-proc.yaml", ports) as older:
+        for port in (guarded.envoy.port, older.port):
+            assert guarded.post(CHAT, chat(), headers=steering, port=port).status == 200
+            assert not received[-1].headers.keys() & map(str.lower, steering)
 
 
 def test_a_header_is_read_from_value_and_a_missing_path_fails_closed(guarded):

@@ -1,7 +1,9 @@
+import threading
 import time
 
+from admission.v1.admission_pb2 import AcquireRequest
 from tests.support.processes import eventually, guard
-from tests.support.requests import request
+from tests.support.requests import envelope, request
 
 
 def test_a_limit_is_observed_audited_and_then_enforced_without_a_restart():
@@ -43,3 +45,41 @@ def test_an_emptied_or_half_written_file_drops_nothing_and_a_change_is_logged():
         service.policy.write_text(whole.replace("2", "3") + "  c: {}\n")
         (said,) = service.wait_for_line(r"Reloaded the policy \S+ \S+ (.*)").groups()
         assert said == "Tenants added: c; n from 2 to 3 for: a, b."
+
+
+def test_a_new_model_is_loaded_by_a_new_judge_while_the_old_one_serves(tiny, agent_folder):
+    long = request("word " * 1500)
+    with guard("--model", tiny, "--judges", 1, policy="limits: {judging_seconds: 300}") as service:
+        assert service.check(long).HasField("admission")
+        (old,) = service.judges
+        service.policy.write_text(f"models: {{new: {{path: {agent_folder}}}}}")
+        (new,) = eventually(lambda: set(service.judges) - {old})
+        new.suspend()
+        assert service.check(long).HasField("admission")
+        new.resume()
+        service.wait_for_line("Reloaded the policy")
+        assert not service.check(request("word " * 1500, model="new")).admission.cost.estimated
+        eventually(lambda: service.judges == [new])
+        assert "ended" not in service.log
+
+        new.kill()
+        service.wait_for_line(r"A judge's process ended \(killed")
+        assert service.check(long).HasField("admission")
+
+
+def test_a_forgotten_lease_shows_its_age_and_a_raised_limit_lets_the_next_one_go():
+    done = threading.Event()
+
+    def messages():
+        yield envelope(AcquireRequest, {"prompt": "Hi"})
+        done.wait()
+
+    with guard(policy="limits: {running_requests: 1, queue_seconds: 300}") as service:
+        assert service.metric("admission_oldest_lease_seconds") == 0
+        calls = [service.stub.Acquire(messages()) for _ in range(2)]
+        eventually(lambda: service.metric("admission_queued_requests") == 1)
+        service.policy.write_text("limits: {running_requests: 2}")
+        assert all(next(call).HasField("admission") for call in calls)
+        assert service.metric("admission_oldest_lease_seconds", tenant="other") > 1
+        done.set()
+        eventually(lambda: service.metric("admission_oldest_lease_seconds") == 0)

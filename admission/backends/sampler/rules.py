@@ -8,7 +8,7 @@ from admission.bounds.estimates import media_of
 from admission.bounds.findings import Checks, show, violation
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Model
-from admission.request import Change, Chat, Malformed, Purpose, Request
+from admission.request import Change, Chat, Malformed, Params, Purpose, Request, Synonym
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.generation_pb2 import TokenSequence
 
@@ -32,9 +32,13 @@ class SamplerRules:
         if request.purpose is not Purpose.GENERATE:
             message = "This service's sampler only generates."
             yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_PATH, "", message)
+        # max_completion_tokens wins over max_tokens, as it does in a chat.
+        newer = [each for each in request.synonyms if each.field == "max_completion_tokens"]
+        params = request.params._replace(max_tokens=newer[0].value) if newer else request.params
         # No parameter is dropped in silence, so what the sampler can't do is refused.
         media = [part.field for prompt in request.prompts for part in media_of(prompt)]
-        for field in (request.foreign or media)[:1]:
+        differing = [each.field for each in request.synonyms if _asks_for_more(each, params)]
+        for field in (request.foreign or differing or media)[:1]:
             message = f"{field} is not supported by this service's sampler. Remove it."
             yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_UNSUPPORTED_FIELD, field, message)
         for chat in (prompt for prompt in request.prompts if isinstance(prompt, Chat)):
@@ -42,14 +46,12 @@ class SamplerRules:
                 if each.role == "user" and each.content is None:
                     raise Malformed(f"{chat.field}[{position}].content", "is missing or null")
 
-        # Other engines' keys mean nothing here, but max_completion_tokens wins as it does in chat.
-        newer = [each for each in request.synonyms if each.field == "max_completion_tokens"]
         plain = request._replace(synonyms=(), other_prompts=(), grammars=tuple)
         if not newer:
             return plain
         spell, key = request.spell, newer[0].field
         return plain._replace(
-            params=request.params._replace(max_tokens=newer[0].value),
+            params=params,
             spell=lambda name: spell(key if name == "max_tokens" else name),
             rewrite=lambda new: request.rewrite(
                 {key if name == "max_tokens" else name: new[name] for name in new}
@@ -106,6 +108,13 @@ class SamplerRules:
             logprobs=params.logprobs,
             skip_special_tokens=params.skip_special_tokens,
         )
+
+
+def _asks_for_more(synonym: Synonym, params: Params) -> bool:
+    """Clients that serve many engines send one value under each engine's key, which is harmless."""
+    unset = {"max_tokens": -1, "n": 1, "logprobs": 0}[synonym.name]
+    own = getattr(params, synonym.name)
+    return synonym.field != "max_tokens" and synonym.value not in (own, unset)
 
 
 def _biases(request: Request) -> dict[int, float]:

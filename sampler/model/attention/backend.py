@@ -24,6 +24,8 @@ class Attention(ABC):
     page_tokens: ClassVar[int]
     # What the cache holds, if not the model's own type.
     cache_dtype: ClassVar[torch.dtype | None] = None
+    # It allocates masks and scores that grow with the context.
+    needs_scratch: ClassVar[bool] = True
 
     @abstractmethod
     def __init__(self, layout: Layout, staging: Staging) -> None: ...

@@ -13,6 +13,7 @@ class FlashAttention(Attention):
     name = "FlashAttention"
     # FlashAttention 2 takes only multiples of this.
     page_tokens = 256
+    needs_scratch = False
 
     def __init__(self, layout: Layout, staging: Staging) -> None:
         def starts(sizes: np.ndarray) -> torch.Tensor:
@@ -35,6 +36,9 @@ class FlashAttention(Attention):
         window: int | None,
     ) -> torch.Tensor:
         write(new, keys, values, self._slots)
+        # A lone query sees every key anyway. Only when told of no window on either side does the
+        # kernel read a key once for all the heads that share it, and split a long cache.
+        unmasked = self._most_queries == 1 and not window
         result = varlen_attn(
             new.query.contiguous(),
             keys,
@@ -45,7 +49,7 @@ class FlashAttention(Attention):
             self._most_keys,
             scale=scale,
             # The tokens that a query sees before and after its own. -1 is all.
-            window_size=(window - 1 if window else -1, 0),
+            window_size=(-1, -1) if unmasked else (window - 1 if window else -1, 0),
             enable_gqa=True,
             seqused_k=self._lengths,
             block_table=self._table,

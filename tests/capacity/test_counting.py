@@ -1,0 +1,64 @@
+"""Calls that only count tokens take a turn, and are not billed."""
+
+import json
+
+from admission.caller import Caller, Want
+from admission.capacity.bill import Ending, Outcome
+from admission.capacity.lease import State
+from admission.capacity.room import Lack
+from admission.dialects.table import dialect_of
+from admission.policy.policy import build_policy
+from tests.support.pipelines import Bench, settle
+
+POLICY = "tenants: {a: {limits: {requests_per_minute: 1}}, b: {}}\nengine: {max_sequences: %d}"
+FINISHED = Outcome(Ending.FINISHED)
+LONG = "word " * 200_000
+
+
+async def begin(bench, tenant, path="/tokenize", **body):
+    sent = dialect_of(path).submission(json.dumps({"prompt": "Hi"} | body).encode())
+    return await bench.begin(
+        bench.pipeline.admit(Caller("Acquire", tenant, wants=Want.LEASE), sent)
+    )
+
+
+async def test_a_flood_of_counting_goes_in_turn_with_other_tenants_and_costs_nothing(smol):
+    bench = Bench(smol, POLICY % 1, guard=True)
+    flood = [await begin(bench, "a") for _ in range(3)]
+    other = await begin(bench, "b", "/v1/completions")
+    assert [call.done() for call in (*flood, other)] == [True, False, False, False]
+    bill = bench.settle(flood[0].result(), Outcome(Ending.FINISHED, 500, 500))
+    await settle()
+    assert bill.totals == (0, 0, 0, 0)
+    assert (other.done(), flood[1].done()) == (True, False)
+    bench.settle(other.result(), FINISHED)
+    await settle()
+    assert flood[1].result().state is State.RUNNING
+
+
+async def test_long_texts_reach_the_tokenizer_one_at_a_time_and_hold_up_nothing_else(smol):
+    bench = Bench(smol, POLICY % 100, guard=True)
+    first = await begin(bench, "b", prompt=LONG)
+    cut = await begin(bench, "b", "/v1/completions", prompt=LONG, truncate_prompt_tokens=10)
+    last = await begin(bench, "b", prompt=LONG)
+    assert bench.queue.workloads["b"].lack is Lack.TOKENIZER
+    assert (await begin(bench, "a", "/v1/completions")).done()
+    bench.settle(first.result(), FINISHED)
+    bench.queue.tick()
+    await settle()
+    assert (cut.done(), last.done()) == (True, False)
+    # The engine goes on with a text whose client has left.
+    bench.settle(cut.result(), Outcome(Ending.ABANDONED))
+    for bench.now, started in ((1, False), (2, True)):
+        bench.queue.tick()
+        await settle()
+        assert last.done() == started
+
+
+async def test_a_raised_running_requests_reaches_those_that_wait(smol):
+    bench = Bench(smol, "limits: {running_requests: 1}", guard=True)
+    calls = [await begin(bench, "", "/v1/completions") for _ in range(4)]
+    raised = build_policy(b"limits: {running_requests: 3}", bench.pipeline.backend, None)
+    bench.queue.follow(raised)
+    await settle()
+    assert [call.done() for call in calls] == [True, True, True, False]
