@@ -30,11 +30,14 @@ class Reloaded(ABC, Generic[T]):
 
     def __init__(self, path: Path | None) -> None:
         """Raises SetupError for a bad file. A later one leaves the last good value in force."""
-        self._path = path
+        self.path = path
         # Whether the file as it stands is the value in force.
         self.in_step = True
         self._content = self._read()
         self.current = self._load(self._content)
+
+    def read(self, path: Path) -> bytes:
+        return path.read_bytes()
 
     @abstractmethod
     def build(self, content: bytes) -> T:
@@ -71,7 +74,7 @@ class Reloaded(ABC, Generic[T]):
                     # At once, so that no request meets the new value beside parts of the old.
                     await on_reload()
                     changed = await asyncio.to_thread(self.describe_change, before)
-                    log.info("Reloaded the %s %s %s", self.kind, self._path, changed)
+                    log.info("Reloaded the %s %s %s", self.kind, self.path, changed)
 
     async def _reload(self, content: bytes | str) -> T | None:
         self._content = content
@@ -87,7 +90,7 @@ class Reloaded(ABC, Generic[T]):
     def _read(self) -> bytes | str:
         """The file's content, or why it can't be read."""
         try:
-            return self._path.read_bytes() if self._path else b""
+            return self.read(self.path) if self.path else b""
         except OSError as error:
             return error.strerror or str(error)
 
@@ -97,7 +100,7 @@ class Reloaded(ABC, Generic[T]):
                 raise SetupError(content)
             return self.build(content)
         except SetupError as error:
-            name = f"{self.kind} {self._path}" if self._path else self.kind
+            name = f"{self.kind} {self.path}" if self.path else self.kind
             raise SetupError(f"Bad {name}: {str(error).rstrip('.')}.") from error
 
 

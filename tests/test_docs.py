@@ -31,12 +31,12 @@ def test_the_table_of_bounds_is_the_codes():
     assert re.findall(r"^\| `.*", page("bounds.md"), re.MULTILINE) == list(bound_rows())
 
 
-def test_the_table_of_fields_is_the_decoders():
+def test_the_lists_of_fields_are_the_decoders():
     table = page("gateways.md").split("## Fields")[1]
-    rows = re.findall(r"^\| (`.*?) \| (\w+).*? \| .*\|$", table, re.MULTILINE)
-    listed = {key: fate for keys, fate in rows for key in re.findall(r"`(\w+)`", keys)}
-    assert listed.keys() == set(fields.KNOWN)
-    assert {key for key in listed if listed[key] == "refused"} == fields.FOREIGN.keys()
+    keys = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", keys)) == set(fields.KNOWN)
+    refused = page("sampler.md").split("- Tools and templates:")[1].split("\n## ")[0]
+    assert set(re.findall(r"`(\w+)`", refused)) == fields.FOREIGN.keys()
 
 
 def test_every_flag_of_serve_is_listed():

@@ -6,6 +6,7 @@ import click
 
 from admission.cli.bounds import bounds
 from admission.cli.check import check
+from admission.cli.doctor import doctor
 from admission.cli.generate import generate
 from admission.cli.guard import envoy, guard
 from admission.cli.keys import keys
@@ -30,7 +31,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[guard, envoy, serve, generate, check, bounds, quota, keys, usage],
+    commands=[guard, doctor, envoy, serve, generate, check, bounds, quota, keys, usage],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="llm-admission")

@@ -16,7 +16,7 @@ from ruamel.yaml import YAML
 from admission.cli.options import setting
 from admission.cli.tables import print_table
 from admission.errors import SetupError
-from admission.policy.keys import KeySource, digest, new_key
+from admission.policy.keys import NAME_IN_FOLDER, KeySource, digest, new_key
 
 key_file = setting("--keys", "The key file.", type=click.Path(path_type=Path), required=True)
 
@@ -82,7 +82,7 @@ def revoke(id_: str, keys: Path) -> None:
 @contextmanager
 def _editing(path: Path) -> Iterator[list[Any]]:
     """The file's entries. Its comments stay, and a reader never sees half of a change."""
-    path, yaml = path.resolve(), YAML()
+    path, yaml = (path / NAME_IN_FOLDER if path.is_dir() else path).resolve(), YAML()
     try:
         # The folder is locked, since the file itself is replaced.
         folder = os.open(path.parent, os.O_RDONLY)

@@ -41,6 +41,7 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
     multiple=True,
     metavar="URL",
 )
+@setting("--fallback-model", "A guard's model if there is no --model, and no engine url to ask.")
 @setting("--listen", "The gRPC address.", default=DEFAULT_LISTEN, **ADDRESS)
 @setting(
     "--metrics-listen",
@@ -73,7 +74,9 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
     "--log-format", "json makes every line an object.", type=click.Choice(FORMATS), default="text"
 )
 @setting("--quota-store", "A redis:// URL through which replicas share quotas.", metavar="URL")
-@setting("--keys", "Demand one of this file's API keys over HTTP.", type=click.Path(path_type=Path))
+@setting(
+    "--keys", "Demand an API key of this file or folder over HTTP.", type=click.Path(path_type=Path)
+)
 @usage_store(None)
 @setting(
     "--request-log",

@@ -36,7 +36,8 @@ def listener(options: EnvoyOptions) -> Config:
         route_config={"virtual_hosts": [_virtual_host(options)]},
         http_filters=[
             _ask_guard(options.queue_seconds),
-            _require_stamp(),
+            # So a guard that was started without its keys lets nobody in, rather than everybody.
+            _require_stamp("authenticated" if options.guard_has_keys else "judged"),
             # Envoy picks a route before any filter runs, and so before the stamp names a replica.
             http_filter("set_filter_state", "Config", clear_route_cache=True),
             lua_filter("envoy.filters.http.lua", meter),
@@ -110,8 +111,8 @@ def _ask_guard(queue_seconds: int) -> Config:
     )
 
 
-def _require_stamp() -> Config:
-    stamped = {"sourced_metadata": {"metadata_matcher": stamp_matches("judged", bool_match=True)}}
+def _require_stamp(key: str) -> Config:
+    stamped = {"sourced_metadata": {"metadata_matcher": stamp_matches(key, bool_match=True)}}
     policy = {"principals": [{"any": True}], "permissions": [stamped]}
     return http_filter("rbac", "RBAC", rules={"policies": {"stamped": policy}})
 

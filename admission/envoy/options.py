@@ -17,6 +17,8 @@ class EnvoyOptions:
     engine: str | None = "127.0.0.1:8000"
     # Leaves a caller's x-tenant and x-user in place.
     trust_headers: bool = False
+    # The guard checks keys. It gets those two headers, and heeds them from a gateway's key alone.
+    guard_has_keys: bool = False
     # The tenant of each key. None asks clients for no key.
     api_keys: Mapping[str, str] | None = field(default=None, repr=False)
     # A folder that `write_tls_secrets` has filled. It switches on HTTPS for clients, and mutual

@@ -13,6 +13,7 @@ from admission.envoy.parts import (
     MOST_RETRIES,
     RETRY_HEADER,
     STEERING_HEADERS,
+    TENANT_HEADER,
     Config,
     connection_manager,
     http_filter,
@@ -43,11 +44,11 @@ def listener(options: EnvoyOptions) -> Config:
         common_http_protocol_options={"max_connection_duration": "20s"},
         http1_safe_max_connection_duration=True,
         always_set_request_id_in_response=True,
-        **({"access_log": [_record_log(options.record)]} if options.record else {}),
+        **({"access_log": [_record_log(options)]} if options.record else {}),
         local_reply_config=local_replies.of_outer_hop(options.api_keys is not None),
         route_config={"virtual_hosts": [_virtual_host()]},
         http_filters=[
-            _distrust(options.trust_headers),
+            _distrust(options.trust_headers or options.guard_has_keys),
             *([] if options.api_keys is None else [_authenticate(options.api_keys)]),
             *([lua_filter("record", RECORDER)] if options.record else []),
             http_filter("router", "Router"),
@@ -109,17 +110,19 @@ def _authenticate(tenants: Mapping[str, str]) -> Config:
     )
 
 
-def _record_log(path: str) -> Config:
+def _record_log(options: EnvoyOptions) -> Config:
     line = {
         "method": "%REQ(:METHOD)%",
         "path": "%REQ(:PATH)%",
-        "tenant": "%REQ(x-tenant)%",
+        "tenant": f"%RESP({TENANT_HEADER})%" if options.guard_has_keys else "%REQ(x-tenant)%",
         "body": "%DYNAMIC_METADATA(record:body)%",
     }
     return {
         "name": "envoy.access_loggers.file",
         "filter": when('"record" in metadata.filter_metadata'),
         "typed_config": typed(
-            "access_loggers.file.v3.FileAccessLog", path=path, log_format={"json_format": line}
+            "access_loggers.file.v3.FileAccessLog",
+            path=options.record,
+            log_format={"json_format": line},
         ),
     }

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from admission.backends.external.backend import Route
+from admission.caller import Caller
 from admission.capacity.bill import PREEMPTED
-from admission.dialects.errors import QUEUE_HEADER, HttpAnswer, other_error
-from admission.envoy.parts import RETRY_HEADER, STAMP, STEERING_HEADERS
+from admission.dialects.errors import QUEUE_HEADER, HttpAnswer, other_error, verdict_headers
+from admission.envoy.parts import RETRY_HEADER, STAMP, STEERING_HEADERS, TENANT_HEADER
 from admission.internal.v1 import ext_proc_pb2 as pb
+from admission.v1.verdict_pb2 import Admission
 
 PRIORITY_HEADER = "x-vllm-priority"
 PREEMPTED_DETAILS = "admission_preempted"
@@ -48,9 +50,13 @@ def after_reply_phase(message: pb.ProcessingRequest) -> pb.ProcessingResponse | 
     return None
 
 
-def stamp(answer: pb.ProcessingResponse, route: Route, **more: Any) -> pb.ProcessingResponse:
+def stamp(
+    answer: pb.ProcessingResponse, caller: Caller, admission: Admission, route: Route, **more: Any
+) -> pb.ProcessingResponse:
     """Make it the last answer to a request that may go on to the engine."""
     more |= {"replica": route.address} if route.address else {}
+    more |= {"authenticated": True} if caller.key_id else {}
+    more["headers"] = verdict_headers(admission) | _naming_tenant(caller)
     answer.dynamic_metadata.update({STAMP: {"judged": True, **more}})
     if route.headers:
         phase = (
@@ -61,25 +67,31 @@ def stamp(answer: pb.ProcessingResponse, route: Route, **more: Any) -> pb.Proces
 
 
 def refusal(
-    error: HttpAnswer, request_id: str, details: str = "admission_refused"
+    error: HttpAnswer, caller: Caller, details: str = "admission_refused"
 ) -> pb.ProcessingResponse:
+    own = {"x-request-id": caller.request_id, **_naming_tenant(caller)}
     response = pb.ImmediateResponse(
         status=pb.HttpStatus(code=error.status),
-        headers=_set({QUEUE_HEADER: "0.000", **error.headers, "x-request-id": request_id}),
+        headers=_set({QUEUE_HEADER: "0.000", **error.headers, **own}),
         body=error.body,
         details=details,
     )
     return pb.ProcessingResponse(immediate_response=response)
 
 
-def preemption(request_id: str, retried: bool) -> pb.ProcessingResponse:
+def preemption(caller: Caller) -> pb.ProcessingResponse:
     """Envoy drops the engine's connection at once. A reply that has begun is broken off.
 
-    One that has not is `retried`, if this Envoy can do so. Otherwise its client is told.
+    One that has not is run again, if this Envoy can do so. Otherwise its client is told.
     """
     error = other_error(503, "preempted", PREEMPTED)
-    error.headers[RETRY_HEADER if retried else "retry-after"] = "1"
-    return refusal(error, request_id, PREEMPTED_DETAILS)
+    error.headers[RETRY_HEADER if caller.own_envoy else "retry-after"] = "1"
+    return refusal(error, caller, PREEMPTED_DETAILS)
+
+
+def _naming_tenant(caller: Caller) -> dict[str, str]:
+    """For Envoy's record of requests, since Envoy can't tell whose a key is."""
+    return {TENANT_HEADER: caller.tenant} if caller.key_id and caller.tenant.isprintable() else {}
 
 
 def _set(headers: Mapping[str, str]) -> pb.HeaderMutation:

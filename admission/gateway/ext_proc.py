@@ -26,7 +26,6 @@ from admission.dialects.errors import (
     model_listing,
     openai_error,
     other_error,
-    verdict_headers,
 )
 from admission.dialects.table import (
     ASKS_USAGE,
@@ -89,9 +88,9 @@ class ExternalProcessor:
                 if refusal:
                     dialect = dialect_of(headers.get(":path", ""))
                     answer = (dialect.error if dialect else openai_error)(refusal)
-                    await context.write(envoy.refusal(answer, caller.request_id))
+                    await context.write(envoy.refusal(answer, caller))
                 elif own := await self._process(first, headers, metadata, caller, context):
-                    await context.write(envoy.refusal(own, caller.request_id))
+                    await context.write(envoy.refusal(own, caller))
         except StreamClosed:
             pass
         finally:
@@ -123,7 +122,7 @@ class ExternalProcessor:
         if not dialect or not (has_body or method == "POST"):
             self._pipeline.pass_unchecked(caller, has_body and not is_harmless(method, path))
             stored = NAMES_RESPONSE.fullmatch(path)
-            return await self._let_pass(body, has_body, stored["id"] if stored else "")
+            return await self._let_pass(caller, body, has_body, stored["id"] if stored else "")
         if problem := _unsafe_mode(first, leased=LEASE_KEY in metadata):
             self._pipeline.log_unjudged(caller, "misconfigured")
             return _misconfigured(problem)
@@ -165,16 +164,13 @@ class ExternalProcessor:
         verdict = await self._pipeline.admit(caller, submission)
         if isinstance(verdict, pb.Refusal):
             return (dialect.error if dialect else openai_error)(verdict)
-        return await self._let_pass(body, has_body)
+        return await self._let_pass(caller, body, has_body)
 
     async def _let_pass(
-        self, body: Buffered, has_body: bool, stored: str = ""
+        self, caller: Caller, body: Buffered, has_body: bool, stored: str = ""
     ) -> HttpAnswer | None:
-        route, headers = (
-            await self._engines.route(response_id=stored),
-            verdict_headers(pb.Admission()),
-        )
-        await body.context.write(envoy.stamp(body.after_headers(), route, headers=headers))
+        route = await self._engines.route(response_id=stored)
+        await body.context.write(envoy.stamp(body.after_headers(), caller, pb.Admission(), route))
         if has_body:
             await body.relay()
         return None
@@ -195,8 +191,8 @@ class ExternalProcessor:
             if verdict.will_be_settled:
                 await self._hold(verdict, dialect, body.context, answers)
             else:
-                headers = verdict_headers(verdict.admission)
-                envoy.stamp(answers[0], await self._engines.route(verdict), headers=headers)
+                route = await self._engines.route(verdict)
+                envoy.stamp(answers[0], caller, verdict.admission, route)
                 await _write(body.context, answers)
         return None
 
@@ -221,16 +217,17 @@ class ExternalProcessor:
                 )
             envoy.stamp(
                 answers[0],
+                caller,
+                lease.admission,
                 route,
                 lease=json.dumps(stamp),
-                headers=verdict_headers(lease.admission),
                 hide_usage=lease.measured.hides_usage,
                 one_choice=lease.measured.cost.sequences == 1,
                 retry_if_full=stamp.retry_if_full,
             )
             await _write(context, answers)
             await until_preempted(lease)
-            await context.write(envoy.preemption(caller.request_id, retried=caller.own_envoy))
+            await context.write(envoy.preemption(caller))
         finally:
             self._reports.release(stamp)
 

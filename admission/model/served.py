@@ -22,7 +22,7 @@ class Served(BaseModel):
     max_model_len: int | None = None
 
 
-class _Listing(BaseModel):
+class Listing(BaseModel):
     data: list[Served]
 
 
@@ -42,7 +42,7 @@ def ask_engine(urls: Sequence[str], headers: Mapping[str, str]) -> list[Served]:
                 f"{url}/v1/models", headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False
             )
             if reply.status_code < 500:
-                return _Listing.model_validate_json(reply.content).data
+                return Listing.model_validate_json(reply.content).data
             cause = f"status {reply.status_code}"
         except (httpx2.HTTPError, UnicodeError) as error:
             cause = error

@@ -1,18 +1,27 @@
-"""The key file: who each API key belongs to. It holds hashes, and never a key."""
+"""The key file: who each API key belongs to. It holds hashes, and never a key.
+
+A folder, as Kubernetes mounts a Secret, may hold that file as keys.yaml. Any other file in it is
+named after a tenant, and has one of its keys on each line, as for start.sh's API_KEYS.
+"""
 
 import hashlib
+import json
+import re
 import secrets
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, time
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, StringConstraints, ValidationError, field_validator
 from ruamel.yaml.error import YAMLError
 
+from admission.errors import SetupError
 from admission.policy.schema import Section, explained, load_yaml
 from admission.reloading import Reloaded
 
 ID_CHARACTERS = 12
+NAME_IN_FOLDER = "keys.yaml"
 
 HeaderName = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z0-9_-]+$")]
 
@@ -87,6 +96,21 @@ def parse_keys(content: bytes) -> KeyFile:
         raise explained(error) from error
 
 
+def parse_folder(texts: Mapping[str, str]) -> KeyFile:
+    keys = list(parse_keys(texts.get(NAME_IN_FOLDER, "").encode()).keys)
+    for tenant in texts.keys() - {NAME_IN_FOLDER}:
+        lines = {re.sub(r"(^|\s)#.*", "", line).strip() for line in texts[tenant].split("\n")}
+        # Otherwise each line of a key file would become a key.
+        if any(line.startswith("keys:") for line in lines):
+            raise SetupError(f"{tenant} is a key file, so it must be named {NAME_IN_FOLDER}")
+        hashes = map(digest, filter(None, lines))
+        keys += [Key(id=each[:ID_CHARACTERS], sha256=each, tenant=tenant) for each in hashes]
+    try:
+        return KeyFile(keys=tuple(keys))
+    except ValidationError as error:
+        raise explained(error) from error
+
+
 class KeySource(Reloaded[Mapping[str, Key]]):
     """The keys in force, by their hashes."""
 
@@ -94,8 +118,16 @@ class KeySource(Reloaded[Mapping[str, Key]]):
     # A script that adds key after key must not hold a revocation up.
     most_polls = 7
 
+    def read(self, path: Path) -> bytes:
+        if not path.is_dir():
+            return path.read_bytes()
+        files = (each for each in sorted(path.iterdir()) if not each.name.startswith("."))
+        return json.dumps({f.name: f.read_text("utf-8-sig", "replace") for f in files}).encode()
+
     def build(self, content: bytes) -> Mapping[str, Key]:
-        return {key.sha256: key for key in parse_keys(content).keys}
+        is_folder = self.path and self.path.is_dir()
+        file = parse_folder(json.loads(content)) if is_folder else parse_keys(content)
+        return {key.sha256: key for key in file.keys}
 
     def describe_change(self, before: Mapping[str, Key]) -> str:
         now = self.current.keys()

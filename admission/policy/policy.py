@@ -84,19 +84,19 @@ def build_policy(
     for name, tenant in tenants.items():
         if (file.tenants.get(name, UNLISTED).mode or file.mode) == "observe":
             tenants[name] = replace(kind.observing(tenant), takes_turns=file.mode != "observe")
-    engines = {"": file.engine} | {name: section.engine for name, section in file.models.items()}
+    return Policy(tenants, models, engines_of(file), hashlib.sha256(content).hexdigest()[:12])
+
+
+def engines_of(file: PolicyFile) -> dict[str, EngineSection]:
+    sections = {"": file.engine} | {name: model.engine for name, model in file.models.items()}
+    engines = {name: section for name, section in sections.items() if section}
     if file.engine and file.engine.url:
         # A model whose engine says only how large it is runs where the others do.
         shared = {"url": file.engine.url, "api_key_file": file.engine.api_key_file}
         for name, own in engines.items():
-            if own and not (own.url or own.metrics_url):
+            if not (own.url or own.metrics_url):
                 engines[name] = own.model_copy(update=shared)
-    return Policy(
-        tenants=tenants,
-        models=models,
-        engines={name: section for name, section in engines.items() if section},
-        digest=hashlib.sha256(content).hexdigest()[:12],
-    )
+    return engines
 
 
 def tenants_of(file: PolicyFile) -> dict[str, Tenant]:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 
 from admission.backends import External
 from admission.errors import SetupError
@@ -35,6 +36,8 @@ def chosen_by_envoy(policy: Policy) -> str | None:
 def learn_model(settings: Settings, policies: PolicySource) -> tuple[Model | None, tuple[str, ...]]:
     """The default model, and the names under which its engine serves it."""
     section = policies.current.engines.get("")
+    if not any(each.url for each in policies.current.engines.values()):
+        settings = replace(settings, model=settings.model or settings.fallback_model)
     served = _wait_for(section, patient=not settings.model) if section and section.url else []
     # The policy's own entries say what those names are.
     served = [each for each in served if each.id not in policies.current.models]

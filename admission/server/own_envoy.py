@@ -53,8 +53,8 @@ def envoy_options(settings: Settings, policy: Policy, folder: Path) -> EnvoyOpti
         listen=settings.http_listen,
         guard=reachable(settings.listen),
         engine=chosen_by_envoy(policy),
-        # With keys the guard heeds these headers only from a gateway's key.
-        trust_headers=settings.trust_headers or bool(settings.keys),
+        trust_headers=settings.trust_headers,
+        guard_has_keys=bool(settings.keys),
         request_bytes=int(max(usual.request_bytes, policy.largest(pb.BOUND_REQUEST_BYTES))),
         queue_seconds=math.ceil(max(usual.queue_seconds, policy.largest(pb.BOUND_QUEUE_SECONDS))),
     )

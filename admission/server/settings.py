@@ -47,6 +47,7 @@ class Settings:
     request_log: Path | None
     cache_secret: str | None
     engine: tuple[str, ...] = ()
+    fallback_model: str | None = None
     trust_headers: bool = False
     # `http_listen` is the address of an Envoy that this process runs.
     own_envoy: bool = False

@@ -3,6 +3,7 @@
 #
 #   LISTEN, GUARD, ENGINE   HOST:PORT of each, in place of the file's loopback addresses
 #   API_KEYS                a folder with a file for each tenant, with one key on each line; # is a comment
+#   GUARD_HAS_KEYS          1 if the guard runs with --keys. Use it in place of API_KEYS
 #   TLS                     a folder with tls.crt, tls.key and ca.crt, for clients and the guard
 #   RECORD                  a file that gets each request that has a body, for `admission check`
 set -eu
@@ -37,6 +38,7 @@ address ENGINE "$ENGINE" 8000
 if [ -n "${API_KEYS:-}" ]; then
     for file in "$API_KEYS"/*; do
         [ -f "$file" ] || fail "API_KEYS must be a folder with a file for each tenant: $file"
+        ! grep -q '^keys:' "$file" || fail "$file is for the guard's --keys, and not for API_KEYS."
         tenant=$(basename "$file" | sed "s/'/''/g")
         # A byte order mark, comments, blank lines and the space around a key are no part of it.
         sed -E "1s/^\xef\xbb\xbf//; s/(^|\s)#.*//; s/^\s*//; s/\s*$//; /^$/d; s/'/''/g" "$file" |
@@ -50,6 +52,9 @@ if [ -n "${API_KEYS:-}" ]; then
     if [ -s "$work/credentials" ]; then
         edit "/ credentials: \[]$/r $work/credentials" 's/ credentials: \[]$/ credentials:/'
     fi
+elif [ -n "${GUARD_HAS_KEYS:-}" ]; then
+    edit '/- remove: x-tenant$/d' '/- remove: x-user$/d' 's/- key: judged$/- key: authenticated/'
+    edit 's/%REQ(x-tenant)%/%RESP(x-admission-tenant)%/'
 fi
 
 if [ -n "${TLS:-}" ]; then

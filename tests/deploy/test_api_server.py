@@ -68,7 +68,8 @@ def test_a_component_changes_an_overlay_and_is_accepted(kubectl, build, overlay,
     assert objects != build(overlay)
     elsewhere = [each["metadata"] for each in objects if each["kind"] != "Namespace"]
     assert {each["name"] for each in elsewhere if each.get("namespace") != "admission"} <= {
-        "admission-engine"
+        "admission-engine",
+        "admission-engines",
     }
     assert "deployment.apps/admission" in apply(kubectl, objects).stdout
 
@@ -80,3 +81,13 @@ def test_the_namespace_would_stop_a_pod_that_is_not_restricted(kubectl, build):
     refused = apply(kubectl, objects, check=False)
     assert refused.returncode
     assert 'violate PodSecurity "restricted' in refused.stderr
+
+
+def test_the_fence_applies_in_any_namespace_and_a_whole_fleet_is_accepted(kubectl, build):
+    fence = ROOT / "deploy/kubernetes/overlays/gateway/engines-fence.yaml"
+    assert (
+        "created" in kubectl("apply", "--dry-run=server", "-n", "kube-public", "-f", fence).stdout
+    )
+    accepted = apply(kubectl, build("gateway", "postgresql", "persistent-quotas", "tls")).stdout
+    assert "statefulset.apps/admission-postgresql" in accepted
+    assert "persistentvolumeclaim/admission-quotas" in accepted

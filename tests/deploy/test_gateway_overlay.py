@@ -34,6 +34,16 @@ ENGINE, GUARD = "vllm.default.svc.cluster.local:8000", "admission.admission.svc.
 # As editors and shells leave them, and with what YAML or sed could take for their own.
 KEYS = {"search": "\ufeffkey-1\r\n\r\n  it's&a|key\\#: \r\n", "007": "12345"}
 POLICY = "tenants: {search: {limits: {n: 2}}, '007': {limits: {n: 3}}}"
+RELEASED_KUSTOMIZATION = """
+configMapGenerator:
+  - {name: admission-policy, behavior: replace, files: [policy.yaml]}
+  - {name: admission-gateway-settings, behavior: merge, literals: ["ENGINE=my-vllm.llm.svc:8000"]}
+patches:
+  - target: {kind: NetworkPolicy, name: admission-engine}
+    patch: |
+      - {op: replace, path: /metadata/namespace, value: llm}
+      - {op: replace, path: /spec/podSelector/matchLabels, value: {app: my-vllm}}
+"""
 
 
 @contextmanager
@@ -43,7 +53,7 @@ def deployed(objects, tls=None, host="127.0.0.1"):
     data["policy.yaml"] = data["policy.yaml"].replace("tenants: {}", POLICY)
     secrets = {"admission-api-keys": KEYS, "admission-tls": tls}
     with ExitStack() as stack:
-        engine = stack.enter_context(Upstream())
+        engine = stack.enter_context(Upstream(model=SMOL))
         addresses = {ENGINE: f"127.0.0.1:{engine.server_port}"}
         guard = stack.enter_context(LocalPod(objects, secrets, addresses=addresses))
         addresses[GUARD] = guard.start_all().replace("127.0.0.1", host)
@@ -84,7 +94,7 @@ def test_an_unknown_key_is_refused_in_both_sdks_and_a_known_one_is_strictly_boun
     engine, guard, envoy = gateway
     url = f"http://{envoy.address}"
     engine.received.clear()
-    with pytest.raises(openai.AuthenticationError, match="missing or unknown"):
+    with pytest.raises(openai.AuthenticationError, match="is unknown"):
         complete(url, "key-2")
     assert http_get(f"{url}/v1/models")[0] == 401
     chat = {"max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
@@ -94,7 +104,7 @@ def test_an_unknown_key_is_refused_in_both_sdks_and_a_known_one_is_strictly_boun
         anthropic.Anthropic(base_url=url, api_key="key-1").messages.create(model="typo", **chat)
     assert not engine.received
     page = http_get(f"http://127.0.0.1:{guard.ports['metrics']}/metrics")[1]
-    assert 'admission_engine_metrics_up{engine="default"} 1.0' in page
+    assert 'admission_replica_up{engine="default",' in page
     assert all(json.loads(line)["level"] for line in envoy.processes[0].log.splitlines())
 
 
@@ -131,14 +141,15 @@ def test_tls_covers_clients_and_the_guard_and_is_renewed(build, host):
         eventually(lambda: answers(new))
 
 
-def test_the_fences_let_in_the_pods_that_need_it(build):
+@pytest.mark.parametrize("name", ["admission-engine", "admission-engines"])
+def test_the_fences_let_in_the_pods_that_need_it(build, name):
     objects = build("gateway")
     envoy, guard = (
         named(objects, "Deployment", name)["spec"]["template"]["metadata"]["labels"]
         for name in ("admission-gateway", "admission")
     )
-    fence = named(objects, "NetworkPolicy", "admission-engine")
-    ((peer,),) = (rule["from"] for rule in fence["spec"]["ingress"])
+    fence = named(objects, "NetworkPolicy", name)
+    ((peer, *_),) = (rule["from"] for rule in fence["spec"]["ingress"])
     (names,) = peer["podSelector"]["matchExpressions"]
     assert names["values"] == [each[names["key"]] for each in (envoy, guard)]
     assert ENGINE.split(".")[1] == fence["metadata"]["namespace"]
@@ -148,17 +159,64 @@ def test_the_fences_let_in_the_pods_that_need_it(build):
     assert peer["namespaceSelector"]["matchLabels"].items() <= namespace.items()
 
 
-def test_the_manuals_example_moves_all_that_names_the_engine(build):
-    page = (ROOT / "docs/deployment.md").read_text()
-    (example,) = re.findall(r"```yaml\n(resources: \[../overlays/gateway.*?)```", page, re.DOTALL)
-    objects = build("gateway", **YAML(typ="safe").load(example))
+def test_a_second_model_and_a_new_key_need_no_restart(gateway):
+    _, guard, envoy = gateway
+    url, policy = f"http://{envoy.address}", guard.root / "policy/policy.yaml"
+    keys = ("--keys", guard.root / "keys")
+    key = run("admission", "keys", "add", "search", *keys).stdout.strip()
+
+    def answers():
+        with suppress(openai.APIStatusError):
+            return complete(url, key, model="coder").choices
+
+    with Upstream(model="coder") as coder:
+        policy.write_text(
+            f'{policy.read_text()}models: {{coder: {{engine: {{url: "{coder.url}"}}}}}}'
+        )
+        eventually(answers)
+        assert len(coder.received) == 1
+        run("admission", "keys", "revoke", key, *keys)
+        eventually(lambda: not answers())
+        assert complete(url, "key-1", model="coder").choices
+
+
+def test_a_guard_without_its_keys_lets_nobody_in(build):
+    objects = build("gateway")
+    (container,) = pod_of(objects)["containers"]
+    container["env"] = [each for each in container["env"] if each["name"] != "ADMISSION_KEYS"]
+    with deployed(objects) as (engine, _, envoy):
+        with pytest.raises(openai.InternalServerError, match="could not be checked"):
+            complete(f"http://{envoy.address}", "key-1")
+        assert not engine.received
+
+
+def test_a_kustomization_and_a_policy_of_the_last_release_still_work(build):
+    own = YAML(typ="safe").load(RELEASED_KUSTOMIZATION)
+    objects = build("gateway", **own)
     fence = named(objects, "NetworkPolicy", "admission-engine")
     assert fence["metadata"]["namespace"] == "llm"
     assert fence["spec"]["podSelector"] == {"matchLabels": {"app": "my-vllm"}}
-    assert "vllm.default" not in json.dumps(objects)
     (settings,) = pod_of(objects, "admission-gateway")["containers"][0]["envFrom"]
     data = named(objects, "ConfigMap", settings["configMapRef"]["name"])["data"]
     assert data["ENGINE"].startswith("my-vllm.llm.")
+
+    data["ENGINE"] = ENGINE
+    policy = f'unknown_models: refuse\nengine: {{metrics_url: "http://{ENGINE}/metrics"}}\n{POLICY}'
+    named(objects, "ConfigMap", "admission-policy")["data"]["policy.yaml"] = policy
+    with deployed(objects) as (*_, envoy):
+        assert complete(f"http://{envoy.address}", "12345", n=3).choices
+
+
+def test_the_manuals_example_builds(build):
+    page = (ROOT / "docs/kubernetes.md").read_text()
+    (example,) = re.findall(r"```yaml\n(resources: \[../overlays/gateway.*?)```", page, re.DOTALL)
+    objects = build("gateway", **YAML(typ="safe").load(example))
+    assert named(objects, "ConfigMap", "admission-policy")["data"] == {
+        "policy.yaml": "limits: {n: 7}"
+    }
+    assert (
+        named(objects, "NetworkPolicy", "admission-engines")["metadata"]["namespace"] == "default"
+    )
 
 
 @pytest.mark.parametrize(

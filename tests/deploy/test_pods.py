@@ -1,14 +1,17 @@
 """The built manifests' containers, run as local processes, so that they can't drift."""
 
 import json
+import os
 
 import grpc
 import pytest
+import redis
 
 from admission.v1.admission_pb2 import CheckRequest, GenerateRequest
 from admission.v1.admission_pb2_grpc import AdmissionServiceStub
-from tests.support.pods import LocalPod, pod_of, tls_secret
-from tests.support.processes import eventually
+from tests.support.pods import LocalPod, named, pod_of, tls_secret
+from tests.support.postgresql import PostgreSQL
+from tests.support.processes import eventually, run
 from tests.support.requests import request
 
 
@@ -62,3 +65,34 @@ def test_shared_quotas_point_at_their_own_service(build):
     assert url in [
         f"redis://{s['metadata']['name']}:{s['spec']['ports'][0]['port']}" for s in services
     ]
+
+
+def test_persistent_quotas_outlive_their_valkey(build):
+    with LocalPod(build("guard", "persistent-quotas"), {}, "admission-quotas") as pod:
+        (container,), port = pod.spec["containers"], pod.ports["valkey"]
+        container["args"] += ["--bind", "127.0.0.1", "--port", str(port)]
+        client, first = redis.Redis(port=port), pod.start(container)
+        client.hset("bucket", "level", -5)
+        first.close()
+        pod.start(container).wait_for_line("Ready to accept")
+        assert client.hget("bucket", "level") == b"-5"
+
+
+def test_the_guard_records_usage_in_the_components_postgresql(build):
+    objects, password = build("guard", "postgresql"), "p@ss/word #1"
+    (server,) = named(objects, "StatefulSet", "admission-postgresql")["spec"]["template"]["spec"][
+        "containers"
+    ]
+    user = server["env"][0]["value"]
+    secrets = {"admission-postgresql": {"password": password}}
+    with PostgreSQL(user, password) as database:
+        addresses = {"admission-postgresql:5432": f"127.0.0.1:{database.port}"}
+        database.new_database(user)
+        with LocalPod(objects, secrets, addresses=addresses) as pod:
+            with grpc.insecure_channel(pod.start_all()) as channel:
+                sent = CheckRequest(request=request(), charge_quota=True)
+                assert AdmissionServiceStub(channel).Check(sent).HasField("admission")
+            variables = os.environ | pod.variables(pod.spec["containers"][0])
+            eventually(
+                lambda: "other" in run("admission", "usage", env=variables, check=False).stdout
+            )

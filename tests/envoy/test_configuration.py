@@ -39,7 +39,9 @@ def test_what_people_edit_is_there_once(shape):
     assert (ROOT / "deploy/envoy/ext-proc.yaml").read_text().count(shape) == 1
 
 
-@pytest.mark.parametrize(("keys", "tls", "record"), list(itertools.product([0, 1], repeat=3)))
+@pytest.mark.parametrize(
+    ("keys", "tls", "record"), list(itertools.product(["", "envoy", "guard"], [0, 1], [0, 1]))
+)
 def test_the_script_makes_what_python_would(tmp_path, keys, tls, record):
     # In Envoy's place, this prints the file that it is given.
     (tmp_path / "envoy").write_text('#!/bin/sh\ncat "$2"\n')
@@ -50,7 +52,8 @@ def test_the_script_makes_what_python_would(tmp_path, keys, tls, record):
     variables = {name.upper(): address for name, address in addresses.items()} | {
         "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
         "TMPDIR": str(tmp_path),
-        "API_KEYS": "keys" * keys,
+        "API_KEYS": "keys" * (keys == "envoy"),
+        "GUARD_HAS_KEYS": "1" * (keys == "guard"),
         "TLS": "certificates" * tls,
         "RECORD": "a&b.jsonl" * record,
     }
@@ -58,7 +61,8 @@ def test_the_script_makes_what_python_would(tmp_path, keys, tls, record):
     (work,) = tmp_path.glob("tmp.*")
     options = EnvoyOptions(
         **addresses,
-        api_keys={"key-1": "search"} if keys else None,
+        api_keys={"key-1": "search"} if keys == "envoy" else None,
+        guard_has_keys=keys == "guard",
         tls_secrets=str(work) if tls else None,
         record=variables["RECORD"],
     )

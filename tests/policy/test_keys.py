@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from admission import reloading
 from admission.cli.keys import keys
 from admission.errors import SetupError
-from admission.policy.keys import KeySource, digest
+from admission.policy.keys import KeySource, digest, new_key
 
 
 def write(file, *ids, **more):
@@ -46,3 +46,16 @@ async def test_a_file_that_keeps_changing_holds_no_revocation_up(tmp_path, monke
     watching = asyncio.create_task(source.watch(lambda: reloaded.put(list(source.current))))
     assert await reloaded.get() == [digest("sk-new-6")]
     watching.cancel()
+
+
+def test_a_folder_holds_a_key_file_beside_tenants_own_files(tmp_path):
+    secret, key = new_key(tenant="search")
+    (tmp_path / "keys.yaml").write_text(json.dumps({"keys": [key.model_dump(mode="json")]}))
+    (tmp_path / "trial").write_text("\ufeff# a note\r\n key-1  # Ada's\r\n\r\nkey-1")
+    (tmp_path / "gone").write_text("")
+    (tmp_path / "..data").mkdir()
+    tenants = {hashed: key.tenant for hashed, key in KeySource(tmp_path).current.items()}
+    assert tenants == {digest(secret): "search", digest("key-1"): "trial"}
+    (tmp_path / "misnamed").write_text("version: 1\nkeys: []")
+    with pytest.raises(SetupError, match=r"must be named keys\.yaml"):
+        KeySource(tmp_path)

@@ -61,10 +61,14 @@ class LocalPod(ExitStack):
 
     def variables(self, container):
         values = {}
-        for source in container["envFrom"]:
+        for source in container.get("envFrom", ()):
             (reference,) = source.values()
             values |= {} if reference.get("optional") else self.data[reference["name"]]
-        values |= {each["name"]: each["value"] for each in container["env"]}
+        for each in container.get("env", ()):
+            if "value" in each:
+                values[each["name"]] = each["value"]
+            elif not (entry := each["valueFrom"]["secretKeyRef"]).get("optional"):
+                values[each["name"]] = self.data[entry["name"]][entry["key"]]
         # The tests' own download is used again.
         if cache := values.pop("HF_HOME", None):
             assert cache in [mount["mountPath"] for mount in container["volumeMounts"]]

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import tempfile
+from pathlib import Path
 
 from tests.support.processes import Process, free_port, run
 
@@ -11,13 +12,16 @@ USER = "nobody" if os.geteuid() == 0 else None
 
 
 class PostgreSQL:
-    def __init__(self):
+    def __init__(self, user="test", password="secret"):
+        self._user, self._password = user, password
         self._folder, self._databases = tempfile.TemporaryDirectory(), 0
         self.port = free_port()
         self._as = {"user": USER, "cwd": self._folder.name}
         if USER:
             shutil.chown(self._folder.name, USER)
-        run("initdb", "data", "--username=test", "--encoding=UTF8", "--no-sync", **self._as)
+        Path(self._folder.name, "password").write_text(password)
+        login = (f"--username={user}", "--auth=scram-sha-256", "--pwfile=password")
+        run("initdb", "data", *login, "--encoding=UTF8", "--no-sync", **self._as)
         self.start()
 
     def start(self):
@@ -30,11 +34,12 @@ class PostgreSQL:
         self._server.process.wait()
         self._server.close()
 
-    def new_database(self):
+    def new_database(self, name=None):
         self._databases += 1
-        name = f"usage{self._databases}"
-        run("createdb", "-h", "127.0.0.1", "-p", self.port, "-U", "test", name)
-        return f"postgresql://test:secret@127.0.0.1:{self.port}/{name}"
+        name = name or f"usage{self._databases}"
+        login = os.environ | {"PGPASSWORD": self._password}
+        run("createdb", "-h", "127.0.0.1", "-p", self.port, "-U", self._user, name, env=login)
+        return f"postgresql://{self._user}:{self._password}@127.0.0.1:{self.port}/{name}"
 
     def __enter__(self):
         return self

@@ -36,7 +36,7 @@ spec:
           envFrom:
             - configMapRef: {name: admission-gateway-settings}
           env:
-            - {name: API_KEYS, value: /etc/gateway/keys}
+            - {name: GUARD_HAS_KEYS, value: "1"}
           ports:
             - {name: http, containerPort: 8080}
           # Envoy listens once it has resolved and health-checked its guards.
@@ -57,14 +57,10 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: files, mountPath: /etc/gateway/files, readOnly: true}
-            - {name: keys, mountPath: /etc/gateway/keys, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: files
           configMap: {name: admission-gateway-files}
-        - name: keys
-          secret: {secretName: admission-api-keys}
-        # In memory, since the finished configuration holds the keys.
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 64Mi}
 ---

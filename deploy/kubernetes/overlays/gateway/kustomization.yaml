@@ -1,4 +1,4 @@
-# Envoy and a guard, before an engine that is already running.
+# Envoy and a guard, before engines that are already running.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -6,17 +6,29 @@ resources:
   - ../../../envoy
   - envoy.yaml
   - engine-fence.yaml
+  - engines-fence.yaml
 configMapGenerator:
   - name: admission-policy
     behavior: replace
     files: [policy.yaml]
     options: {disableNameSuffixHash: true}
+  - name: admission-settings
+    behavior: merge
+    literals:
+      # The guard asks each engine's `url` for its model.
+      - ADMISSION_MODEL=
+      - ADMISSION_FALLBACK_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+      - ADMISSION_REQUEST_LOG=-
   - name: admission-gateway-settings
     literals:
       - LISTEN=0.0.0.0:8080
       - GUARD=admission.admission.svc.cluster.local:50051
+      # Only for a policy that gives its engine no `url`.
       - ENGINE=vllm.default.svc.cluster.local:8000
 patches:
+  - {path: keys.yaml, target: {kind: Deployment, name: admission}}
+  - target: {kind: NetworkPolicy, name: admission-engines}
+    patch: '[{"op": "add", "path": "/metadata/namespace", "value": "default"}]'
   # The guard's NetworkPolicy asks for this label.
   - patch: |
       apiVersion: v1

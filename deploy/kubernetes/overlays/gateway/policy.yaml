@@ -2,7 +2,11 @@
 profile: vllm
 unknown_models: refuse
 unknown_paths: refuse
-refused_fields: [priority, chat_template, background, previous_response_id, stream_interval]
-engine: {metrics_url: "http://vllm.default.svc.cluster.local:8000/metrics"}
-# Name each entry of the Secret admission-api-keys here. Any other is the one tenant `other`.
+refused_fields: [priority, chat_template, background, previous_response_id, stream_interval, stop_regex]
+# Name a headless Service, so that the guard sees each pod as a replica.
+engine: {url: "http://vllm.default.svc.cluster.local:8000"}
+# Each further model, under the name that its engine serves it by:
+# models:
+#   coder: {engine: {url: "http://coder.default.svc.cluster.local:8000"}}
+# List the tenant of each key in the Secret admission-api-keys. Any other counts as `other`.
 tenants: {}

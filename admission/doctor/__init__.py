@@ -1,0 +1,1 @@
+"""Checking a guard's set-up against its live engines, for `admission doctor`."""

@@ -1,0 +1,164 @@
+"""Going through a policy's engines and keys, as a guard with the same flags would use them."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from admission.backends.external.client import addresses_of
+from admission.backends.external.metrics_page import Load, PageLost, parse
+from admission.doctor.probe import NoReply, Probe
+from admission.doctor.problem import Problem
+from admission.doctor.trials import Trials
+from admission.errors import SetupError
+from admission.model import Model
+from admission.model.served import Served, load_served
+from admission.policy.keys import Key
+from admission.policy.policy import OTHER, engines_of
+from admission.policy.schema import EngineSection, PolicyFile, authorization
+
+
+@dataclass
+class Expected:
+    """A model as the operator has described it. The first replica to answer fills in the rest."""
+
+    # Empty for the default model, which goes by whatever names its engine lists.
+    names: tuple[str, ...]
+    path: str | None
+    revision: str | None
+    context_tokens: int | None
+    model: Model | None = None
+
+    def setting(self, key: str, flag: str) -> str:
+        return f"models.{self.names[0]}.{key}" if self.names else flag
+
+
+@dataclass
+class Examination:
+    policy: PolicyFile
+    default: Expected
+    replicas: int = 0
+    _default_names: tuple[str, ...] = ()
+
+    def of_keys(self, keys: Mapping[str, Key]) -> Iterator[Problem]:
+        for key in keys.values():
+            if key.tenant not in (*self.policy.tenants, OTHER) and not (key.gateway or key.expired):
+                what = f"Its tenant {key.tenant!r} is not in the policy, so it counts as {OTHER}."
+                yield Problem(f"key {key.id}", what, "List it under tenants, or revoke the key.")
+
+    def of_engines(self) -> Iterator[Problem]:
+        engines = {n: e for n, e in engines_of(self.policy).items() if e.url or e.metrics_url}
+        expected = {name: list[Expected]() for name in engines}
+        for name, section in self.policy.models.items():
+            described = section.path, section.revision, section.context_tokens
+            model = Expected((name, *section.aliases), *described)
+            expected.get(name, expected.get("", [])).append(model)
+        if "" in engines:
+            expected[""].append(self.default)
+        if not engines:
+            yield Problem("policy", "It locates no engine.", "Give engine.url, or --engine.")
+        for name, engine in engines.items():
+            yield from self._of_engine(name or "default", engine, expected[name])
+
+    def _of_engine(
+        self, name: str, engine: EngineSection, models: list[Expected]
+    ) -> Iterator[Problem]:
+        for url in engine.url or [str(engine.metrics_url)]:
+            try:
+                addresses = asyncio.run(addresses_of(url))
+            except PageLost as error:
+                fix = "Correct the URL. In Kubernetes, see that its Service has a ready pod."
+                yield Problem(f"engine {name}", f"It has no replica: {error}.", fix)
+                continue
+            for address in addresses:
+                self.replicas += 1
+                probe = Probe(url, address, authorization(engine.api_key_file))
+                yield from self._of_replica(f"engine {name} at {address}", probe, engine, models)
+
+    def _of_replica(
+        self, where: str, probe: Probe, engine: EngineSection, models: list[Expected]
+    ) -> Iterator[Problem]:
+        try:
+            served = probe.models()
+            _check_health(probe)
+        except NoReply as error:
+            fix = "Start it or correct its URL, and see that nothing blocks the way to it."
+            if error.status in (401, 403):
+                fix = "Put the engine's --api-key in a file, and name that in api_key_file."
+            yield Problem(where, f"It does not answer ({error}).", fix)
+            return
+        load = None
+        try:
+            load = parse(probe.get(urlsplit(probe.url).path or "/metrics"))
+        except (NoReply, PageLost) as error:
+            what = f"Its metrics page can't be used ({error}), so its room can't be learned."
+            fix = "Start vLLM without --disable-log-stats, or state max_sequences and cache_tokens."
+            yield Problem(where, what, fix, is_fault=not engine.max_sequences)
+        for expected in models:
+            yield from self._of_model(where, probe, served, expected, load, bool(engine.url))
+
+    def _of_model(
+        self,
+        where: str,
+        probe: Probe,
+        served: list[Served],
+        expected: Expected,
+        load: Load | None,
+        is_asked: bool,
+    ) -> Iterator[Problem]:
+        """The guard learns what is left out only from an engine that `is_asked`."""
+        ids = [each.id for each in served]
+        if not (names := expected.names):
+            taken = {a for n, model in self.policy.models.items() for a in (n, *model.aliases)}
+            learned = [each for each in ids if each not in taken]
+            if not (learned or expected.path or self._default_names):
+                return
+            if not (is_asked or expected.path):
+                what = "Its model is unknown to the guard, so tokens are estimated."
+                yield Problem(
+                    where, what, "Give --model, or engine.url in place of metrics_url.", False
+                )
+                return
+            names = self._default_names or (tuple(learned) if is_asked else ())
+            names = self._default_names = names or (str(expected.path),)
+        if missing := [name for name in names if name not in ids]:
+            what = f"It serves {', '.join(map(repr, ids))}, and not {missing[0]!r}."
+            fix = f"Use its name in the policy, or start it with --served-model-name {missing[0]}."
+            yield Problem(where, what, fix)
+        if not (entries := [each for each in served if each.id in names]):
+            return
+        files = expected.setting("path", "--model")
+        try:
+            model = expected.model = expected.model or load_served(
+                served if is_asked else [],
+                expected.path,
+                expected.revision,
+                expected.context_tokens,
+            )
+        except SetupError as error:
+            yield Problem(where, str(error), f"Set {files} to the model's folder or hub name.")
+            return
+        if (context := entries[0].max_model_len) and context != model.context_tokens:
+            what = f"Its context is {context} tokens, and ours is {model.context_tokens}."
+            key = expected.setting("context_tokens", "--context-tokens")
+            fix = f"Give all replicas one --max-model-len, and set {key} to that."
+            yield Problem(where, what, fix)
+        trials = Trials(probe, where, entries[0].id, model)
+        try:
+            yield from trials.compare_counts(files)
+            yield from trials.try_cache(self.policy.cached_token_price != 1)
+            if load and not load.running and context == model.context_tokens:
+                yield from trials.try_long_prompt()
+        except NoReply as error:
+            what = f"A trial request failed ({error}), so some checks were left out."
+            fix = "Read its log, unless it is busy or its model only embeds."
+            yield Problem(where, what, fix, is_fault=error.status >= 500)
+
+
+def _check_health(probe: Probe) -> None:
+    try:
+        probe.get("/health")
+    except NoReply as error:
+        # For the guard, an engine that lacks this path is up.
+        if not 0 < error.status < 500:
+            raise NoReply(f"/health: {error}") from error

@@ -1,0 +1,9 @@
+# Takes the place of shared-quotas. Its Valkey keeps the buckets, and their debts, across a restart.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+components:
+  - ../shared-quotas
+resources:
+  - claim.yaml
+patches:
+  - path: valkey.yaml

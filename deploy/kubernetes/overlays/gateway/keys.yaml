@@ -1,0 +1,21 @@
+# The guard checks the API keys, and follows their Secret without a restart.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: admission
+spec:
+  template:
+    spec:
+      containers:
+        - name: admission
+          env:
+            - {name: ADMISSION_KEYS, value: /etc/admission/keys}
+            # For isolate_cache. Without it, each guard salts a tenant's prompts in its own way.
+            - name: ADMISSION_CACHE_SECRET
+              valueFrom:
+                secretKeyRef: {name: admission-cache-secret, key: secret, optional: true}
+          volumeMounts:
+            - {name: keys, mountPath: /etc/admission/keys, readOnly: true}
+      volumes:
+        - name: keys
+          secret: {secretName: admission-api-keys}
