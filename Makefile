@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve guard test lint stubs envoy alerts benchmark gpu
+.PHONY: serve guard test test-all test-litellm lint stubs envoy alerts benchmark gpu
 
 # A guard has no HTTP port. ARGS="--http-listen=" turns a sampler's off.
 GUARDS = $(filter none --sampler=none,$(ARGS) $(ADMISSION_SAMPLER))
@@ -15,8 +15,23 @@ WITH_ENVOY = $(filter --engine% --http-listen% --trust-headers,$(ARGS))
 guard: $(INSTALLED)-guard
 	@exec $(BIN)/admission $(if $(WITH_ENVOY),guard,serve --sampler none) $(ARGS)
 
+# The workers share the cores, where OpenMP's idle threads would spin at each other's cost.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 4 --no-loadscope-reorder
+
+# Tests start hundreds of processes, each of which would otherwise compile the source anew.
 test: $(INSTALLED)-dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m compileall -q admission sampler
+	$(PYTEST) --dist loadfile -m 'not slow' $(ARGS)
+
+# Adds fresh installs, a Kubernetes API server, and thousands of calls at once.
+test-all: test
+	$(PYTEST) --dist loadgroup -m slow
+
+# LiteLLM gets an environment of its own, since it pins other versions of our dependencies.
+test-litellm: $(INSTALLED)-dev
+	$(PYTHON) -m venv .venv/litellm
+	.venv/litellm/bin/pip install 'litellm[proxy]==1.108.22'
+	LITELLM=$(CURDIR)/.venv/litellm/bin/litellm $(BIN)/pytest examples/litellm
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

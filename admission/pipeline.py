@@ -52,8 +52,7 @@ class _Decision:
         self.enforce(findings.waved_through() if self.lease.tenant.observes else findings)
 
     def enforce(self, findings: Findings) -> None:
-        if findings is not NOTHING:
-            self.findings |= findings
+        self.findings |= findings
         if findings.violations:
             raise _Refused
 

@@ -209,8 +209,11 @@ class Request(NamedTuple):
 
     def largest(self, name: str) -> int:
         """The most that any engine takes a parameter to be, or 0 if it is unset."""
-        others = [each.value for each in self.synonyms if each.name == name]
-        return max(0, getattr(self.params, name) or 0, *others)
+        most: int = max(0, getattr(self.params, name) or 0)
+        for each in self.synonyms:
+            if each.name == name:
+                most = max(most, each.value)
+        return most
 
     def change(self, kind: pb.AdjustmentKind.ValueType, name: str, says: str, *to: Any) -> Change:
         """`says` follows the parameter's name. `to` is its new value, if it gets one."""

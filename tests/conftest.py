@@ -24,8 +24,10 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 
 def pytest_collection_modifyitems(items):
-    # The longest file goes first, so that the other workers don't end long before it.
-    items.sort(key=lambda item: item.path.name != "test_install.py")
+    # The longest go first, so that the other workers don't end long before them.
+    items.sort(
+        key=lambda item: (item.path.name != "test_install.py", item.path.parent.name != "system")
+    )
 
 
 @pytest.fixture(scope="session")

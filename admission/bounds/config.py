@@ -9,7 +9,7 @@ from admission.bounds.table import DEFAULTS, Bound
 from admission.internal.v1.sampler_pb2 import Job
 from admission.model import Catalog, Model
 from admission.request import Change, Purpose, Request
-from admission.v1.verdict_pb2 import BOUND_REQUEST_BYTES
+from admission.v1.verdict_pb2 import BOUND_REQUEST_BYTES, BOUND_TEXT_BYTES
 
 
 class Output(NamedTuple):
@@ -73,4 +73,9 @@ class ValidationConfig(NamedTuple):
         if purpose is not Purpose.GENERATE:
             return self.limits.without_output(model)
         room = self.rooms.get(model.name if model else "", self.rooms.get("", {}))
-        return self.limits.within(model, room)
+        limits = self.limits.within(model, room)
+        if self.rules.takes_ids and not limits.states_text_bytes:
+            # Our sampler tokenizes nothing, so no default has to protect it.
+            enforced = {b: n for b, n in limits.enforced.items() if b != BOUND_TEXT_BYTES}
+            return limits._replace(enforced=enforced)
+        return limits

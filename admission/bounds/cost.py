@@ -15,6 +15,8 @@ from admission.v1 import verdict_pb2 as pb
 ANY_CONTEXT = 2**31
 # The same for the sequences of a tenant that observes, whom no limit stops.
 MOST_SEQUENCES = 2**31
+# Answering a call that counts nothing takes an engine about as long as tokenizing this much.
+BYTES_PER_CALL = 1024
 # Longer than the context of any model that we are not told of.
 UNKNOWN_CONTEXT = 2**21
 
@@ -66,7 +68,8 @@ class Cost(NamedTuple):
 
 
 def of_counting(text_bytes: int) -> Cost:
-    return Cost(estimated=False, ceiling=0, surplus_bytes=text_bytes, only_counts=True)
+    size = text_bytes + BYTES_PER_CALL
+    return Cost(estimated=False, ceiling=0, surplus_bytes=size, only_counts=True)
 
 
 def wanted_output(request: Request, model: Model | None, limits: Limits) -> Output:

@@ -49,12 +49,14 @@ class Findings(NamedTuple):
     streams: bool = False
 
     def __or__(self, later: "Findings") -> "Findings":
+        if self is NOTHING or later is NOTHING:
+            return later if self is NOTHING else self
         return Findings(
             {**later.violations, **self.violations},
             {**later.audited, **self.audited},
             {**self.observed, **later.observed},
             max(later.retry_after or 0, self.retry_after or 0) or None,
-            _tighter(self.allowances, later.allowances),
+            _tighter(self.allowances, later.allowances) if later.allowances else self.allowances,
             self.streams or later.streams,
         )
 

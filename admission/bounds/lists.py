@@ -43,24 +43,22 @@ def check_lists(sent: Request, kept: Params, model: Model | None, limits: Limits
     """What is `kept` is counted, and an entry is named by its place in what was `sent`."""
     spell = sent.spell
 
-    def fits(bound: Bound, name: str, length: int) -> Checks[bool]:
-        yield count(bound, spell(name), length, "entries")
-        return length <= limits.of(bound)
-
     # An engine tries each pattern after every token, as it does each string.
     stops = len(kept.stop) + len(kept.stop_regex)
     name = "stop_regex" if len(kept.stop_regex) > len(kept.stop) else "stop"
-    if stops and (yield from fits(pb.BOUND_STOP_STRINGS, name, stops)):
+    if stops and (yield from _fits(limits, pb.BOUND_STOP_STRINGS, spell(name), stops)):
         yield from _check_stops(sent, "stop")
         yield from _check_stops(sent, "stop_regex")
 
     scored = kept.logprob_token_ids
-    if scored and (yield from fits(pb.BOUND_LOGPROBS, "logprob_token_ids", len(scored))):
+    if scored and (
+        yield from _fits(limits, pb.BOUND_LOGPROBS, spell("logprob_token_ids"), len(scored))
+    ):
         yield from check_ids(spell("logprob_token_ids"), list(scored), model)
 
     for name in ("stop_token_ids", "allowed_token_ids"):
         ids = getattr(kept, name)
-        if ids and (yield from fits(SETS[name], name, len(ids))):
+        if ids and (yield from _fits(limits, SETS[name], spell(name), len(ids))):
             yield from check_ids(spell(name), list(ids), model)
     if kept.allowed_token_ids is not None and not kept.allowed_token_ids:
         field = spell("allowed_token_ids")
@@ -69,7 +67,7 @@ def check_lists(sent: Request, kept: Params, model: Model | None, limits: Limits
 
     bans = len(kept.bad_words) + len(kept.bad_token_sequences)
     name = "bad_words" if kept.bad_words else "bad_token_sequences"
-    if bans and (yield from fits(pb.BOUND_BAD_WORDS, name, bans)):
+    if bans and (yield from _fits(limits, pb.BOUND_BAD_WORDS, spell(name), bans)):
         sizes = [0 if word.isspace() else size_of(word) for word in sent.params.bad_words]
         yield from _check_bans(sent, "bad_words", sizes, "bytes")
         sizes = list(map(len, sent.params.bad_token_sequences))
@@ -79,8 +77,13 @@ def check_lists(sent: Request, kept: Params, model: Model | None, limits: Limits
                 yield from check_ids(spell("bad_token_sequences"), list(ban), model)
 
     biases = len(kept.logit_bias)
-    if biases and (yield from fits(pb.BOUND_LOGIT_BIAS, "logit_bias", biases)):
+    if biases and (yield from _fits(limits, pb.BOUND_LOGIT_BIAS, spell("logit_bias"), biases)):
         yield from _check_bias(spell("logit_bias"), kept.logit_bias, model)
+
+
+def _fits(limits: Limits, bound: Bound, field: str, length: int) -> Checks[bool]:
+    yield count(bound, field, length, "entries")
+    return length <= limits.of(bound)
 
 
 def _check_stops(request: Request, name: str) -> Checks[None]:

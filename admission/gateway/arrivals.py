@@ -18,7 +18,7 @@ STRIDE = 128
 # If no call has arrived in this time, gRPC holds none.
 PAUSE_SECONDS = 0.001
 # The lines move this often even if arrivals never pause, and by so many calls.
-LONGEST_SECONDS, BATCH = 0.05, 8
+LONGEST_SECONDS, BATCH = 0.2, 8
 
 
 class Arrivals:

@@ -18,6 +18,7 @@ import grpc
 
 from admission.bounds.table import MIB, TRANSPORT_BYTES
 from admission.capacity.backlog import POOL_BYTES
+from admission.capacity.headcount import add_or_drop
 from admission.tasks import Tasks
 from admission.turns import FairTurns
 from admission.watchdog import MemoryWatchdog
@@ -85,7 +86,10 @@ class Intake:
             self._declared[tenant] -= size
 
     async def _read_in_turn(self, tenant: str, size: int, read: Callable[[], Awaitable[T]]) -> T:
-        await self._wait_for_turn(tenant, size)
+        if self._turns.waiting or not self._has_room(tenant, size):
+            await self._wait_for_turn(tenant, size)
+        else:
+            self._begin_turn(tenant, size)
         scope = asyncio.timeout(None)
 
         def straggle() -> None:
@@ -118,19 +122,27 @@ class Intake:
                 self._end_turn(tenant, size)
             raise
 
+    def _has_room(self, tenant: str, size: int) -> bool:
+        own, everyones = self._reading[tenant] + size, self._reading.total() + size
+        return own <= TENANT_BYTES and everyones <= BUDGET_BYTES
+
+    def _begin_turn(self, tenant: str, size: int) -> None:
+        self._turns.charge(tenant, size)
+        self._reading[tenant] += size
+
     def _end_turn(self, tenant: str, size: int) -> None:
-        self._reading -= Counter({tenant: size})
-        self._dispatch()
+        add_or_drop(self._reading, tenant, -size)
+        if self._turns.waiting:
+            self._dispatch()
 
     def _dispatch(self) -> None:
         while found := next(filter(self._within_its_share, self._turns.heads()), None):
             tenant, (size, turn) = found
-            if self._reading.total() + size > BUDGET_BYTES:
+            if not self._has_room(tenant, size):
                 return
             self._turns.leave(*found)
             if not turn.cancelled():
-                self._turns.charge(tenant, size)
-                self._reading[tenant] += size
+                self._begin_turn(tenant, size)
                 turn.set_result(None)
 
     def _within_its_share(self, waiter: tuple[str, tuple[int, object]]) -> bool:

@@ -27,9 +27,10 @@ log = logging.getLogger(__name__)
 INLINE_BYTES = 4 * 1024
 # Above this, a request can keep a judge for seconds.
 LARGE_BYTES = 256 * 1024
-# A small request may still be costly. For what it takes beyond the usual time, its tenant's
-# requests stay off the loop for so many times as long.
-USUAL_SECONDS, OFFLOAD_FACTOR = 0.002, 200
+# A small request may still be costly. Each may take the usual time on the loop, and a tenant may
+# save some of that up, since a pause for garbage collection can befall any request. For what it
+# takes beyond that, its requests stay off the loop for OFFLOAD_FACTOR times as long.
+USUAL_SECONDS, MOST_SAVED, OFFLOAD_FACTOR = 0.002, 0.03, 200
 # A request may wait this many times judging_seconds, so it outlasts whatever is running.
 PATIENCE = 1.5
 RESTART_SECONDS = 1.0
@@ -58,6 +59,7 @@ class Judges:
         # For each busy judge: the tenant, and whether its request is large.
         self._serving: dict[Judge, tuple[str, bool]] = {}
         self._offloaded_until: dict[str, float] = {}
+        self._saved: dict[str, float] = {}
 
     async def prepare(self, models: Collection[Model]) -> None:
         """Returns once a judge has loaded these models. Until then the others go on serving."""
@@ -83,8 +85,7 @@ class Judges:
             try:
                 yield (executor := InlineExecutor())
             finally:
-                if (excess := executor.cpu_seconds - USUAL_SECONDS) > 0:
-                    self._offloaded_until[tenant.name] = time.monotonic() + excess * OFFLOAD_FACTOR
+                self._note_inline(tenant.name, executor.cpu_seconds)
             return
 
         limit = tenant.limits.of(BOUND_JUDGING_SECONDS)
@@ -103,6 +104,12 @@ class Judges:
                 judge.work.add_done_callback(finish)
             else:
                 finish()
+
+    def _note_inline(self, tenant: str, seconds: float) -> None:
+        saved = self._saved.get(tenant, MOST_SAVED) + USUAL_SECONDS - seconds
+        self._saved[tenant] = min(max(saved, 0), MOST_SAVED)
+        if saved < 0:
+            self._offloaded_until[tenant] = time.monotonic() - saved * OFFLOAD_FACTOR
 
     async def _wait(self, tenant: Tenant, large: bool, patience: float) -> Judge:
         turn = asyncio.get_running_loop().create_future()

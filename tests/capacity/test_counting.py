@@ -24,22 +24,23 @@ async def begin(bench, tenant, path="/tokenize", **body):
 
 async def test_a_flood_of_counting_goes_in_turn_with_other_tenants_and_costs_nothing(smol):
     bench = Bench(smol, POLICY % 1, guard=True)
-    flood = [await begin(bench, "a") for _ in range(3)]
+    flood = [await begin(bench, "a") for _ in range(4)]
     other = await begin(bench, "b", "/v1/completions")
-    assert [call.done() for call in (*flood, other)] == [True, False, False, False]
-    bill = bench.settle(flood[0].result(), Outcome(Ending.FINISHED, 500, 500))
-    await settle()
-    assert bill.totals == (0, 0, 0, 0)
-    assert (other.done(), flood[1].done()) == (True, False)
+    assert [call.done() for call in (*flood, other)] == [True, False, False, False, False]
+    for call in flood[:2]:
+        assert bench.settle(call.result(), Outcome(Ending.FINISHED, 500, 500)).totals == (0,) * 4
+        await settle()
+    assert (other.done(), flood[2].done()) == (True, False)
     bench.settle(other.result(), FINISHED)
     await settle()
-    assert flood[1].result().state is State.RUNNING
+    assert flood[2].result().state is State.RUNNING
 
 
 async def test_long_texts_reach_the_tokenizer_one_at_a_time_and_hold_up_nothing_else(smol):
     bench = Bench(smol, POLICY % 100, guard=True)
     first = await begin(bench, "b", prompt=LONG)
     cut = await begin(bench, "b", "/v1/completions", prompt=LONG, truncate_prompt_tokens=10)
+    bench.now = 0.01
     last = await begin(bench, "b", prompt=LONG)
     assert bench.queue.workloads["b"].lack is Lack.TOKENIZER
     assert (await begin(bench, "a", "/v1/completions")).done()
@@ -49,7 +50,7 @@ async def test_long_texts_reach_the_tokenizer_one_at_a_time_and_hold_up_nothing_
     assert (cut.done(), last.done()) == (True, False)
     # The engine goes on with a text whose client has left.
     bench.settle(cut.result(), Outcome(Ending.ABANDONED))
-    for bench.now, started in ((1, False), (2, True)):
+    for bench.now, started in ((1, False), (3, True)):
         bench.queue.tick()
         await settle()
         assert last.done() == started

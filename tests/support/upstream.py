@@ -102,16 +102,16 @@ class Upstream:
         if request.path == "/metrics":
             return await self._show_metrics(writer)
         if self._model and request.path == "/health":
-            return _whole(writer, 200 if self.healthy else 503, "")
+            return whole(writer, 200 if self.healthy else 503, "")
         if self._model and request.path == "/v1/models":
-            return _whole(writer, 200, {"object": "list", "data": [self._model]})
+            return whole(writer, 200, {"object": "list", "data": [self._model]})
         if self._model and request.path.startswith("/v1/responses/"):
-            return _whole(writer, 200 if request.path.split("/")[3] in self.stored else 404, {})
+            return whole(writer, 200 if request.path.split("/")[3] in self.stored else 404, {})
         self.received.append(request)
         if request.path == "/health":
-            return _whole(writer, 200, "")
+            return whole(writer, 200, "")
         if request.headers.get("x-fault") == "status":
-            return _whole(writer, 500, {"error": {"message": "broken"}})
+            return whole(writer, 500, {"error": {"message": "broken"}})
         self.waiting += 1
         try:
             await self._slots.acquire()
@@ -136,7 +136,7 @@ class Upstream:
         if b'"stream":true' not in compact:
             await self.go_on.event.wait()
             await self._make(len(words))
-            return _whole(writer, 200, {**_choice("".join(words)), **ending})
+            return whole(writer, 200, {**_choice("".join(words)), **ending})
 
         writer.write(_head(200, "text/event-stream", "transfer-encoding: chunked"))
         await asyncio.sleep(float(script.get("x-seconds", 0)))
@@ -169,7 +169,7 @@ class Upstream:
             )
         if self.page == "slow":
             await asyncio.sleep(60)
-        _whole(writer, 404 if self.page == "gone" else 200, self._shown)
+        whole(writer, 404 if self.page == "gone" else 200, self._shown)
 
 
 async def _read_request(reader):
@@ -196,7 +196,7 @@ def _head(status, kind, framing):
     return f"HTTP/1.1 {status} -\r\ncontent-type: {kind}\r\n{framing}\r\n\r\n".encode()
 
 
-def _whole(writer, status, value):
+def whole(writer, status, value):
     body = _text(value).encode()
     writer.write(_head(status, "application/json", f"content-length: {len(body)}") + body)
 

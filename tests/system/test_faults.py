@@ -1,6 +1,7 @@
 """Processes that die, hang, disagree or are told to stop."""
 
 import signal
+from tempfile import TemporaryDirectory
 
 import grpc
 import pytest
@@ -67,22 +68,26 @@ def test_an_external_worker_is_reconnected(tiny, socket):
             assert_serves_again(service)
 
 
-def test_an_external_worker_frees_everything_when_admission_is_killed(tiny, socket):
-    flags = ("--model", tiny, "--sampler", f"unix:{socket}")
-    with Sampler(socket, tiny, "--cache-tokens", 8100):
-        with Service(*flags) as first:
-            call = in_mid_stream(first)
-            first.process.kill()
-            assert failure(call).code() == UNAVAILABLE
-        with Service(*flags) as second:
-            assert second.metric("sampler_cache_tokens_held") == 0
-            in_mid_stream(second).cancel()
+@pytest.fixture(scope="module")
+def sidecar(tiny):
+    """The flag that names a running sampler."""
+    with TemporaryDirectory() as folder, Sampler(f"{folder}/sock", tiny, "--cache-tokens", 8100):
+        yield f"--sampler=unix:{folder}/sock"
 
 
-def test_a_worker_with_another_model_is_never_ready(tiny, socket, tmp_path):
+def test_an_external_worker_frees_everything_when_admission_is_killed(tiny, sidecar):
+    with Service("--model", tiny, sidecar) as first:
+        call = in_mid_stream(first)
+        first.process.kill()
+        assert failure(call).code() == UNAVAILABLE
+    with Service("--model", tiny, sidecar) as second:
+        assert second.metric("sampler_cache_tokens_held") == 0
+        in_mid_stream(second).cancel()
+
+
+def test_a_worker_with_another_model_is_never_ready(sidecar, tmp_path):
     other = make_tiny(tmp_path, num_hidden_layers=1)
-    flags = ("--model", tiny, "--sampler", f"unix:{socket}")
-    with Sampler(socket, other), Service(*flags, wait=False) as service:
+    with Service("--model", other, sidecar, wait=False) as service:
         service.wait_for_line("Not ready: the sampler holds .* give both the same --model")
         assert not service.probe("/readyz")
         assert failure(service.generate(SHORT)).code() == UNAVAILABLE

@@ -30,6 +30,7 @@ def new_environment(folder):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_install_runs_the_main_job_and_the_example(tmp_path, source):
     sources = copy_of_sources(tmp_path / "sources")
     scripts = new_environment(tmp_path / "environment")
@@ -64,6 +65,7 @@ def test_an_install_runs_the_main_job_and_the_example(tmp_path, source):
     shutil.rmtree(tmp_path / "environment")
 
 
+@pytest.mark.slow
 def test_one_command_installs_and_runs_a_guard_without_torch(tmp_path):
     sources = copy_of_sources(tmp_path)
     address = f"127.0.0.1:{free_port()}"
@@ -85,6 +87,7 @@ def steps_of(target):
 
 
 @pytest.mark.parametrize("target", ["guard", "full"])
+@pytest.mark.slow
 def test_an_images_install_steps_give_an_entry_point_that_serves(tmp_path, tiny, target):
     sources, context = copy_of_sources(tmp_path / "sources"), tmp_path / "context"
     for kept in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):

@@ -128,6 +128,7 @@ def test_a_body_that_outgrows_a_judge_is_refused(service):
     )
 
 
+@pytest.mark.slow
 async def test_each_of_10_000_simultaneous_checks_gets_a_verdict(service):
     async with grpc.aio.insecure_channel(service.address) as channel:
         check, sent = AdmissionServiceStub(channel).Check, CheckRequest(request=request())
@@ -135,6 +136,7 @@ async def test_each_of_10_000_simultaneous_checks_gets_a_verdict(service):
     assert all(answer.HasField("admission") or answer.refusal.violations for answer in answers)
 
 
+@pytest.mark.slow
 def test_lines_that_nobody_reads_are_dropped_and_counted():
     with guard(
         policy=f"tenants: {{{', '.join(f't{n}' for n in range(150))}}}",
@@ -149,6 +151,7 @@ def test_lines_that_nobody_reads_are_dropped_and_counted():
         assert service.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_large_policys_idle_tenants_have_no_series():
     policy = "tenants:\n" + "".join(f"  t{n}: {{weight: 2}}\n" for n in range(10_000))
     with guard(policy=policy) as service:

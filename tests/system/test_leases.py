@@ -11,8 +11,8 @@ import pytest
 
 from admission.v1.admission_pb2 import AcquireRequest
 from tests.support.gateway import Guarded, finish
-from tests.support.processes import eventually
-from tests.support.requests import envelope, request
+from tests.support.processes import eventually, guard, run
+from tests.support.requests import ROOT, envelope, request
 from tests.support.upstream import PROMPT_TOKENS, Upstream
 
 PATH = "/v1/completions"
@@ -247,6 +247,7 @@ def test_a_report_finds_its_replica_and_a_stream_that_outlives_its_guard_is_stil
         eventually(lambda: second.metric("admission_served_tokens_total") - before == 30 * STREAM)
 
 
+@pytest.mark.slow
 def test_the_shipped_file_holds_5000_open_streams():
     streams, (_, most) = 5000, resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
@@ -311,3 +312,13 @@ def test_two_replicas_follow_the_page_and_hold_steady_without_it(fault):
             stop.append(True)
         list(floods)
     assert set(statuses) == {200}
+
+
+def test_the_acquire_example_runs_on_the_chosen_replica_and_is_billed():
+    with Upstream(model="m") as engine, guard("--engine", engine.url) as service:
+        example = run("python", ROOT / "examples/acquire.py", "m", service.address)
+        assert example.stdout.splitlines() == [
+            "firstsecond",
+            "Refused: n is 1000, but at most 128 is allowed.",
+        ]
+        assert service.metric("admission_served_tokens_total") == PROMPT_TOKENS + 2

@@ -80,6 +80,7 @@ def test_a_client_that_stops_reading_is_cancelled_and_holds_up_nobody(service):
     assert failure(stalled).code() == grpc.StatusCode.CANCELLED
 
 
+@pytest.mark.slow
 def test_a_flood_of_the_largest_requests_is_not_all_held_at_once(service):
     callers, wire = 120, envelope(CheckRequest, request("ab " * (8 * MIB // 3 - 20)))
     wire = wire.SerializeToString()

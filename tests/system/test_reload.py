@@ -58,7 +58,7 @@ def test_a_new_model_is_loaded_by_a_new_judge_while_the_old_one_serves(tiny, age
         assert service.check(long).HasField("admission")
         new.resume()
         service.wait_for_line("Reloaded the policy")
-        assert not service.check(request("word " * 1500, model="new")).admission.cost.estimated
+        assert service.check(request("word " * 9000, model="new")).HasField("refusal")
         eventually(lambda: service.judges == [new])
         assert "ended" not in service.log
 

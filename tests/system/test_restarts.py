@@ -68,6 +68,7 @@ def test_behind_ext_proc():
 
 
 @pytest.mark.parametrize("way", ["grpc-gateway.yaml", "the documented client"])
+@pytest.mark.slow
 def test_before_samplers(tiny, way):
     start = partial(Service, "--model", tiny, "--max-sequences", 2, "--cache-tokens", 2048)
     with ExitStack() as stack:

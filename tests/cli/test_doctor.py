@@ -1,0 +1,129 @@
+"""`admission doctor`, before mock engines that count with transformers' tokenizer."""
+
+import asyncio
+import json
+import socket
+
+import pytest
+import transformers
+from click.testing import CliRunner
+
+from admission.cli import main
+from tests.support.models import SMOL
+from tests.support.upstream import Upstream, whole
+
+
+class Counting(Upstream):
+    # What it says of cached tokens, what its template adds, and its time for a long prompt.
+    details, preamble, stall = {"cached_tokens": 512}, 0, 0
+
+    def __init__(self, model="chat", context=1000, **options):
+        super().__init__(model=model, **options)
+        self._model["max_model_len"] = context
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+
+    async def _generate(self, request, writer):
+        body, extra = json.loads(request.body), 0
+        if "messages" in body:
+            render, extra = self._tokenizer.apply_chat_template, self.preamble
+            body["prompt"] = render(body["messages"], tokenize=False, add_generation_prompt=True)
+        tokens = len(self._tokenizer.encode(body["prompt"])) + extra
+        await asyncio.sleep(self.stall * (tokens > 10_000))
+        usage = {"prompt_tokens": tokens, "prompt_tokens_details": self.details}
+        whole(writer, 200, {"usage": usage})
+
+
+@pytest.fixture
+def doctor(tmp_path):
+    def examine(policy, *flags):
+        (tmp_path / "policy").write_text(json.dumps(policy))
+        result = CliRunner().invoke(main, ["doctor", "--policy", tmp_path / "policy", *flags])
+        assert not isinstance(result.exception, Exception), result.exception
+        return result.exit_code, result.stdout
+
+    return examine
+
+
+@pytest.fixture
+def engine():
+    with Counting() as running:
+        yield running
+
+
+def test_a_right_set_up_has_no_problem(doctor, engine):
+    with Counting("coder") as coder:
+        models = {"coder": {"engine": {"url": coder.url}}}
+        found = doctor({"engine": {"url": engine.url}, "models": models})
+    assert found == (0, "Replicas checked: 2. Faults: 0. Advice: 0.\n")
+
+
+def test_a_replica_that_is_down_is_named_and_the_others_are_still_checked(doctor, engine):
+    engine.preamble = 9
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        dead = f"127.0.0.1:{closed.getsockname()[1]}"
+        status, said = doctor({"models": {"chat": {"engine": {"url": [dead, engine.url]}}}})
+    assert status == 1
+    assert f"Fault, engine chat at {dead}: It does not answer" in said
+    assert "tokens in a chat, and we count" in said and "Set models.chat.path" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "section", "says"),
+    [
+        ("typo", {}, "It serves 'chat', and not 'typo'"),
+        ("chat", {"aliases": ["lora"]}, "and not 'lora'"),
+        ("chat", {"context_tokens": 4096}, "Its context is 1000 tokens, and ours is 4096"),
+        ("chat", {"path": "/no/such/folder"}, "Set models.chat.path"),
+    ],
+)
+def test_a_model_that_differs_is_a_fault(doctor, engine, name, section, says):
+    status, said = doctor({"models": {name: section | {"engine": {"url": engine.url}}}})
+    assert (status, says in said) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("other", "says"), [({"model": "x"}, "and not 'chat'"), ({"context": 900}, "context is 900")]
+)
+def test_replicas_that_differ_from_each_other_are_a_fault(doctor, engine, other, says):
+    with Counting(**other) as second:
+        status, said = doctor({"engine": {"url": [engine.url, second.url]}})
+    assert (status, says in said) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("details", "price", "status", "flag"),
+    [
+        (None, 1, 0, "--enable-prompt-tokens-details"),
+        (None, 0.1, 1, "--enable-prompt-tokens-details"),
+        ({"cached_tokens": 0}, 1, 0, "--enable-prefix-caching"),
+    ],
+)
+def test_missing_cached_tokens_are_a_fault_only_where_they_are_priced(
+    doctor, engine, details, price, status, flag
+):
+    engine.details = details
+    found = doctor({"engine": {"url": engine.url}, "cached_token_price": price})
+    assert (found[0], flag in found[1]) == (status, True)
+
+
+def test_a_long_prompt_that_holds_short_ones_up_gets_advice(doctor):
+    with Counting(context=40_000, capacity=1) as engine:
+        engine.stall = 3
+        status, said = doctor({"engine": {"url": engine.url}})
+    assert (status, "--long-prefill-token-threshold" in said) == (0, True)
+
+
+def test_a_lost_page_and_a_key_without_a_tenant_are_faults(doctor, engine, tmp_path):
+    engine.page, keys = "gone", ("--keys", tmp_path / "keys")
+    for tenant in ("search", "serach"):
+        CliRunner().invoke(main, ["keys", "add", tenant, *keys])
+    status, said = doctor({"engine": {"url": engine.url}, "tenants": {"search": {}}}, *keys)
+    assert "'serach' is not in the policy" in said and "--disable-log-stats" in said
+    assert (status, "Faults: 2." in said) == (1, True)
+
+
+def test_with_metrics_url_the_guard_learns_nothing_so_its_own_context_is_compared(doctor):
+    with Counting(SMOL) as engine:
+        status, said = doctor({"engine": {"metrics_url": engine.metrics_url}}, "--model", SMOL)
+    assert (status, "set --context-tokens" in said) == (1, True)
