@@ -31,7 +31,7 @@ test-all: test
 test-litellm: $(INSTALLED)-dev
 	$(PYTHON) -m venv .venv/litellm
 	.venv/litellm/bin/pip install 'litellm[proxy]==1.108.22'
-	LITELLM=$(CURDIR)/.venv/litellm/bin/litellm $(BIN)/pytest examples/litellm
+	LITELLM=$(CURDIR)/.venv/litellm/bin/litellm $(BIN)/pytest tests/litellm
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

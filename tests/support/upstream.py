@@ -136,14 +136,14 @@ class Upstream:
         if b'"stream":true' not in compact:
             await self.go_on.event.wait()
             await self._make(len(words))
-            return whole(writer, 200, {**_choice("".join(words)), **ending})
+            return whole(writer, 200, {**self.choice("".join(words)), **ending})
 
         writer.write(_head(200, "text/event-stream", "transfer-encoding: chunked"))
         await asyncio.sleep(float(script.get("x-seconds", 0)))
         joined = int(script.get("x-joined", 1))
         for sent, start in enumerate(range(0, len(words), joined), start=1):
             await self._make(joined)
-            _event(writer, _choice("".join(words[start : start + joined])))
+            _event(writer, self.choice("".join(words[start : start + joined])))
             if sent == int(script.get("x-pause", 1)):
                 await self.go_on.event.wait()
                 if script.get("x-fault") == "death":
@@ -155,6 +155,10 @@ class Upstream:
             _event(writer, {"choices": [], **ending})
         _event(writer, "[DONE]")
         return writer.write(b"0\r\n\r\n")
+
+    @staticmethod
+    def choice(text):
+        return {"choices": [{"index": 0, "text": text}]}
 
     async def _make(self, tokens):
         await asyncio.sleep(self._pace * tokens)
@@ -182,10 +186,6 @@ async def _read_request(reader):
         while (await reader.readline()).strip():
             pass
     return Received(start.split()[1], headers, b"".join(chunks))
-
-
-def _choice(text):
-    return {"choices": [{"index": 0, "text": text}]}
 
 
 def _text(value):

@@ -1,0 +1,23 @@
+"""An optional hook for LiteLLM, which keeps a caller from naming another team or user.
+
+LiteLLM lets the `extra_headers` of a request's body replace the headers that it adds itself.
+"""
+
+from typing import Any
+
+from litellm.integrations.custom_logger import CustomLogger
+
+
+class Identity(CustomLogger):  # type: ignore[misc]
+    async def async_pre_call_hook(
+        self, user_api_key_dict: Any, cache: Any, data: dict[str, Any], call_type: str
+    ) -> dict[str, Any]:
+        data.pop("provider_specific_header", None)
+        data["extra_headers"] = {
+            "x-litellm-user_api_key_team_alias": user_api_key_dict.team_alias or "",
+            "x-litellm-user_api_key_user_id": user_api_key_dict.user_id or "",
+        }
+        return data
+
+
+hook = Identity()
