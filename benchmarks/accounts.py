@@ -13,6 +13,7 @@ from functools import partial
 
 import click
 
+from admission.model import load_model
 from benchmarks.measure import cost, in_turn
 from benchmarks.rig import cpu_seconds
 from benchmarks.scale import counters
@@ -58,7 +59,13 @@ def truth(folder: str, headers: dict[str, str], port: int, requests: int) -> Non
                 ("/v1/messages", {"messages": [{"role": "user", "content": text}]}),
             ]
         )
-        return guard.post(path, body | more, headers=headers).status
+        reply = guard.post(path, body | more, headers=headers)
+        if more.get("n") == 2 and reply.status == 200:
+            repeated.append(len(tokenizer.encode(text)))
+        return reply.status
+
+    # vLLM's counter has a prompt once for each choice. Its usage, and so a bill, has it once.
+    tokenizer, repeated = load_model(MODEL).tokenizer, []
 
     policy = TENANTS | {"engine": {"url": f"http://127.0.0.1:{port}"}}
     flags = (*ACCOUNTS, "--usage-store", "true-usage")
@@ -70,6 +77,7 @@ def truth(folder: str, headers: dict[str, str], port: int, requests: int) -> Non
     found = run("admission", "usage", "--usage-store", "true-usage", "--json", cwd=folder)
     print(f"Served {served} of {requests}. The record has {json.loads(found.stdout)}.")
     print("The engine counted", {key: n - before[key] for key, n in counters(port).items()})
+    print(f"Of its prompt tokens, {sum(repeated)} are those of second choices.")
 
 
 @click.command(help=__doc__)

@@ -23,7 +23,8 @@ from tests.support.gateway import OwnEnvoy
 from tests.support.processes import Envoy, eventually, free_port
 from tests.support.upstream import Upstream
 
-POLICY = {"limits": {"queue_seconds": 115}, "tenants": {"batch": {}, "chat": {"priority": 1}}}
+LIMITS = {"queue_seconds": 115, "queued_requests": 1000}
+POLICY = {"limits": LIMITS, "tenants": {"batch": {}, "chat": {"priority": 1}}}
 # Their histories grow to 85% of both caches together.
 SESSIONS = 30
 OUR_FILTERS = ("ext_proc", "rbac", "lua", "ratelimit")
