@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from sampler.model.attention import native
 from sampler.model.attention.backend import States
 from sampler.model.attention.native import NativeAttention
 from sampler.model.attention.portable import PortableAttention
@@ -22,24 +23,36 @@ def plainly(query, keys, values, window):
     return scaled_dot_product_attention(*states, seen, scale=0.3, enable_gqa=True).transpose(0, 1)
 
 
-@pytest.mark.parametrize("backend", [NativeAttention, PortableAttention])
+@pytest.mark.parametrize(
+    ("backend", "dtype", "tolerance"),
+    [
+        (NativeAttention, torch.float32, 1e-4),
+        (NativeAttention, torch.bfloat16, 0.03),
+        (PortableAttention, torch.float32, 1e-4),
+    ],
+)
 @pytest.mark.parametrize("window", [None, 1, 37])
 @pytest.mark.parametrize(("heads", "size"), [((9, 3, 3), 64), ((7, 1, 1), 24), ((2, 2, 2), 8)])
-def test_it_reads_each_runs_own_history(backend, window, heads, size):
+def test_it_reads_each_runs_own_history(
+    monkeypatch, backend, dtype, tolerance, window, heads, size
+):
+    monkeypatch.setattr(native, "HAS_MATRIX_UNIT", True)
+    monkeypatch.setattr(native, "DEEP_COUNT", 32)
+    monkeypatch.setattr(native, "DEEP_LENGTH", 330)
     choose, device = (
         random.Random(0),
         torch.device(DEVICE if backend is PortableAttention else "cpu"),
     )
     torch.manual_seed(0)
     # What an earlier job left in a page must never be read.
-    keys, values = torch.full((2, 300, PAGE, heads[1], size), torch.nan, device=device)
+    keys, values = torch.full((2, 300, PAGE, heads[1], size), torch.nan, device=device, dtype=dtype)
     free = choose.sample(range(1, 300), 299)
 
     def step(runs):
         """A run is the states so far, their pages, and a count of new tokens."""
         batch, new = Batch(), []
         for history, pages, count in runs:
-            history.append(torch.randn(count, sum(heads), size))
+            history.append(torch.randn(count, sum(heads), size).to(dtype))
             length = sum(map(len, history))
             pages += [free.pop() for _ in range(-(-length // PAGE) - len(pages))]
             batch.add([0] * count, length, pages)
@@ -52,8 +65,10 @@ def test_it_reads_each_runs_own_history(backend, window, heads, size):
             States(*torch.cat(new).to(device).split(heads, 1)), keys, values, 0.3, window
         )
         for (history, _, count), got in zip(runs, result.split([*map(len, new)]), strict=True):
-            query, *others = torch.cat(history).split(heads, 1)
-            assert torch.allclose(got.cpu(), plainly(query[-count:], *others, window), atol=1e-4)
+            query, *others = torch.cat(history).float().split(heads, 1)
+            assert torch.allclose(
+                got.cpu().float(), plainly(query[-count:], *others, window), atol=tolerance
+            )
 
     def branches(trunk, count):
         return [(trunk[0].copy(), trunk[1].copy()) for _ in range(count)]

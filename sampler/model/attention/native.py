@@ -4,6 +4,7 @@ from ctypes import c_float
 
 import numpy as np
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from sampler.model.attention.backend import Attention, States
 from sampler.model.batch import Layout
@@ -11,19 +12,30 @@ from sampler.model.native import compiled, pointers
 from sampler.model.staging import Staging
 
 NO_WINDOW = 2**31 - 1
+# In bfloat16, torch's own kernel uses the processor's matrix unit if it has one. That pays for
+# gathering the pages once a chunk of so many tokens attends to so many.
+HAS_MATRIX_UNIT = torch.cpu._is_amx_tile_supported()
+DEEP_COUNT, DEEP_LENGTH = 64, 700
 
 
 class NativeAttention(Attention):
     name = "C kernels"
     page_tokens = 16
-    cache_dtype = torch.float32
 
     def __init__(self, layout: Layout, staging: Staging) -> None:
         runs = np.repeat(np.arange(len(layout.counts)), layout.counts)
         left = layout.lengths[runs] - layout.positions
+        deep = (layout.counts >= DEEP_COUNT) & (layout.lengths >= DEEP_LENGTH) & HAS_MATRIX_UNIT
         # The fields of attention.c's Token.
-        fields = layout.slots, layout.positions, runs, layout.counts[runs] - left, left
+        fields = layout.slots, layout.positions, runs, layout.counts[runs] - left, left, deep[runs]
         self._tokens, self._table = staging.put(np.stack(fields, 1)), staging.put(layout.table)
+        ends = layout.counts.cumsum()
+        # For each deep run: its tokens' place in the step, and its length.
+        self._deep = {
+            int(run): (slice(ends[run] - layout.counts[run], ends[run]), int(layout.lengths[run]))
+            for run in np.flatnonzero(deep)
+        }
+        self._masks: dict[int, torch.Tensor] = {}
 
     def __call__(
         self,
@@ -35,15 +47,44 @@ class NativeAttention(Attention):
     ) -> torch.Tensor:
         """The three states must lie side by side in one tensor, as fused layers leave them."""
         query, key, value = new
-        if query.dtype != torch.float32:
-            query, key, value = torch.cat(new, 1).float().split([each.shape[1] for each in new], 1)
         count, heads, size = query.shape
-        kernel = compiled(
-            "attention.c", HEADS=heads, KEY_HEADS=key.shape[1], SIZE=size, PAGE=self.page_tokens
-        )
-        result = torch.empty(count, heads, size)
-        kernel.attend(
+        halved = query.dtype == torch.bfloat16
+        shapes = {"HEADS": heads, "KEY_HEADS": key.shape[1], "SIZE": size, "PAGE": self.page_tokens}
+        result, leaves_deep = query.new_empty(count, heads, size), halved and not window
+        compiled("attention.c", BFLOAT16=int(halved), **shapes).attend(
             *pointers(query, key, value, keys, values, result, self._tokens, self._table),
             *(count, query.stride(0), self._table.shape[1], window or NO_WINDOW, c_float(scale)),
+            leaves_deep,
         )
+        for run, (tokens, length) in self._deep.items() if leaves_deep else ():
+            result[tokens] = self._attend_deep(query[tokens], keys, values, run, length, scale)
         return result
+
+    def _attend_deep(
+        self,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        run: int,
+        length: int,
+        scale: float,
+    ) -> torch.Tensor:
+        pages = self._table[run, : -(-length // self.page_tokens)]
+        # Within a page, each head's tokens lie together.
+        by_head = -1, keys.shape[2], self.page_tokens, keys.shape[3]
+        history = (
+            each.view(by_head)[pages].transpose(0, 1).flatten(1, 2)[None, :, :length]
+            for each in (keys, values)
+        )
+        if run not in self._masks:
+            hidden = query.new_full((len(query), length), -torch.inf)
+            self._masks[run] = hidden.triu_(length - len(query) + 1)
+        attended = scaled_dot_product_attention(
+            query.transpose(0, 1)[None],
+            next(history),
+            next(history),
+            self._masks[run],
+            scale=scale,
+            enable_gqa=True,
+        )
+        return attended[0].transpose(0, 1)

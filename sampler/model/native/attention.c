@@ -17,15 +17,25 @@
 _Static_assert(SIZE % 8 == 0 && PAGE % TALL == 0 && TILE_TOKENS > 0, "unsupported heads");
 
 // Within a page, each head's tokens lie together.
-typedef float Page[KEY_HEADS][PAGE][SIZE];
+typedef real Page[KEY_HEADS][PAGE][SIZE];
 typedef float Lanes[QUERIES] __attribute__((aligned(sizeof(vector))));
 typedef float eight __attribute__((vector_size(32), aligned(4), may_alias));
 typedef eight Head[EIGHTS];
 
+// One head's part of a page, in float32.
+#if BFLOAT16
+static inline const float *load_page(const real *x, float *scratch) {
+    SIMD() for (int i = 0; i < PAGE * SIZE; i++) scratch[i] = load(x[i]);
+    return scratch;
+}
+#else
+static inline const float *load_page(const real *x, float *scratch) { return x; }
+#endif
+
 // What some tokens of one run need, for one key head.
 typedef struct {
-    const float *query;  // The first token's first head. Tokens are `stride` apart.
-    float *out;
+    const real *query;  // The first token's first head. Tokens are `stride` apart.
+    real *out;
     const Page *keys, *values;
     const int64_t *pages;
     int stride, head, position, window;
@@ -63,11 +73,13 @@ static void attend_tile(const Task *t, int tokens) {
     for (int q = 0; q < QUERIES; q++) best[q] = LOWEST;
     for (int q = 0; q < tokens * SHARING; q++)
         for (int d = 0; d < SIZE; d++)
-            query[d][q] = t->query[q / SHARING * t->stride + q % SHARING * SIZE + d] * t->scale;
+            query[d][q] =
+                load(t->query[q / SHARING * t->stride + q % SHARING * SIZE + d]) * t->scale;
 
     for (int page = first_page(t); page * PAGE <= last; page++) {
-        const float *keys = t->keys[t->pages[page]][t->head][0];
-        const float *values = t->values[t->pages[page]][t->head][0];
+        float scratch[2][PAGE * SIZE];
+        const float *keys = load_page(t->keys[t->pages[page]][t->head][0], scratch[0]);
+        const float *values = load_page(t->values[t->pages[page]][t->head][0], scratch[1]);
         int start = page * PAGE, count = least(PAGE, last + 1 - start);
         Lanes scores[PAGE], higher, shrink;
         for (int k = 0; k < count; k += TALL)
@@ -93,29 +105,31 @@ static void attend_tile(const Task *t, int tokens) {
     }
     for (int q = 0; q < tokens * SHARING; q++)
         for (int d = 0; d < SIZE; d++)
-            t->out[(q / SHARING * HEADS + q % SHARING) * SIZE + d] = out[d][q] / total[q];
+            t->out[(q / SHARING * HEADS + q % SHARING) * SIZE + d] = store(out[d][q] / total[q]);
 }
 
 // A decoding token, whose few queries would leave most lanes empty. It waits on memory.
 static void attend_token(const Task *t) {
-    const Head *query = (const Head *)t->query;
-    Head out[SHARING] = {0};
+    Head query[SHARING], out[SHARING] = {0};
     float best[SHARING], total[SHARING] = {0};
     int last_page = t->position / PAGE;
     for (int q = 0; q < SHARING; q++) best[q] = LOWEST;
+    for (int i = 0; i < SHARING * SIZE; i++) ((float *)query)[i] = load(t->query[i]);
 
     for (int page = first_page(t); page <= last_page; page++) {
-        const Head *keys = (const Head *)t->keys[t->pages[page]][t->head];
-        const Head *values = (const Head *)t->values[t->pages[page]][t->head];
+        float scratch[2][PAGE * SIZE];
+        const Head *keys = (const Head *)load_page(t->keys[t->pages[page]][t->head][0], scratch[0]);
+        const Head *values =
+            (const Head *)load_page(t->values[t->pages[page]][t->head][0], scratch[1]);
         int64_t next = t->pages[least(page + 1, last_page)];
         int behind = t->position - page * PAGE, count = least(PAGE, behind + 1);
         // Each product of a query and a key is first summed down to eight numbers.
         eight parts[SHARING][PAGE];
         for (int k = 0; k < PAGE; k++) {
             // The processor can't guess where the next page lies.
-            for (int d = 0; d < EIGHTS; d += 2) {
-                __builtin_prefetch(&t->keys[next][t->head][k][8 * d]);
-                __builtin_prefetch(&t->values[next][t->head][k][8 * d]);
+            for (int d = 0; d < SIZE; d += 64 / sizeof(real)) {
+                __builtin_prefetch(&t->keys[next][t->head][k][d]);
+                __builtin_prefetch(&t->values[next][t->head][k][d]);
             }
             for (int q = 0; q < SHARING; q++) {
                 eight sum = {0};
@@ -146,7 +160,7 @@ static void attend_token(const Task *t) {
         }
     }
     for (int q = 0; q < SHARING; q++)
-        for (int d = 0; d < SIZE; d++) t->out[q * SIZE + d] = out[q][d / 8][d % 8] / total[q];
+        for (int d = 0; d < SIZE; d++) t->out[q * SIZE + d] = store(out[q][d / 8][d % 8] / total[q]);
 }
 
 // One for each token of the step.
@@ -154,12 +168,14 @@ typedef struct {
     int64_t slot, position, run;
     // The tokens of its run that this step has before it, and from it on.
     int64_t before, left;
+    // With `leaves_deep`, the caller attends for its run.
+    int64_t deep;
 } Token;
 
 // Writes the step's keys and values into the cache, and attends. The three share one stride.
-void attend(const float *query, const float *key, const float *value, Page *keys, Page *values,
-            float *out, const Token *tokens, const int64_t *table, int count, int stride,
-            int table_width, int window, float scale) {
+void attend(const real *query, const real *key, const real *value, Page *keys, Page *values,
+            real *out, const Token *tokens, const int64_t *table, int count, int stride,
+            int table_width, int window, float scale, int leaves_deep) {
 #pragma omp parallel
     {
 #pragma omp for collapse(2)
@@ -167,14 +183,14 @@ void attend(const float *query, const float *key, const float *value, Page *keys
             for (int head = 0; head < KEY_HEADS; head++) {
                 long page = tokens[n].slot / PAGE, place = tokens[n].slot % PAGE;
                 long from = n * stride + head * SIZE;
-                memcpy(keys[page][head][place], key + from, SIZE * sizeof(float));
-                memcpy(values[page][head][place], value + from, SIZE * sizeof(float));
+                memcpy(keys[page][head][place], key + from, SIZE * sizeof(real));
+                memcpy(values[page][head][place], value + from, SIZE * sizeof(real));
             }
 #pragma omp for collapse(2) schedule(dynamic) nowait
         for (int head = 0; head < KEY_HEADS; head++)
             for (long n = 0; n < count; n++) {
                 Token token = tokens[n];
-                if (token.before % TILE_TOKENS) continue;
+                if (token.before % TILE_TOKENS || (token.deep && leaves_deep)) continue;
                 Task task = {
                     .query = query + n * stride + head * SHARING * SIZE,
                     .out = out + (n * HEADS + head * SHARING) * SIZE,

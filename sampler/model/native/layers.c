@@ -1,20 +1,6 @@
 // What a layer does between its matrix products, each in one pass over a row.
-// BFLOAT16 says whether the tensors are that or float32. The arithmetic is always float32.
 
 #include "vectors.h"
-
-#if BFLOAT16
-typedef uint16_t real;
-static inline float load(real x) { return (word){.bits = (uint32_t)x << 16}.number; }
-static inline real store(float x) {
-    uint32_t bits = (word){x}.bits;
-    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-#else
-typedef float real;
-static inline float load(real x) { return x; }
-static inline real store(float x) { return x; }
-#endif
 
 // Fewer rows are done sooner than a second thread could join in.
 #define EACH_ROW _Pragma("omp parallel for if (rows > 4)") for (long row = 0; row < rows; row++)

@@ -23,6 +23,20 @@ typedef union {
     uint32_t bits;
 } word;
 
+// BFLOAT16 says whether the tensors are that or float32. The arithmetic is always float32.
+#if BFLOAT16
+typedef uint16_t real;
+static inline float load(real x) { return (word){.bits = (uint32_t)x << 16}.number; }
+static inline real store(float x) {
+    uint32_t bits = (word){x}.bits;
+    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+#else
+typedef float real;
+static inline float load(real x) { return x; }
+static inline real store(float x) { return x; }
+#endif
+
 // e^x for x <= 0, to float's precision: a power of two, times a series for what is left.
 static inline float exponential(float x) {
     // Adding this rounds to a whole number, and leaves that number in the lowest bits.
