@@ -10,8 +10,8 @@ serve: export ADMISSION_HTTP_LISTEN ?= $(if $(GUARDS),,127.0.0.1:8000)
 serve: $(INSTALLED)
 	@exec $(BIN)/admission serve $(ARGS)
 
-# Installs no torch. With --engine or --http-listen it also runs Envoy. Otherwise that is yours to run.
-WITH_ENVOY = $(filter --engine% --http-listen% --trust-headers,$(ARGS))
+# Installs no torch. With one of these flags it also runs Envoy. Otherwise that is yours to run.
+WITH_ENVOY = $(filter --engine% --http-listen% --keys% --trust-headers,$(ARGS))
 guard: $(INSTALLED)-guard
 	@exec $(BIN)/admission $(if $(WITH_ENVOY),guard,serve --sampler none) $(ARGS)
 

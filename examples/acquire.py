@@ -1,6 +1,6 @@
 """A gateway that runs requests on an engine itself, and has a guard queue and bill them.
 
-Start a guard:  admission serve --sampler none --engine http://127.0.0.1:8000
+Start a guard:  admission serve --sampler none --engine http://127.0.0.1:8000 --usage-store FILE
 Then run:       python examples/acquire.py MODEL [GUARD]
 """
 
@@ -63,4 +63,6 @@ async def main(model: str, guard: str = "127.0.0.1:50051") -> None:
 
 
 if __name__ == "__main__":
+    if not sys.argv[1:]:
+        sys.exit(__doc__)
     asyncio.run(main(*sys.argv[1:]))

@@ -18,7 +18,8 @@ class Output(NamedTuple):
     max_tokens: int
     # The most that the longest prompt can leave of the context.
     left: int
-    # The same if its estimate is right, and within what the request as a whole may take.
+    # What is left of the context if the prompt's estimate is right, and within the request's limit
+    # on tokens.
     likely_left: int
 
 

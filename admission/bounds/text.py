@@ -7,7 +7,7 @@ from admission.v1 import verdict_pb2 as pb
 
 # An id that is to be turned back into text counts for a usual token's length.
 BYTES_PER_ID = 4
-SAYS = "{field} has {observed} bytes of text, but at most {limit} are allowed. Shorten it."
+SAYS = "{field} comes to {observed} bytes of text, but at most {limit} are allowed. Shorten it."
 
 
 def check_text(request: Request) -> Checks[int]:

@@ -102,7 +102,7 @@ def _exhausted(
     else:
         reason, wait = pb.REASON_QUOTA_EXHAUSTED, allowance.full_after.ToSeconds()
         message = (
-            f"The request needs more than the {allowance.remaining} left of {name}. It resets at "
+            f"The request doesn't fit {name}, of which {allowance.remaining} are left. It resets at "
             f"{budget.resets_at(day):%Y-%m-%d %H:%M} UTC, and a retry before then is useless."
         )
     observed = math.ceil(budget.limit - left + least)

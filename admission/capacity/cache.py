@@ -50,7 +50,7 @@ class Growth(NamedTuple):
 
     steps_left: float
     sequences: int
-    # What its end gives back of what it holds now.
+    # The cache tokens that it holds now, and that are freed when it ends.
     tokens: float
 
 

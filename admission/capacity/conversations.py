@@ -23,7 +23,7 @@ USUAL_PAUSES, SHORTEST_WAIT, LONGEST_WAIT = 3, 2.0, 15.0
 WORTH_KEEPING = 0.3
 # Each conversation has room for what so many turns add.
 TURNS_AHEAD = 4
-# How much of the past an ended turn leaves in the counts.
+# Each turn that ends multiplies the earlier counts by this, so old habits fade.
 MEMORY = 0.98
 
 

@@ -129,7 +129,8 @@ class Dispatch:
             return self._now < lease.overdue_at
         reading = prefill_time(lease.measured.cost.prompt_tokens, 0)
         if lack is Lack.PREFILL:
-            # It would also take that much from everybody else there.
+            # Reading the history again would also delay the other replica's requests, so it waits
+            # for up to twice that time.
             return home.prefill.left(self._now) < 2 * reading
         return lack is Lack.SEQUENCES and self._now - lease.joined_at < reading / home.prefill.speed
 

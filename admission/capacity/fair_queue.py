@@ -231,7 +231,8 @@ class FairQueue:
         self._claimants.pop(lease, None)
         self._headcount.count(lease, waiting=-1)
         self._step_out(lease)
-        # Not sooner, or its tenant would lose its turn, and the room that was saved with it.
+        # Sequences that stood empty for this request are charged only now. An earlier charge would
+        # cost its tenant the turn that they were kept for.
         self._charge_share(lease, lease.empty_steps)
 
     def _in_turn(self) -> list[Workload]:

@@ -12,7 +12,7 @@ from admission.capacity.lease import Lease
 
 # An engine is given this long's worth to read, and no less than vLLM's smallest step.
 BUDGET_SECONDS, LEAST_BUDGET = 0.25, 2048
-# The speed is that of about so much of the latest work.
+# The speed of prefill is averaged over about this much recent work, in engine time.
 SPEED_WINDOW = 100_000
 # Our count of a prompt may be an estimate, so this much of it on the counter confirms it.
 CONFIRMING_PART = 0.8
@@ -96,7 +96,7 @@ class Prefill:
             self._recent_seconds = kept * self._recent_seconds + now - self._busy_since
             self._busy_since = now
 
-        # All that is unconfirmed may be left, and at most the longest prompt is nearly read.
+        # At most, all unconfirmed prompts are still unread. At least, all but the longest are.
         works = [each.work for each in self.unread.values()]
         self._work = sum(works)
         least = self._work - max(works, default=0)

@@ -38,7 +38,7 @@ class Replica:
         self.tokenizing = Tokenizing()
         # What its conversations are expected to add in their next turns.
         self.room_to_grow = 0.0
-        # How many requests have ever given their room back.
+        # How many requests that ran the model have ever given their room back.
         self.departures = 0
         # Called when the engine refuses a request for being full, and when it fails on one.
         self.on_full: Callable[[], None] = lambda: None
@@ -72,8 +72,8 @@ class Replica:
         if access.light:
             return Room(sequences, cache - self.cache.now - self.exact * headroom.cache_tokens)
         if self.shared and lease.continues:
-            # What other guards run may be the very conversations that are paused for us, so the
-            # peak is too high to turn a conversation away for.
+            # A conversation that we keep cached may be running through another guard, and the
+            # forecast then counts it twice. So only what is in use now counts against it.
             return Room(sequences, cache - self.cache.now)
         # What is kept for the forecast's errors serves light tenants as well.
         margin = max(SAFETY * cache, self.cache.doubt) if self.limits_cache else 0
@@ -126,7 +126,7 @@ class Replica:
         sequences = lease.measured.cost.sequences
         del self.running[lease]
         self.sequences -= sequences
-        self.departures += 1
+        self.departures += not lease.measured.cost.only_counts
         self.cache.remove(lease, growth=sequences * lease.steps_left)
         self.prefill.remove(lease, now)
 

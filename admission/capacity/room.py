@@ -40,7 +40,8 @@ class Access(NamedTuple):
 
     # What it must leave free for others.
     headroom: Room = NO_ROOM
-    # It is one of those others, so what is only expected or kept doesn't count against it.
+    # Set for a tenant that is below its share. It may use the headroom, and cache that is only
+    # forecast or is kept for paused conversations.
     light: bool = False
 
 

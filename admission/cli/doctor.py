@@ -9,6 +9,7 @@ import click
 from admission.cli.options import model_and_policy, setting
 from admission.errors import SetupError
 from admission.policy.keys import KeySource
+from admission.policy.policy import engines_of
 from admission.policy.schema import PolicyFile, parse
 from admission.server.settings import DEFAULT_ENGINE
 
@@ -36,7 +37,7 @@ def doctor(
     from admission.doctor.examination import Examination, Expected
 
     file = _read_policy(policy, engine)
-    if not (file.engine or file.models):
+    if not any(each.url or each.metrics_url for each in engines_of(file).values()):
         file = _read_policy(policy, (DEFAULT_ENGINE,))
     examination = Examination(file, Expected((), model, revision, context_tokens))
     faults = advice = 0

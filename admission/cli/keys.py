@@ -71,6 +71,9 @@ def list_keys(keys: Path, as_json: bool) -> None:
 @key_file
 def revoke(id_: str, keys: Path) -> None:
     """Remove the key that has this ID, or that is ID. Replies that are under way go on."""
+    for key in KeySource(keys).current.values() if keys.is_dir() else ():
+        if key.sha256.startswith(key.id) and key.id in (id_, digest(id_)[: len(key.id)]):
+            raise SetupError(f"That key is a line of {keys / key.tenant}. Delete it there.")
     with _editing(keys) as entries:
         found = [e for e in entries if id_ == str(e["id"]) or digest(id_) == e["sha256"].lower()]
         if not found:

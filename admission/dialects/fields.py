@@ -34,7 +34,7 @@ PARAMETERS: dict[str, Reader[Any]] = {
     "truncate_prompt_tokens": values.integer,
     "echo": values.boolean,
     "logprob_token_ids": values.token_ids,
-    "stop_regex": values.strings,
+    "stop_regex": lambda field, value: values.strings(field, value or []),
 }
 
 # Keys that are read in their own way.
@@ -95,7 +95,7 @@ CHANGES_OUTPUT: dict[str, tuple[Any, ...]] = {
     "guided_grammar": (),
     **dict.fromkeys(("regex", "ebnf", "grammar", "json_schema"), ("",)),
     "logprob_token_ids": ([],),
-    "stop_regex": ([],),
+    "stop_regex": ([], ""),
     "logits_processors": ([],),
     "modalities": (["text"], []),
     "audio": (),

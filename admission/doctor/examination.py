@@ -27,6 +27,8 @@ class Expected:
     path: str | None
     revision: str | None
     context_tokens: int | None
+    # The guard asks the engine for what is left out only if the model's own section has a url.
+    is_asked: bool = False
     model: Model | None = None
 
     def setting(self, key: str, flag: str) -> str:
@@ -51,12 +53,13 @@ class Examination:
         expected = {name: list[Expected]() for name in engines}
         for name, section in self.policy.models.items():
             described = section.path, section.revision, section.context_tokens
-            model = Expected((name, *section.aliases), *described)
+            model = Expected(
+                (name, *section.aliases), *described, bool(section.engine and section.engine.url)
+            )
             expected.get(name, expected.get("", [])).append(model)
         if "" in engines:
+            self.default.is_asked = bool(engines[""].url)
             expected[""].append(self.default)
-        if not engines:
-            yield Problem("policy", "It locates no engine.", "Give engine.url, or --engine.")
         for name, engine in engines.items():
             yield from self._of_engine(name or "default", engine, expected[name])
 
@@ -95,7 +98,7 @@ class Examination:
             fix = "Start vLLM without --disable-log-stats, or state max_sequences and cache_tokens."
             yield Problem(where, what, fix, is_fault=not engine.max_sequences)
         for expected in models:
-            yield from self._of_model(where, probe, served, expected, load, bool(engine.url))
+            yield from self._of_model(where, probe, served, expected, load)
 
     def _of_model(
         self,
@@ -104,13 +107,12 @@ class Examination:
         served: list[Served],
         expected: Expected,
         load: Load | None,
-        is_asked: bool,
     ) -> Iterator[Problem]:
-        """The guard learns what is left out only from an engine that `is_asked`."""
-        ids = [each.id for each in served]
+        ids, is_asked = [each.id for each in served], expected.is_asked
         if not (names := expected.names):
             taken = {a for n, model in self.policy.models.items() for a in (n, *model.aliases)}
-            learned = [each for each in ids if each not in taken]
+            served = [each for each in served if each.id not in taken]
+            learned = [each.id for each in served]
             if not (learned or expected.path or self._default_names):
                 return
             if not (is_asked or expected.path):
@@ -141,7 +143,7 @@ class Examination:
         if (context := entries[0].max_model_len) and context != model.context_tokens:
             what = f"Its context is {context} tokens, and ours is {model.context_tokens}."
             key = expected.setting("context_tokens", "--context-tokens")
-            fix = f"Give all replicas one --max-model-len, and set {key} to that."
+            fix = f"Set {key} to {context}, or change this replica's --max-model-len."
             yield Problem(where, what, fix)
         trials = Trials(probe, where, entries[0].id, model)
         try:

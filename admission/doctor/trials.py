@@ -34,6 +34,11 @@ class Trials:
 
     def compare_counts(self, flag: str) -> Iterator[Problem]:
         """`flag` is where the operator names the model's files."""
+        if not self.model.tokenizer:
+            what = "We can't load its tokenizer, so tokens are estimated. The line above says why."
+            fix = f"Install what that tokenizer needs, or set {flag} to a folder that has it."
+            yield Problem(self.where, what, fix)
+            return
         turns = [("user", VARIED), ("assistant", "Hello."), ("user", "Go on.")]
         chat = {"messages": [{"role": role, "content": text} for role, text in turns]}
         folder = f"Set {flag} to a folder with the engine's own"

@@ -9,28 +9,47 @@ little, so everybody else's calls are soon reached. The line then moves a few ca
 import asyncio
 import time
 from collections import Counter
+from dataclasses import dataclass, field
 
 from admission.tasks import Tasks
 from admission.turns import FairTurns
 
-# One of this many calls of a tenant stands aside. A longer line than this is a burst.
+# Every STRIDE-th call of a tenant waits for a pause in arrivals. If more than STRIDE calls wait
+# behind it, the tenant is bursting.
 STRIDE = 128
 # If no call has arrived in this time, gRPC holds none.
 PAUSE_SECONDS = 0.001
-# The lines move this often even if arrivals never pause, and by so many calls.
-LONGEST_SECONDS, BATCH = 0.2, 8
+# The lines move at each pause, or else this often. A short one goes whole, and the others by BATCH.
+LONGEST_SECONDS, SHORT_LINE, BATCH = 0.2, 32, 8
+# Arrivals that don't pause for this long are steady traffic, so the lines must keep pace with them.
+BURST_SECONDS = 3.0
+
+
+@dataclass
+class _Line:
+    """One tenant's. Its users take turns, so a teammate's burst delays nobody either."""
+
+    users: FairTurns[asyncio.Future[None]] = field(default_factory=FairTurns)
+    length: int = 0
+
+    def let_one_go(self) -> bool:
+        """False if that call's client had left."""
+        user, turn = next(self.users.heads())
+        self.users.leave(user, turn)
+        self.users.charge(user, 1)
+        self.length -= 1
+        if waits := not turn.cancelled():
+            turn.set_result(None)
+        return waits
 
 
 class Arrivals:
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
         self._arrived = 0
-        # By tenant: its calls since it last had a line, and those in its line.
+        # Each tenant's calls since it last had a line.
         self._passed: Counter[str] = Counter()
-        self._lined_up: Counter[str] = Counter()
-        # Each user has a line of its own, so a teammate's burst delays it no more than a rival's.
-        self._turns: FairTurns[tuple[str, asyncio.Future[None]]] = FairTurns()
-        self._moving = False
+        self._lines: dict[str, _Line] = {}
 
     async def wait(self, tenant: str, user: str) -> bool:
         """Returns whether the call is part of a burst."""
@@ -38,34 +57,33 @@ class Arrivals:
         self._passed[tenant] += 1
         if self._passed[tenant] < STRIDE:
             return False
-        ahead, turn = self._lined_up[tenant], asyncio.get_running_loop().create_future()
-        self._lined_up[tenant] += 1
-        self._turns.join(f"{tenant}/{user}", (tenant, turn))
-        if not self._moving:
-            self._moving = True
+        if not self._lines:
             self._tasks.spawn(self._move())
+        line = self._lines.get(tenant) or self._lines.setdefault(tenant, _Line())
+        line.users.join(user, turn := asyncio.get_running_loop().create_future())
+        line.length = ahead = line.length + 1
         await turn
         return ahead > STRIDE
 
     async def _move(self) -> None:
-        while self._turns.waiting:
-            await self._until_pause()
-            for _ in range(BATCH):
-                if head := next(self._turns.heads(), None):
-                    self._let_go(head[0], *head[1])
-        self._turns, self._moving = FairTurns(), False
+        paused_at = time.monotonic()
+        while self._lines:
+            before = self._arrived
+            if await self._until_pause():
+                paused_at = time.monotonic()
+            steady = time.monotonic() - paused_at > BURST_SECONDS
+            each = max(BATCH, self._arrived - before if steady else 0) / len(self._lines)
+            for tenant, line in list(self._lines.items()):
+                left = line.length if line.length <= SHORT_LINE else each
+                while line.length and left > 0:
+                    left -= line.let_one_go()
+                if not line.length:
+                    del self._lines[tenant], self._passed[tenant]
 
-    async def _until_pause(self) -> None:
+    async def _until_pause(self) -> bool:
+        """False if none came in time."""
         latest, seen = time.monotonic() + LONGEST_SECONDS, None
         while seen != self._arrived and time.monotonic() < latest:
             seen = self._arrived
             await asyncio.sleep(PAUSE_SECONDS)
-
-    def _let_go(self, line: str, tenant: str, turn: asyncio.Future[None]) -> None:
-        self._turns.leave(line, (tenant, turn))
-        self._turns.charge(line, 1)
-        self._lined_up[tenant] -= 1
-        if not self._lined_up[tenant]:
-            del self._passed[tenant]
-        if not turn.cancelled():
-            turn.set_result(None)
+        return seen == self._arrived

@@ -163,7 +163,10 @@ class Judges:
         return next(((n, each) for n, each in heads if not (each.large and n in barred)), None)
 
     async def _keep_one(self, models: Collection[Model]) -> None:
-        """Replaces its judge whenever that ends. Until then, it counts as its last request's."""
+        """Runs one judge, and starts another when it ends.
+
+        A judge that ends during a request counts as that tenant's until its replacement is ready.
+        """
         ended: list[Judge] = []
 
         def take_over(judge: Judge) -> None:
@@ -189,7 +192,8 @@ class Judges:
                 await asyncio.sleep(RESTART_SECONDS)
             elif judge.models != self.models:
                 break
-            models = self.models
+            if not (self._coming and self._coming[0] == models):
+                models = self.models
         # Its policy is gone. Another judge starts when one is needed.
         for judge in ended:
             del self._serving[judge]

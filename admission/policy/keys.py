@@ -22,6 +22,7 @@ from admission.reloading import Reloaded
 
 ID_CHARACTERS = 12
 NAME_IN_FOLDER = "keys.yaml"
+DOCUMENT = re.compile(r"\.(ya?ml|json|md)\b|^README", re.IGNORECASE)
 
 HeaderName = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z0-9_-]+$")]
 
@@ -96,19 +97,29 @@ def parse_keys(content: bytes) -> KeyFile:
         raise explained(error) from error
 
 
-def parse_folder(texts: Mapping[str, str]) -> KeyFile:
-    keys = list(parse_keys(texts.get(NAME_IN_FOLDER, "").encode()).keys)
-    for tenant in texts.keys() - {NAME_IN_FOLDER}:
+def by_hash(content: bytes) -> dict[str, Key]:
+    return {key.sha256: key for key in parse_keys(content).keys}
+
+
+def parse_folder(texts: Mapping[str, str]) -> dict[str, Key]:
+    if not (key_file := texts.get(NAME_IN_FOLDER, "{}")).strip():
+        raise SetupError(f"{NAME_IN_FOLDER} is empty; write {{}} to drop everything in it")
+    keys = by_hash(key_file.encode())
+    for tenant in sorted(texts.keys() - {NAME_IN_FOLDER}):
+        # It is a saved copy of one of the key file's keys, and must not outlive that key's entry.
+        if NAME_IN_FOLDER in texts and tenant.endswith(".key"):
+            continue
         lines = {re.sub(r"(^|\s)#.*", "", line).strip() for line in texts[tenant].split("\n")}
-        # Otherwise each line of a key file would become a key.
-        if any(line.startswith("keys:") for line in lines):
-            raise SetupError(f"{tenant} is a key file, so it must be named {NAME_IN_FOLDER}")
-        hashes = map(digest, filter(None, lines))
-        keys += [Key(id=each[:ID_CHARACTERS], sha256=each, tenant=tenant) for each in hashes]
-    try:
-        return KeyFile(keys=tuple(keys))
-    except ValidationError as error:
-        raise explained(error) from error
+        # Otherwise each line of a stray document, such as `tenants:`, would become a key.
+        if DOCUMENT.search(tenant) or any(re.match(r'\W*keys"?:', line) for line in lines):
+            raise SetupError(
+                f"{tenant} is no list of keys. A key file must be named {NAME_IN_FOLDER}"
+            )
+        for hashed in map(digest, filter(None, lines)):
+            if hashed in keys:
+                raise SetupError(f"{tenant} has a key that is also {keys[hashed].tenant}'s")
+            keys[hashed] = Key(id=hashed[:ID_CHARACTERS], sha256=hashed, tenant=tenant)
+    return keys
 
 
 class KeySource(Reloaded[Mapping[str, Key]]):
@@ -121,13 +132,13 @@ class KeySource(Reloaded[Mapping[str, Key]]):
     def read(self, path: Path) -> bytes:
         if not path.is_dir():
             return path.read_bytes()
-        files = (each for each in sorted(path.iterdir()) if not each.name.startswith("."))
+        # Kubernetes keeps folders there, and an editor its backups.
+        files = (f for f in sorted(path.glob("[!.]*")) if f.is_file() and f.name[-1] != "~")
         return json.dumps({f.name: f.read_text("utf-8-sig", "replace") for f in files}).encode()
 
     def build(self, content: bytes) -> Mapping[str, Key]:
         is_folder = self.path and self.path.is_dir()
-        file = parse_folder(json.loads(content)) if is_folder else parse_keys(content)
-        return {key.sha256: key for key in file.keys}
+        return parse_folder(json.loads(content)) if is_folder else by_hash(content)
 
     def describe_change(self, before: Mapping[str, Key]) -> str:
         now = self.current.keys()

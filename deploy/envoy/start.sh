@@ -52,7 +52,7 @@ if [ -n "${API_KEYS:-}" ]; then
     if [ -s "$work/credentials" ]; then
         edit "/ credentials: \[]$/r $work/credentials" 's/ credentials: \[]$/ credentials:/'
     fi
-elif [ -n "${GUARD_HAS_KEYS:-}" ]; then
+elif [ "${GUARD_HAS_KEYS:-0}" != 0 ]; then
     edit '/- remove: x-tenant$/d' '/- remove: x-user$/d' 's/- key: judged$/- key: authenticated/'
     edit 's/%REQ(x-tenant)%/%RESP(x-admission-tenant)%/'
 fi

@@ -126,4 +126,11 @@ def test_a_lost_page_and_a_key_without_a_tenant_are_faults(doctor, engine, tmp_p
 def test_with_metrics_url_the_guard_learns_nothing_so_its_own_context_is_compared(doctor):
     with Counting(SMOL) as engine:
         status, said = doctor({"engine": {"metrics_url": engine.metrics_url}}, "--model", SMOL)
-    assert (status, "set --context-tokens" in said) == (1, True)
+    assert (status, "Set --context-tokens" in said) == (1, True)
+
+
+def test_a_model_on_the_shared_engine_is_held_to_the_context_that_the_guard_would_use(
+    doctor, engine
+):
+    status, said = doctor({"engine": {"url": engine.url}, "models": {"chat": {"path": SMOL}}})
+    assert (status, "ours is 8192" in said) == (1, True)

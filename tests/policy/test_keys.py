@@ -52,10 +52,24 @@ def test_a_folder_holds_a_key_file_beside_tenants_own_files(tmp_path):
     secret, key = new_key(tenant="search")
     (tmp_path / "keys.yaml").write_text(json.dumps({"keys": [key.model_dump(mode="json")]}))
     (tmp_path / "trial").write_text("\ufeff# a note\r\n key-1  # Ada's\r\n\r\nkey-1")
+    (tmp_path / "search.key").write_text("a revoked key")
     (tmp_path / "gone").write_text("")
     (tmp_path / "..data").mkdir()
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / "trial~").write_text("key-1")
     tenants = {hashed: key.tenant for hashed, key in KeySource(tmp_path).current.items()}
     assert tenants == {digest(secret): "search", digest("key-1"): "trial"}
-    (tmp_path / "misnamed").write_text("version: 1\nkeys: []")
-    with pytest.raises(SetupError, match=r"must be named keys\.yaml"):
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("misnamed", "version: 1\nkeys: []"),
+        ("other", '{\n "keys": []\n}'),
+        ("policy.yaml", "tenants:"),
+    ],
+)
+def test_a_stray_document_in_a_folder_gives_no_keys(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(SetupError, match=f"{name} is no list of keys"):
         KeySource(tmp_path)

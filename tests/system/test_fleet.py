@@ -66,6 +66,7 @@ def test_each_model_goes_to_its_own_engine_and_all_are_listed(fleet):
     assert guard.post("/v1/models/large", None, method="GET").json["max_model_len"] == 1000
     assert guard.post("/v1/models/none", None, method="GET").status == 404
     assert guard.post(CHAT, chat("none", "Hi")).verdict == "model"
+    assert guard.post("/detokenize", {"tokens": [5]}).status == 200
     assert guard.post("/tokenize", {"model": "large", "prompt": "Hi"}).status == 200
     assert any(each.path == "/tokenize" for engine in engines["large"] for each in engine.received)
 

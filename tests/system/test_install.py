@@ -134,6 +134,12 @@ def test_every_dependency_is_pinned_and_the_guard_lacks_only_the_samplers():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = names(project["dependencies"] + project["optional-dependencies"]["otel"])
     assert wanted <= listed_in("constraints.txt")
+    # Without its version's range, a requirement would take a release that we can't use.
+    lines = (ROOT / "deploy/guard-requirements.txt").read_text().splitlines()
+    assert {line for line in lines if line and not line.startswith("#")} <= {
+        *project["dependencies"],
+        *project["optional-dependencies"]["otel"],
+    }
     assert wanted ^ listed_in("deploy/guard-requirements.txt") == {
         "numpy",
         "aiohttp",

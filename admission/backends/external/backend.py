@@ -18,6 +18,7 @@ from admission.bounds.findings import NOTHING, Findings, refusing, violation
 from admission.bounds.limits import Limits
 from admission.bounds.table import Bound
 from admission.caller import Want
+from admission.capacity.fair_queue import FairQueue
 from admission.capacity.lease import Lease
 from admission.capacity.replica import Replica
 from admission.capacity.room import Room
@@ -94,6 +95,9 @@ class External(Backend):
             return Route("", own.key.headers)
         return Route(members[0].replica.address, members[0].key.headers)
 
+    def queue(self, model: str) -> FairQueue:
+        return self._pool(model).queue
+
     def config(self, policy: Policy, tenant: Tenant) -> ValidationConfig:
         config = super().config(policy, tenant)
         return config._replace(cache_secret=self._cache_secret) if tenant.isolate_cache else config
@@ -132,7 +136,8 @@ class External(Backend):
         # A request that takes no room is the gateway's to send on, or to fail.
         if not room.sequences:
             return NOTHING
-        if self._alone and not pool.chooses and not model:
+        # A call that only counts holds no cache, and need not name a model.
+        if self._alone and not model and not self._pools[""].chooses and room.cache_tokens:
             message = "model is not served here. GET /v1/models lists those that are."
             return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message))
         return self.gone() if pool.down else NOTHING
@@ -145,7 +150,10 @@ class External(Backend):
         return pool_metrics(list(self._pools.values()))
 
     def _pool(self, model: str) -> Pool:
-        return self._pools.get(model) or self._pools[""]
+        pool = self._pools.get(model) or self._pools[""]
+        if self._alone and not model and not pool.chooses:
+            return next((each for each in self._pools.values() if each.chooses), pool)
+        return pool
 
 
 def stated_rooms(policy: Policy) -> dict[str, dict[Bound, float]]:

@@ -42,7 +42,8 @@ class Follower:
         last, since, departures = self._last
         # An engine's error ends a request and moves no counter, so a few prove nothing.
         ended = self._replica.departures - departures
-        # Only while requests wait does it matter, and only then is a change certain.
+        # A frozen page is looked for only while requests wait for sequences, since a working
+        # engine's page must change then.
         if load != last or (self.up and not self._queue.short_of(Lack.SEQUENCES)):
             self._last = (load, time.monotonic(), self._replica.departures)
         elif time.monotonic() - since > FROZEN_SECONDS and ended > FIRST:

@@ -57,8 +57,8 @@ class Readings:
         if load.read is not None:
             prefill.followed = True
             read = load.read - (before.read or 0)
-            # Whole prompts are surer to match our own count. But another guard's cached histories
-            # would then pass for our long prompts.
+            # The counter includes cached tokens, as our own count does. On a shared replica they
+            # are left out, or another guard's cache hits would pass for our long prompts.
             if replica.shared:
                 ours = replica.sequences / max(load.running + load.waiting, replica.sequences, 1)
                 read = ours * (read - (load.read_cached - before.read_cached))

@@ -32,8 +32,8 @@ PATIENCE_SECONDS = 1.0
 SURE_SECONDS = 5.0
 # The pause before a probe. It grows each time that one finds the same limit.
 SHORTEST_PAUSE, LONGEST_PAUSE = 30.0, 600.0
-# A probe goes ahead if the headroom would be back in the first of these. Where the limit is only
-# the usual one, it also does after the second.
+# Trying a higher limit uses up the headroom. It is tried if ending requests would restore that
+# within the first of these times, or after the second if the engine was never seen full.
 RECOVERY_SECONDS, OVERDUE_SECONDS = 2.0, 120.0
 # Other guards' sequences are averaged over this long. Guards that reacted to each other sooner than
 # a page can lag would swing.
@@ -94,7 +94,8 @@ class Window:
         cushioned = self._seen_full and not (spares or self._refuses)
         size = self.limit + (math.ceil(self.limit / 100) if cushioned else 0)
         if others := self.others:
-            # Each of several guards yields a little if it has the larger part, until none has.
+            # A guard that runs more sequences than the others lowers its room a little, so that
+            # their parts even out.
             ours = self._demand.sequences
             size -= others + max(1, math.sqrt(size) / 4) * (ours - others) / (ours + others)
         return max(1, round(size))

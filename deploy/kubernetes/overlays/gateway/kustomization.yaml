@@ -5,7 +5,7 @@ resources:
   - ../guard
   - ../../../envoy
   - envoy.yaml
-  - engine-fence.yaml
+  - app-vllm-fence.yaml
   - engines-fence.yaml
 configMapGenerator:
   - name: admission-policy
