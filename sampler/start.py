@@ -16,7 +16,7 @@ from sampler.model.cache import Cache
 from sampler.model.graphs import Recorder, graph_sizes
 from sampler.model.load import FILES, choose_device, first_line, load_weights
 from sampler.model.network import layers_of
-from sampler.model.packing import limit_kernel_caches
+from sampler.model.packing import keep_scratch_memory, limit_kernel_caches
 from sampler.model.pages import Pages, pages_for_room
 from sampler.model.paths import ComputePath, paths_for, why_no_faster
 from sampler.model.runner import Runner
@@ -59,8 +59,10 @@ def start_engine(options: Options) -> tuple[Engine, Hello]:
         nn.Module.to(model, "meta")
         model = load_weights(folder, device, options.dtype)
 
+    # Only now, so that what loading needed has gone back.
+    keep_scratch_memory()
     token_bytes = TokenBytes(folder / "tokenizer.json", config.vocab_size)
-    engine = Engine(runner, token_bytes, prefill_budget(device))
+    engine = Engine(runner, token_bytes, prefill_budget(device, dtype))
     hello = Hello(
         model=options.model,
         fingerprint=identity,

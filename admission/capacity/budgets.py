@@ -102,8 +102,9 @@ def _exhausted(
     else:
         reason, wait = pb.REASON_QUOTA_EXHAUSTED, allowance.full_after.ToSeconds()
         message = (
-            f"The request doesn't fit {name}, of which {allowance.remaining} are left. It resets at "
-            f"{budget.resets_at(day):%Y-%m-%d %H:%M} UTC, and a retry before then is useless."
+            f"The request doesn't fit {name}, of which {allowance.remaining} are left. "
+            f"It resets at {budget.resets_at(day):%Y-%m-%d %H:%M} UTC, "
+            "and a retry before then is useless."
         )
     observed = math.ceil(budget.limit - left + least)
     found = violation(reason, budget.bound, "", message, budget.limit, observed)

@@ -4,7 +4,9 @@ For a batch of a few rows, torch's default kernel spends most of its time rearra
 the weights, and does so at every call. oneDNN lets that be done once.
 """
 
+import ctypes
 import os
+import platform
 from collections.abc import Callable
 from functools import partial
 
@@ -16,6 +18,11 @@ from transformers.pytorch_utils import Conv1D
 USUAL_ROWS = 16
 # Enough for the last dozen batch sizes. Compiling a kernel again takes under a millisecond.
 KERNELS_KEPT = 64
+
+# Such a processor multiplies in bfloat16 several times as fast as in float32.
+HAS_MATRIX_UNIT = torch.cpu._is_amx_tile_supported()
+# glibc's names for two of its settings.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 Linear = Callable[[torch.Tensor], torch.Tensor]
 
@@ -43,6 +50,13 @@ def limit_kernel_caches() -> None:
     """
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, str(KERNELS_KEPT))
+
+
+def keep_scratch_memory() -> None:
+    """Left alone, glibc returns each layer's tensors to the kernel, and faults the next ones in."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 256 << 20)
 
 
 def linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:

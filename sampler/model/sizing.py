@@ -10,6 +10,7 @@ from transformers import PretrainedConfig
 from admission.errors import SetupError
 from sampler.model.attention.backend import Attention
 from sampler.model.cache import Layer
+from sampler.model.packing import HAS_MATRIX_UNIT
 from sampler.model.pages import pages_for_room
 from sampler.options import Options
 
@@ -30,9 +31,10 @@ CONTAINER_LIMITS = (
 )
 
 
-def prefill_budget(device: torch.device) -> int:
+def prefill_budget(device: torch.device, dtype: torch.dtype) -> int:
     """Prompt tokens in a step: enough to keep the device busy, few enough that streams flow."""
-    return 512 if device.type == "cpu" else 2048
+    fast = device.type != "cpu" or (HAS_MATRIX_UNIT and dtype == torch.bfloat16)
+    return 2048 if fast else 512
 
 
 def size_cache(
@@ -51,7 +53,10 @@ def size_cache(
     """
     asked, free = options.cache_tokens, free_bytes(device) * USABLE_SHARE
     token_bytes = sum(layer.numbers_per_token for layer in layers) * dtype.itemsize
-    prefill, scratch_context = prefill_budget(device), context if attention.needs_scratch else 0
+    prefill, scratch_context = (
+        prefill_budget(device, dtype),
+        context if attention.needs_scratch else 0,
+    )
     for sequences in range(options.max_sequences, 0, -1):
         scratch = scratch_bytes(config, layers, prefill, sequences, scratch_context)
         waste = pages_for_room(0, sequences, attention.page_tokens) * attention.page_tokens

@@ -38,7 +38,7 @@ def test_it_reads_each_runs_own_history(
 ):
     monkeypatch.setattr(native, "HAS_MATRIX_UNIT", True)
     monkeypatch.setattr(native, "DEEP_COUNT", 32)
-    monkeypatch.setattr(native, "DEEP_LENGTH", 330)
+    monkeypatch.setattr(native, "DEEP_LENGTH", 320)
     choose, device = (
         random.Random(0),
         torch.device(DEVICE if backend is PortableAttention else "cpu"),

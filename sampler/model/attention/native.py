@@ -9,12 +9,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from sampler.model.attention.backend import Attention, States
 from sampler.model.batch import Layout
 from sampler.model.native import compiled, pointers
+from sampler.model.packing import HAS_MATRIX_UNIT
 from sampler.model.staging import Staging
 
 NO_WINDOW = 2**31 - 1
 # In bfloat16, torch's own kernel uses the processor's matrix unit if it has one. That pays for
 # gathering the pages once a chunk of so many tokens attends to so many.
-HAS_MATRIX_UNIT = torch.cpu._is_amx_tile_supported()
 DEEP_COUNT, DEEP_LENGTH = 64, 700
 
 
@@ -76,14 +76,17 @@ class NativeAttention(Attention):
             each.view(by_head)[pages].transpose(0, 1).flatten(1, 2)[None, :, :length]
             for each in (keys, values)
         )
-        if run not in self._masks:
+        # torch's own causal mask fits only a whole prompt, and spares it half the work.
+        whole = len(query) == length
+        if not whole and run not in self._masks:
             hidden = query.new_full((len(query), length), -torch.inf)
             self._masks[run] = hidden.triu_(length - len(query) + 1)
         attended = scaled_dot_product_attention(
             query.transpose(0, 1)[None],
             next(history),
             next(history),
-            self._masks[run],
+            self._masks.get(run),
+            is_causal=whole,
             scale=scale,
             enable_gqa=True,
         )
