@@ -15,17 +15,17 @@ WITH_ENVOY = $(filter --engine% --http-listen% --keys% --trust-headers,$(ARGS))
 guard: $(INSTALLED)-guard
 	@exec $(BIN)/admission $(if $(WITH_ENVOY),guard,serve --sampler none) $(ARGS)
 
-# The workers share the cores, where OpenMP's idle threads would spin at each other's cost.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 4 --no-loadscope-reorder
+# The workers share the cores, where OpenMP's idle threads would spin at each other's cost. Tests
+# start hundreds of processes, and without bytecode each would compile the source anew.
+PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest --numprocesses 4 --no-loadscope-reorder --dist loadgroup
 
-# Tests start hundreds of processes, each of which would otherwise compile the source anew.
 test: $(INSTALLED)-dev
-	$(BIN)/python -m compileall -q admission sampler
-	$(PYTEST) --dist loadfile -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not (slow or hub)' $(ARGS)
 
-# Adds fresh installs, a Kubernetes API server, and thousands of calls at once.
+# Adds fresh installs, a Kubernetes API server, pretrained weights, and tests at scale.
 test-all: test
-	$(PYTEST) --dist loadgroup -m slow
+	$(PYTEST) -m 'slow or hub' $(shell grep -rlE --include='*.py' 'mark\.(slow|hub)' tests)
 
 # LiteLLM gets an environment of its own, since it pins other versions of our dependencies.
 test-litellm: $(INSTALLED)-dev

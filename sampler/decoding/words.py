@@ -27,6 +27,8 @@ def edges(data: bytes) -> list[int]:
     """The offsets that are not inside a word. Part of a character is no letter."""
     if data.isalnum():
         return [0, len(data)]
+    if data[:1] == b" " and data[1:].isalnum():
+        return [0, 1, len(data)]
     found, offset, in_word = [], 0, False
     for character in data.decode(errors="surrogateescape"):
         letter = bool(LETTER.match(character))

@@ -6,6 +6,8 @@ import pytest
 
 from tests.capacity.simulation import Call, World
 
+pytestmark = pytest.mark.slow
+
 PLAIN = {"batch": {}, "chat": {"priority": 1}}
 LOADS = {
     "short": lambda world: world.keep(120, "batch", 300, (50, 400), max_tokens=1024),

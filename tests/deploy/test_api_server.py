@@ -7,8 +7,7 @@ import pytest
 from tests.support.processes import Process, free_port, run
 from tests.support.requests import ROOT
 
-# One worker runs them all, and so starts one server.
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("api_server")]
+pytestmark = pytest.mark.slow
 
 OVERLAYS = sorted(path.name for path in (ROOT / "deploy/kubernetes/overlays").iterdir())
 # The overlays include the sampler themselves.
