@@ -161,15 +161,15 @@ def test_a_large_policys_idle_tenants_have_no_series():
 
 
 def test_a_drain_waits_for_a_check_that_is_being_judged(tiny):
-    with guard("--model", tiny, "--context-tokens", 2**20, policy=POLICY) as service:
-        call = begin(service, request([("user", "#" * 3 * MIB)]), "flood")
+    with guard("--model", tiny, "--judges", 1, "--drain-seconds", 300, policy=POLICY) as service:
+        assert service.check(LONG).HasField("admission")
+        (judge,) = service.judges
+        judge.suspend()
+        call = begin(service, LONG, "flood")
         eventually(lambda: service.metric("admission_queued_bytes"))
-        for judge in (paused := service.judges):
-            judge.suspend()
         service.process.terminate()
         with pytest.raises(psutil.TimeoutExpired):
             service.process.wait(6)
-        for judge in paused:
-            judge.resume()
+        judge.resume()
         assert call.result().HasField("admission")
         assert service.process.wait(60) == 0

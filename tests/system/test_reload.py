@@ -49,10 +49,11 @@ def test_an_emptied_or_half_written_file_drops_nothing_and_a_change_is_logged():
 
 def test_a_new_model_is_loaded_by_a_new_judge_while_the_old_one_serves(tiny, agent_folder):
     long = request("word " * 1500)
-    with guard("--model", tiny, "--judges", 1, policy="limits: {judging_seconds: 300}") as service:
+    patient = "limits: {judging_seconds: 300}"
+    with guard("--model", tiny, "--judges", 1, policy=patient) as service:
         assert service.check(long).HasField("admission")
         (old,) = service.judges
-        service.policy.write_text(f"models: {{new: {{path: {agent_folder}}}}}")
+        service.policy.write_text(f"{patient}\nmodels: {{new: {{path: {agent_folder}}}}}")
         (new,) = eventually(lambda: set(service.judges) - {old})
         new.suspend()
         assert service.check(long).HasField("admission")
