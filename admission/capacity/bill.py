@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     ending: Ending
     prompt_tokens: int | None = None
     output_tokens: int | None = None
-    cached_tokens: int = 0
+    cached_tokens: int | None = None
     # Another try follows, unseen by its client.
     runs_again: bool = False
 
@@ -84,10 +84,10 @@ def bill_for(lease: Lease, outcome: Outcome) -> Bill:
         paced = min(round(lease.steps_run * cost.sequences), cost.most_output)
         output = max(output or 0, paced)
     prompt = min(cost.prompt_tokens if prompt is None else prompt, cost.ceiling)
-    output, cached = min(output, cost.ceiling), min(cached, prompt)
+    output = min(output, cost.ceiling)
     # An engine reports cached tokens only if a flag says so. A share need not wait for that.
-    time += prefill_time(prompt, min(cached or lease.cached_tokens, prompt))
+    time += prefill_time(prompt, min(lease.cached_tokens if cached is None else cached, prompt))
     time += decode_time(prompt, cost.sequences, output)
     # Sequences that are held without making tokens are of no use to anybody else either.
     time += max(0, cost.sequences * lease.steps_held - output) if cost.sequences > 1 else 0
-    return Bill(ending, prompt, cached, output, time)
+    return Bill(ending, prompt, min(cached or 0, prompt), output, time)

@@ -79,14 +79,20 @@ class CacheForecast:
         self.doubt = 0.0
         # What the engine holds beyond our own count, such as other guards' requests.
         self._error = self._last_error = 0.0
+        # All the tokens that have ever been left in the cache for nobody's use.
+        self.left_behind = 0.0
 
     @property
     def now(self) -> float:
         return self.running.tokens + self._unshared_tokens + self._error
 
     @property
+    def with_kept(self) -> float:
+        return self.kept.tokens + self._unshared_tokens + self._error
+
+    @property
     def at_peak(self) -> float:
-        return self.kept.tokens + self._unshared_tokens + self._error + self._growth
+        return self.with_kept + self._growth
 
     def add(self, lease: Lease, tokens: float, growth: float) -> None:
         """`tokens` is all that it holds from the start."""
@@ -98,8 +104,14 @@ class CacheForecast:
 
     def remove(self, lease: Lease, growth: float) -> None:
         self.running.remove(lease.measured.blocks)
+        self.left_behind += self._unshared[lease]
         self._unshared_tokens -= self._unshared.pop(lease)
         self._growth = max(0, self._growth - growth) if self._unshared else 0
+
+    def stop_keeping(self, blocks: Sequence[Block], still_cached: bool) -> None:
+        before = self.kept.tokens
+        self.kept.remove(blocks)
+        self.left_behind += still_cached * (before - self.kept.tokens)
 
     def forecast(self) -> None:
         """Work the peak out anew. Between calls, each new request adds all its likely output."""

@@ -5,7 +5,7 @@ A turn's prompt begins with the whole prompt of the turn before, so it has that 
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -54,7 +54,21 @@ class Conversation:
     lingers: bool
     room_to_grow: float
     ended_at: float = math.inf
+    # Its home's count of that name, when it ended.
+    left_behind: float = math.inf
     next_turn: Lease | None = None
+
+    @property
+    def is_lost(self) -> bool:
+        """The engine has evicted most of it, if it is the longest unused of those kept there.
+
+        An engine doesn't know which prompts we want kept, and evicts the least recently used.
+        """
+        cache = self.home.cache
+        since = cache.left_behind - self.left_behind
+        excess = cache.with_kept + since - self.home.room.cache_tokens
+        # Where other guards' requests run, a history may be counted twice.
+        return min(since, excess) > self.tokens / 2 and not self.home.shared
 
     def may_rotate(self, waiting: Lease, now: float) -> bool:
         """It has had its cache for long enough to give way to a request with that patience."""
@@ -128,21 +142,22 @@ class Conversations:
         habits, later = self._habits[turn.tenant], turn.later_turn
         habits.ended[later] = MEMORY * habits.ended[later] + 1
         habits.continued[later] *= MEMORY
-        turn.ended_at = now
+        turn.ended_at, turn.left_behind = now, turn.home.cache.left_behind
         if turn.blocks and turn.lingers and not lease.preempted:
             wait = min(max(USUAL_PAUSES * habits.pause, SHORTEST_WAIT), LONGEST_WAIT)
             self.paused[turn] = now + wait
         else:
             self.evict(turn)
 
-    def expire(self, now: float) -> None:
-        for turn in [each for each, until in self.paused.items() if until < now]:
-            if not turn.next_turn:
-                self.evict(turn)
+    def lapsed(self, now: float) -> Iterator[Conversation]:
+        """Those not worth keeping any more, oldest first. The caller evicts each as it comes."""
+        for turn, until in list(self.paused.items()):
+            if turn.is_lost or (until < now and not turn.next_turn):
+                yield turn
 
     def evict(self, turn: Conversation) -> None:
         """Stop keeping its cache. Its home is remembered, where some may be left."""
         self.paused.pop(turn, None)
-        turn.home.cache.kept.remove(turn.blocks)
+        turn.home.cache.stop_keeping(turn.blocks, still_cached=not turn.is_lost)
         turn.home.room_to_grow -= turn.room_to_grow
         turn.blocks, turn.room_to_grow = (), 0

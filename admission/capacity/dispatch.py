@@ -103,6 +103,8 @@ class Dispatch:
         if light and rank >= 0 and lease.tenant.name != blocked.tenant.name:
             # A request that needs most of the room would never get it beside a steady trickle.
             return not (overdue and blocked.size.part_of(self._shares.room) > 0.5)
+        if blocked.bound_to and (lease.bound_to or lease.home) not in (None, blocked.bound_to):
+            return True
         if blocked in self._claimants:
             return False
         if lease.continues and lack is Lack.CACHE:
@@ -142,12 +144,12 @@ class Dispatch:
         if home and home.up:
             if not (lack := home.lacks(lease, access(home), now)):
                 return home
-            if lease.home is home and lack is Lack.CACHE:
+            if (lease.home is home or lease.from_elsewhere) and lack is Lack.CACHE:
                 self.outgrown.append(lease)
             if self._waits_for_home(lease, home, lack):
                 return lack
         # A shared prefix plays no part in this choice, or all who have it would crowd one replica.
-        for replica in sorted(self._replicas, key=lambda r: r.prefill.left(now) + r.sequences):
+        for replica in sorted(self._replicas, key=lambda r: r.left_to_read(now) + r.sequences):
             if not (found := replica.lacks(lease, access(replica), now)):
                 return replica
             lack = lack or found

@@ -217,9 +217,10 @@ class FairQueue:
             lane = FIRST_TURN_LANE + self.replicas.index(home)
         self._turns.join(tenant.name, lease, lane, tenant.weight, tenant.priority)
         if lane == NEW_LANE:
-            # Requests of a like size share a lane, so only the first of each needs looking at.
-            size = 64 * sequences.bit_length() + tokens.bit_length() // 3
-            self.workloads[tenant.name].users.join(lease.user, lease, size)
+            # Requests of a like size that may use the same replicas share a lane, so only the first
+            # of each needs looking at.
+            kind = hash((sequences.bit_length(), tokens.bit_length() // 3, lease.bound_to))
+            self.workloads[tenant.name].users.join(lease.user, lease, kind)
 
     def _step_out(self, lease: Lease) -> None:
         self._turns.leave(lease.tenant.name, lease)
@@ -256,8 +257,8 @@ class FairQueue:
             )
             if found := look.next(self._in_turn()):
                 self._start(*found)
-            elif look.outgrown and (turn := look.outgrown[0].conversation):
-                self._evict(turn)
+            elif look.outgrown:
+                self._queue_as_new(look.outgrown[0])
             else:
                 self._blocked = look.blocked
                 self._note_saving(look.blocked, now)
@@ -314,7 +315,8 @@ class FairQueue:
                     lease.likely_steps = self.workloads[lease.tenant.name].outputs.likely(lease)
             if replica.limits_cache:
                 replica.cache.forecast()
-        self._conversations.expire(now)
+        for turn in self._conversations.lapsed(now):
+            self._evict(turn)
         self._shared = any(replica.shared for replica in self.replicas)
         self._update_shares()
 
@@ -346,10 +348,17 @@ class FairQueue:
                 return
 
     def _evict(self, turn: Conversation) -> None:
-        self._conversations.evict(turn)
-        if lease := turn.next_turn:
-            self._step_out(lease)
-            self._line_up(lease)
+        if turn.next_turn:
+            self._queue_as_new(turn.next_turn)
+        else:
+            self._conversations.evict(turn)
+
+    def _queue_as_new(self, lease: Lease) -> None:
+        if lease.conversation:
+            self._conversations.evict(lease.conversation)
+        lease.from_elsewhere = False
+        self._step_out(lease)
+        self._line_up(lease)
 
 
 def _time_so_far(lease: Lease) -> float:

@@ -5,15 +5,13 @@ metrics page. Waiting for that would leave the engine idle between prompts. So r
 from the engine's recent speed, and each page corrects the prediction.
 """
 
-import math
 from typing import NamedTuple
 
 from admission.capacity.lease import Lease
+from admission.capacity.reading_speed import ReadingSpeed
 
 # An engine is given this long's worth to read, and no less than vLLM's smallest step.
 BUDGET_SECONDS, LEAST_BUDGET = 0.25, 2048
-# The speed of prefill is averaged over about this much recent work, in engine time.
-SPEED_WINDOW = 100_000
 # Our count of a prompt may be an estimate, so this much of it on the counter confirms it.
 CONFIRMING_PART = 0.8
 # A prompt that the counter never confirms is given up after this many times its predicted time.
@@ -35,12 +33,12 @@ class Prefill:
         # Those that ended before a page confirmed them. The counter's next rise includes them.
         self._ended: dict[Lease, _Unread] = {}
         self._unexplained_tokens = 0.0
-        self._done_at = self._busy_since = 0.0
-        self._recent_work, self._recent_seconds = float(LEAST_BUDGET), BUDGET_SECONDS
+        self._done_at = 0.0
+        self._speed = ReadingSpeed()
 
     @property
     def speed(self) -> float:
-        return self._recent_work / self._recent_seconds
+        return self._speed.per_second
 
     @property
     def budget(self) -> float:
@@ -65,7 +63,7 @@ class Prefill:
         if not self.followed:
             return
         if not (self.unread or self._ended):
-            self._busy_since = now
+            self._speed.begin(now)
         self._work += work
         self._done_at = max(self._done_at, now) + work / self.speed
         seconds = max(self._work, LEAST_BUDGET) / self.speed
@@ -90,11 +88,7 @@ class Prefill:
                 self.unread.pop(lease, None)
         self._ended.clear()
         self._unexplained_tokens = tokens if self.unread else 0
-        if work and now > self._busy_since:
-            kept = math.exp(-work / SPEED_WINDOW)
-            self._recent_work = kept * self._recent_work + work
-            self._recent_seconds = kept * self._recent_seconds + now - self._busy_since
-            self._busy_since = now
+        self._speed.finish(work, now)
 
         # At most, all unconfirmed prompts are still unread. At least, all but the longest are.
         works = [each.work for each in self.unread.values()]

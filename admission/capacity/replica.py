@@ -10,12 +10,15 @@ from admission.capacity.lease import Lease
 from admission.capacity.pace import Pace
 from admission.capacity.prefill import Prefill
 from admission.capacity.room import ENDLESS, NO_ROOM, Access, Lack, Room
+from admission.capacity.shared_prefill import SharedPrefill
 from admission.capacity.tokenizing import Tokenizing
 
 # Outputs are only forecast, so at least this much of the cache is left for the forecast's errors.
 SAFETY = 0.02
 # The part of a turn that is taken to be cached, if another guard sent the turn before it.
 LIKELY_CACHED = 0.95
+# The part of a shared cache that is left to histories between turns, which no guard sees all of.
+BETWEEN_TURNS = 0.1
 
 
 class Replica:
@@ -35,11 +38,13 @@ class Replica:
         self.running: dict[Lease, None] = {}
         self.sequences = 0
         self.cache, self.prefill, self.pace = CacheForecast(), Prefill(), Pace()
-        self.tokenizing = Tokenizing()
+        self.shared_prefill, self.tokenizing = SharedPrefill(), Tokenizing()
         # What its conversations are expected to add in their next turns.
         self.room_to_grow = 0.0
         # How many requests that ran the model have ever given their room back.
         self.departures = 0
+        # The sequences of all the requests that have ever done so.
+        self.sequences_released = 0
         # Called when the engine refuses a request for being full, and when it fails on one.
         self.on_full: Callable[[], None] = lambda: None
         self.on_fault: Callable[[Ending], None] = lambda _: None
@@ -47,6 +52,9 @@ class Replica:
     @property
     def used(self) -> Room:
         return Room(self.sequences, self.cache.at_peak)
+
+    def left_to_read(self, now: float) -> float:
+        return max(self.prefill.left(now), self.shared_prefill.left(now) if self.shared else 0)
 
     def gauges(self, now: float) -> dict[str, tuple[float, float]]:
         """Each resource's size, and how much of it is handed out."""
@@ -71,15 +79,16 @@ class Replica:
         sequences = self.room.sequences - self.sequences - headroom.sequences
         if access.light:
             return Room(sequences, cache - self.cache.now - self.exact * headroom.cache_tokens)
-        if self.shared and lease.continues:
-            # A conversation that we keep cached may be running through another guard, and the
-            # forecast then counts it twice. So only what is in use now counts against it.
-            return Room(sequences, cache - self.cache.now)
         # What is kept for the forecast's errors serves light tenants as well.
         margin = max(SAFETY * cache, self.cache.doubt) if self.limits_cache else 0
         if lease.home is not self:
             margin = max(margin, headroom.cache_tokens) + self.room_to_grow
-        return Room(sequences, cache - self.cache.at_peak - margin)
+        tokens = cache - self.cache.at_peak - margin
+        if self.shared and lease.continues:
+            # A conversation that we keep cached may be running through another guard, and the
+            # forecast then counts it twice. So it is enough that it fits beside what runs now.
+            tokens = max(tokens, (1 - BETWEEN_TURNS) * cache - self.cache.now)
+        return Room(sequences, tokens)
 
     def lacks(self, lease: Lease, access: Access, now: float) -> Lack | None:
         if self.in_doubt:
@@ -101,7 +110,7 @@ class Replica:
         small = access.light and need.cache_tokens < SAFETY * self.room.cache_tokens
         if need.cache_tokens > free.cache_tokens and (self.exact or not small):
             return Lack.CACHE
-        if (left := self.prefill.left(now)) < (budget := self.prefill.budget):
+        if (left := self.left_to_read(now)) < (budget := self.prefill.budget):
             return None
         # A light tenant's short prompt is read beside a long one. So is a turn that other guards
         # must see running, or they would give its cache away.
@@ -126,6 +135,7 @@ class Replica:
         sequences = lease.measured.cost.sequences
         del self.running[lease]
         self.sequences -= sequences
+        self.sequences_released += sequences
         self.departures += not lease.measured.cost.only_counts
         self.cache.remove(lease, growth=sequences * lease.steps_left)
         self.prefill.remove(lease, now)

@@ -26,7 +26,8 @@ class Metered(NamedTuple):
     # With the cached ones. None if the engine gave nothing believable. Unless the figures are
     # final, this may leave out some prompts of a request that has several.
     prompt_tokens: int | None = None
-    cached_tokens: int = 0
+    # None if the engine does not say.
+    cached_tokens: int | None = None
     # The engine's last figure plus an estimate for the events after it, or for a stream without
     # usage the estimate alone. None for a whole reply without usage, and for no reply.
     output_tokens: int | None = None
@@ -55,7 +56,7 @@ class _Figures(NamedTuple):
     """An engine's own figures. It gave none if the prompt has no tokens."""
 
     prompt: int = 0
-    cached: int = 0
+    cached: int | None = None
     output: int = 0
 
 
@@ -72,7 +73,7 @@ def read_report(entries: Mapping[str, str], api: str) -> Metered:
     estimated = note.unreported if figures.output else note.estimate
     return seen._replace(
         prompt_tokens=figures.prompt,
-        cached_tokens=min(figures.cached, figures.prompt),
+        cached_tokens=figures.cached and min(figures.cached, figures.prompt),
         output_tokens=figures.output + estimated,
         final=closed and not estimated,
     )
@@ -101,9 +102,10 @@ def _sum_of_choices(usages: Mapping[int, Json]) -> _Figures:
     """
     choices = [_openai(usages[index]) for index in sorted(usages)]
     prompts = [next(alike) for _, alike in groupby(choices, key=lambda each: each.prompt)]
+    cached = [each.cached for each in prompts if each.cached is not None]
     return _Figures(
         sum(each.prompt for each in prompts),
-        sum(each.cached for each in prompts),
+        sum(cached) if cached else None,
         sum(each.output for each in choices),
     )
 
@@ -113,19 +115,22 @@ def _openai(usage: Json) -> _Figures:
 
 
 def _inclusive(usage: Json, prompt_key: str, output_key: str) -> _Figures:
-    cached = _count(usage.get(f"{prompt_key}_details"), "cached_tokens")
+    cached = _stated(usage.get(f"{prompt_key}_details"), "cached_tokens")
     return _Figures(_count(usage, prompt_key), cached, _count(usage, output_key))
 
 
 def _messages(usage: Json) -> _Figures:
-    read, written = (_count(usage, key) for key in CACHE_KEYS)
-    prompt = _count(usage, "input_tokens") + read + written
-    return _Figures(prompt, read, _count(usage, "output_tokens"))
+    prompt = sum(_count(usage, key) for key in ("input_tokens", *CACHE_KEYS))
+    return _Figures(prompt, _stated(usage, CACHE_KEYS[0]), _count(usage, "output_tokens"))
 
 
 def _count(usage: object, key: str) -> int:
+    return _stated(usage, key) or 0
+
+
+def _stated(usage: object, key: str) -> int | None:
     value = usage.get(key) if isinstance(usage, Mapping) else None
-    return value if type(value) is int and value > 0 else 0
+    return value if type(value) is int and value >= 0 else None
 
 
 def _read_released(used: str, ending: str) -> Metered:
@@ -139,7 +144,7 @@ def _read_released(used: str, ending: str) -> Metered:
         return Metered(status=200 if ending == "via_upstream" else 0)
     streamed, failed = "unreported" in largest, "failed" in largest
     seen = Metered(500 if failed and not streamed else 200, streamed, failed)
-    figures = max(_openai(largest), _messages(largest))
+    figures = max(_messages(largest), _openai(largest), key=lambda each: each.prompt)
     # vLLM opens a Messages stream with the whole prompt as input_tokens, and that is the largest.
     # So the cached tokens are added only where input_tokens is too small to hold them.
     whole = _count(largest, "input_tokens")

@@ -46,7 +46,10 @@ def reported_usage(wire: bytes) -> Outcome | None:
     figures = sent.usage.prompt_tokens, sent.usage.completion_tokens, sent.usage.cached_tokens
     if not sent.HasField("usage") or min(figures) < 0:
         return None
-    return Outcome(Ending.FINISHED if any(figures) else Ending.REJECTED, *figures)
+    prompt, output, cached = figures
+    # The message can't tell "none were cached" from "not known".
+    ending = Ending.FINISHED if any(figures) else Ending.REJECTED
+    return Outcome(ending, prompt, output, cached or None)
 
 
 def _decode(kind: Envelope, wire: list[bytes], limits: Limits) -> Checks[Request | None]:

@@ -66,6 +66,8 @@ class Engine:
         # The tokens of each finished history that are still cached, oldest first.
         self.cache = OrderedDict()
         self.made = self.begun = self.cached = self.read = self.preemptions = 0
+        # The tokens of the prompts that it has begun to read, without the cached ones.
+        self.uncached = 0
 
     def page(self):
         running, waiting = (sum(c.n for c in calls) for calls in (self.running, self.left_out))
@@ -78,6 +80,7 @@ class Engine:
             self.cache_tokens,
             self.read,
             self.cached,
+            self.uncached,
         )
 
     def add(self, call):
@@ -109,6 +112,7 @@ class Engine:
                 self.running.append(self.waiting.pop(0))
                 places, free = places - call.n, free - call.tokens
                 call.computed = call.cached = self.cache.pop(id(call.history), (0,))[0]
+                self.uncached += 0 if call.made else call.prompt - call.cached
             call = self.running[position]
             count = min(max(call.tokens - call.computed, call.n), CHUNK_TOKENS, budget)
             budget -= count
@@ -145,7 +149,7 @@ class Engine:
             ended += [call] if call.made == call.output else []
         for call in ended:
             self.running.remove(call)
-            self.cache[id(call.history)] = call.prompt, call.history
+            self.cache[id(call.history)] = call.tokens, call.history
             world.after(LATENCY, world.finish, call)
         self.step()
 

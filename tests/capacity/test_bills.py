@@ -5,7 +5,7 @@ import json
 import pytest
 
 from admission.bounds.table import NAMES
-from admission.capacity.bill import Ending, Outcome
+from admission.capacity.bill import Ending, Outcome, bill_for
 from admission.capacity.lease import Lease
 from admission.v1 import verdict_pb2 as pb
 from tests.support.pipelines import Bench, settle
@@ -49,6 +49,17 @@ async def test_quota_and_metrics_read_one_bill(smol, body, outcome, paid):
     assert bench.metric("admission_cached_tokens_total", tenant="other") == cached
     reserved = lease.measured.cost.tokens
     assert await bench.quota_left(60_000) == min(60_000, 60_000 + reserved - prompt - output)
+
+
+async def test_a_share_is_charged_for_a_prompt_that_was_only_expected_to_be_cached(smol):
+    lease = await guard(smol).acquire(ASKED)
+    lease.cached_tokens = 2900
+    unknown, hit, miss = (
+        bill_for(lease, Outcome(Ending.FINISHED, 3000, 1, cached)).engine_time
+        for cached in (None, 2900, 0)
+    )
+    assert unknown == hit < 200
+    assert miss > 3000
 
 
 async def test_cached_tokens_have_their_own_price(smol):

@@ -81,6 +81,14 @@ def test_weights_share_the_engines_time(double, single):
     assert seconds[double] / seconds[single] == pytest.approx(2, rel=0.1)
 
 
+def test_histories_that_the_engine_has_evicted_are_not_taken_for_cached():
+    world = World({"writer": {"weight": 2}, "agents": {}}, 256, 450_000, patience=115)
+    MIXED["writer"](world).agents(32, 20_000, tenant="agents").run(100).engine_seconds.clear()
+    seconds = world.run(50).engine_seconds
+    assert seconds["writer"] / seconds["agents"] == pytest.approx(2, rel=0.15)
+    assert all(call.cached > call.lease.cached_tokens / 2 - 1 for call in world.done["agents"])
+
+
 def test_wide_requests_of_one_token_leave_an_equal_neighbour_about_half_of_the_room():
     world, held = World({"wide": {}, "plain": {}}), []
     world.keep(8, "wide", 20, (1, 1), n=48, max_tokens=1).keep(100, "plain", 20, (50, 200)).run(10)
@@ -142,11 +150,24 @@ def test_agents_stay_at_home_on_two_replicas_behind_one_guard_or_two():
         World(PLAIN, engines=2, **way).agents(20, 12_000).chat().run(90)
         for way in ({"guarded": False}, {"guards": 1}, {"guards": 2})
     )
-    for world, cached in ((one, 0.8), (two, 0.6)):
+    assert len(two.done["batch"]) > 0.8 * len(one.done["batch"])
+    for world in (one, two):
         turns = world.done["batch"]
-        assert sum(call.cached for call in turns) > cached * sum(call.prompt for call in turns)
+        assert sum(call.cached for call in turns) > 0.8 * sum(call.prompt for call in turns)
         assert len(turns) > 1.3 * len(direct.done["batch"])
         assert median(world.first_tokens("chat")) <= median(direct.first_tokens("chat"))
+
+
+def test_two_guards_read_as_much_as_one_and_delay_a_light_tenant_little_more():
+    one, two = (
+        World(PLAIN, 256, 450_000, engines=2, guards=guards)
+        .keep(100, "batch", 4000, (10, 10), max_tokens=64)
+        .chat()
+        .run(40)
+        for guards in (1, 2)
+    )
+    assert two.total("read") > 0.95 * one.total("read")
+    assert median(two.first_tokens("chat")) < 2 * median(one.first_tokens("chat"))
 
 
 def test_all_room_comes_back():

@@ -97,9 +97,11 @@ vllm:cache_config_info{engine="0",kv_cache_size_tokens="1000"} 1.0
 vllm:cache_config_info{engine="1",kv_cache_size_tokens="1000"} 1.0
 vllm:prompt_tokens_total{engine="0"} 30
 vllm:prompt_tokens_total{engine="1"} 12
+vllm:prefix_cache_queries_total{engine="0"} 90
+vllm:prefix_cache_hits_total{engine="0"} 16
 vllm:generation_tokens_total{engine="0"} +Inf
 """,
-        Load(7, 2, 0.5, 0, 2000, 42),
+        Load(7, 2, 0.5, 0, 2000, 42, begun=74),
     ),
     "SGLang's rows for each priority and tensor-parallel rank": (
         """sglang:num_running_reqs{priority="",tp_rank="0"} 7

@@ -98,16 +98,16 @@ def running(prompts, tokens):
     )
 
 
-def whole(prompt, output, cached=0):
+def whole(prompt, output, cached=None):
     return Metered(200, False, False, prompt, cached, output, final=True)
 
 
-def closed(prompt, output, cached=0):
+def closed(prompt, output, cached=None):
     return Metered(200, True, False, prompt, cached, output, final=True)
 
 
 def partial(prompt, output):
-    return Metered(200, True, False, prompt, 0, output)
+    return Metered(200, True, False, prompt, None, output)
 
 
 DONE = "data: [DONE]\n\n"
@@ -134,6 +134,10 @@ OPENAI = {
     "a brace inside usage": (compact(usage=used(34, 20, tier='}"{')), whole(34, 20)),
     "an endless usage": (compact(usage=used(34, 20, pad=[1] * 5000)), Metered(200)),
     "figures that are no counts": (compact(usage=used(True, "7")), Metered(200)),
+    "none cached": (
+        compact(usage=used(34, 20, prompt_tokens_details={"cached_tokens": 0})),
+        whole(34, 20, 0),
+    ),
     "more cached than sent": (
         compact(usage=used(9, 1, prompt_tokens_details=CACHED)), whole(9, 1, 9)
     ),

@@ -29,6 +29,9 @@ COUNTERS = {
     # SGLang counts a prompt only when its request ends, and llama.cpp leaves cached tokens out.
     "read": ("vllm:prompt_tokens_total",),
     "read_cached": ("vllm:prompt_tokens_cached_total",),
+    # These two rise when a prompt is first scheduled.
+    "looked_up": ("vllm:prefix_cache_queries_total",),
+    "found": ("vllm:prefix_cache_hits_total",),
 }
 SERIES = {name: figure for figure, names in (GAUGES | COUNTERS).items() for name in names}
 PREFIXES = tuple(name + end for name in SERIES for end in "{ ")
@@ -49,6 +52,8 @@ class Load(NamedTuple):
     read: float | None = None
     # The part of those that it found in its cache.
     read_cached: float = 0
+    # The uncached tokens of all the prompts that it has begun to read, or 0 if it doesn't say.
+    begun: float = 0
 
 
 class PageLost(Exception):
@@ -91,12 +96,13 @@ def parse(page: str) -> Load:
         cache_tokens=total.get("cache_tokens", 0),
         read=total.get("read"),
         read_cached=total.get("read_cached", 0),
+        begun=total.get("looked_up", 0) - total.get("found", 0),
     )
 
 
 def together(loads: Sequence[Load]) -> Load:
     """Of several replicas among which somebody else chooses."""
-    running, waiting, cache, made, cache_tokens, read, cached = zip(*loads, strict=True)
+    running, waiting, cache, made, cache_tokens, read, cached, begun = zip(*loads, strict=True)
     all_read = None if None in read else sum(read)
     return Load(
         sum(running),
@@ -106,6 +112,7 @@ def together(loads: Sequence[Load]) -> Load:
         sum(cache_tokens),
         all_read,
         sum(cached),
+        sum(begun),
     )
 
 
