@@ -213,13 +213,15 @@ class FairQueue:
     def _line_up(self, lease: Lease) -> None:
         tenant, (sequences, tokens) = lease.tenant, map(int, lease.size)
         lane = RETRY_LANE if lease.caller.attempt > 1 else NEW_LANE
-        if lease.continues and (home := lease.bound_to or lease.home) in self.replicas:
-            lane = FIRST_TURN_LANE + self.replicas.index(home)
+        home = lease.bound_to or lease.home
+        position = self.replicas.index(home) if home in self.replicas else -1
+        if lease.continues and position >= 0:
+            lane = FIRST_TURN_LANE + position
         self._turns.join(tenant.name, lease, lane, tenant.weight, tenant.priority)
         if lane == NEW_LANE:
             # Requests of a like size that may use the same replicas share a lane, so only the first
             # of each needs looking at.
-            kind = hash((sequences.bit_length(), tokens.bit_length() // 3, lease.bound_to))
+            kind = 64 * (64 * position + sequences.bit_length()) + tokens.bit_length() // 3
             self.workloads[tenant.name].users.join(lease.user, lease, kind)
 
     def _step_out(self, lease: Lease) -> None:

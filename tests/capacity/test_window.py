@@ -98,7 +98,8 @@ vllm:cache_config_info{engine="1",kv_cache_size_tokens="1000"} 1.0
 vllm:prompt_tokens_total{engine="0"} 30
 vllm:prompt_tokens_total{engine="1"} 12
 vllm:prefix_cache_queries_total{engine="0"} 90
-vllm:prefix_cache_hits_total{engine="0"} 16
+vllm:prefix_cache_hits_total{engine="0"} 12
+vllm:external_prefix_cache_hits_total{engine="0"} 4
 vllm:generation_tokens_total{engine="0"} +Inf
 """,
         Load(7, 2, 0.5, 0, 2000, 42, begun=74),

@@ -31,7 +31,7 @@ COUNTERS = {
     "read_cached": ("vllm:prompt_tokens_cached_total",),
     # These two rise when a prompt is first scheduled.
     "looked_up": ("vllm:prefix_cache_queries_total",),
-    "found": ("vllm:prefix_cache_hits_total",),
+    "found": ("vllm:prefix_cache_hits_total", "vllm:external_prefix_cache_hits_total"),
 }
 SERIES = {name: figure for figure, names in (GAUGES | COUNTERS).items() for name in names}
 PREFIXES = tuple(name + end for name in SERIES for end in "{ ")
