@@ -145,6 +145,8 @@ class FairQueue:
         self._charge_share(lease, 0, -lease.advance)
         if not (replica := lease.replica):
             return
+        # What it found in the cache unexpectedly had been left behind before, and must count once.
+        replica.cache.left_behind -= max(0, bill.cached_tokens - lease.cached_tokens)
         if bill.ending in (Ending.FINISHED, Ending.REJECTED):
             replica.tokenizing.answered(lease)
         if bill.ending is Ending.ENGINE_FULL:

@@ -89,6 +89,12 @@ def test_histories_that_the_engine_has_evicted_are_not_taken_for_cached():
     assert all(call.cached > call.lease.cached_tokens / 2 - 1 for call in world.done["agents"])
 
 
+def test_a_prompt_that_is_sent_over_and_over_is_left_in_the_cache_once():
+    world = World(PLAIN).keep(1, "batch", 20_000, (10, 10), history=[]).run(30)
+    assert len(world.done["batch"]) > 50
+    assert world.queue.replicas[0].cache.left_behind < 2 * 20_000
+
+
 def test_wide_requests_of_one_token_leave_an_equal_neighbour_about_half_of_the_room():
     world, held = World({"wide": {}, "plain": {}}), []
     world.keep(8, "wide", 20, (1, 1), n=48, max_tokens=1).keep(100, "plain", 20, (50, 200)).run(10)

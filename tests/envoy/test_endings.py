@@ -39,7 +39,7 @@ def test_a_stream_passes_event_by_event_without_its_hidden_usage(hops):
     eventually(lambda: hops.stat("cluster.engine.upstream_cx_rx_bytes_total") > len(STREAM) + 100)
     engine.sendall(chunk(USAGE[30:]) + chunk(b"data: [DONE]") + chunk(b""))
     assert reply.read() == LAST + b"data: [DONE]"
-    assert reported(hops) == ("via_upstream", Metered(200, True, False, 7, 0, 90, True))
+    assert reported(hops) == ("via_upstream", Metered(200, True, False, 7, None, 90, True))
 
 
 @pytest.mark.parametrize("protocol", BROKEN)
