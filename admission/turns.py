@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # The priority negated, the counter, a number that breaks ties by age, and the name.
 Place = tuple[int, float, int, str]
+# One FairTurns names all its lanes in the same way, so that they can be sorted.
+Lane = int | tuple[int, ...]
 
 
 @dataclass(slots=True)
@@ -27,7 +29,7 @@ class Account(Generic[T]):
     # The same for service that has been promised and not yet given.
     advance: float = 0
     # What waits, oldest first. A lane with a lower number goes before one with a higher.
-    lanes: dict[int, OrderedDict[T, None]] = field(default_factory=dict)
+    lanes: dict[Lane, OrderedDict[T, None]] = field(default_factory=dict)
     place: Place | None = None
 
     @property
@@ -47,7 +49,9 @@ class FairTurns(Generic[T]):
         # The highest `served` at each priority.
         self._most_served: dict[int, float] = {}
 
-    def join(self, name: str, item: T, lane: int = 0, weight: float = 1, priority: int = 0) -> None:
+    def join(
+        self, name: str, item: T, lane: Lane = 0, weight: float = 1, priority: int = 0
+    ) -> None:
         account = self.account(name)
         if priority != account.priority:
             # Counters of different priorities drift apart, so the old one means nothing here.

@@ -104,14 +104,19 @@ class CacheForecast:
 
     def remove(self, lease: Lease, growth: float) -> None:
         self.running.remove(lease.measured.blocks)
-        self.left_behind += self._unshared[lease]
-        self._unshared_tokens -= self._unshared.pop(lease)
+        unshared = self._unshared.pop(lease)
+        self.left_behind += unshared
+        self._unshared_tokens -= unshared
         self._growth = max(0, self._growth - growth) if self._unshared else 0
 
     def stop_keeping(self, blocks: Sequence[Block], still_cached: bool) -> None:
         before = self.kept.tokens
         self.kept.remove(blocks)
         self.left_behind += still_cached * (before - self.kept.tokens)
+
+    def see_hit(self, tokens: int, expected: int) -> None:
+        """Tokens that a request found unexpectedly had been left behind before. They count once."""
+        self.left_behind -= max(0, tokens - expected)
 
     def forecast(self) -> None:
         """Work the peak out anew. Between calls, each new request adds all its likely output."""

@@ -54,7 +54,7 @@ class Conversation:
     lingers: bool
     room_to_grow: float
     ended_at: float = math.inf
-    # Its home's count of that name, when it ended.
+    # How many tokens other requests had left in its home's cache by the time that it ended.
     left_behind: float = math.inf
     next_turn: Lease | None = None
 

@@ -103,7 +103,7 @@ class Dispatch:
         if light and rank >= 0 and lease.tenant.name != blocked.tenant.name:
             # A request that needs most of the room would never get it beside a steady trickle.
             return not (overdue and blocked.size.part_of(self._shares.room) > 0.5)
-        if blocked.bound_to and (lease.bound_to or lease.home) not in (None, blocked.bound_to):
+        if blocked.bound_to and lease.first_choice not in (None, blocked.bound_to):
             return True
         if blocked in self._claimants:
             return False

@@ -33,6 +33,8 @@ REVIEW_SECONDS, REVIEWS_PER_SECOND = 0.2, 5000
 ADVANCE_STEPS = 128
 # Nothing is taken back for a request that has waited less, since room may come by itself.
 GRACE_SECONDS = 0.25
+# Stands for a position among the replicas, where a request is meant for none of them.
+ANY_REPLICA = -1
 
 
 class FairQueue:
@@ -110,12 +112,7 @@ class FairQueue:
         """Start a waiting lease although there is no room."""
         replicas = [replica for replica in self.replicas if replica.up] or self.replicas
         if replicas:
-            self._start(
-                lease,
-                lease.bound_to
-                or lease.home
-                or min(replicas, key=lambda replica: replica.sequences),
-            )
+            self._start(lease, lease.first_choice or min(replicas, key=lambda r: r.sequences))
 
     def release(self, lease: Lease) -> None:
         if lease.state not in (State.WAITING, State.RUNNING):
@@ -145,8 +142,7 @@ class FairQueue:
         self._charge_share(lease, 0, -lease.advance)
         if not (replica := lease.replica):
             return
-        # What it found in the cache unexpectedly had been left behind before, and must count once.
-        replica.cache.left_behind -= max(0, bill.cached_tokens - lease.cached_tokens)
+        replica.cache.see_hit(bill.cached_tokens, expected=lease.cached_tokens)
         if bill.ending in (Ending.FINISHED, Ending.REJECTED):
             replica.tokenizing.answered(lease)
         if bill.ending is Ending.ENGINE_FULL:
@@ -215,15 +211,16 @@ class FairQueue:
     def _line_up(self, lease: Lease) -> None:
         tenant, (sequences, tokens) = lease.tenant, map(int, lease.size)
         lane = RETRY_LANE if lease.caller.attempt > 1 else NEW_LANE
-        home = lease.bound_to or lease.home
-        position = self.replicas.index(home) if home in self.replicas else -1
-        if lease.continues and position >= 0:
-            lane = FIRST_TURN_LANE + position
+        position = ANY_REPLICA
+        if (replica := lease.first_choice) in self.replicas:
+            position = self.replicas.index(replica)
+            if lease.continues:
+                lane = FIRST_TURN_LANE + position
         self._turns.join(tenant.name, lease, lane, tenant.weight, tenant.priority)
         if lane == NEW_LANE:
             # Requests of a like size that may use the same replicas share a lane, so only the first
             # of each needs looking at.
-            kind = 64 * (64 * position + sequences.bit_length()) + tokens.bit_length() // 3
+            kind = position, sequences.bit_length(), tokens.bit_length() // 3
             self.workloads[tenant.name].users.join(lease.user, lease, kind)
 
     def _step_out(self, lease: Lease) -> None:

@@ -121,6 +121,11 @@ class Lease:
         return replica if replica and replica.up else None
 
     @property
+    def first_choice(self) -> "Replica | None":
+        """The replica that it is meant for, unless any will do."""
+        return self.bound_to or self.home
+
+    @property
     def continues(self) -> bool:
         """It goes on from an earlier request, on that one's replica."""
         return bool(self.home or self.only_replica or self.from_elsewhere)
