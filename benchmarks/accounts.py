@@ -1,29 +1,34 @@
 """What keys, the usage record and the request log cost, and whether the record is true.
 
-With --port, the second part sends mixed requests to that vLLM, which nobody else may be using.
+It needs PostgreSQL installed. With --port, the last part sends mixed requests to that vLLM, which
+nobody else may be using.
 """
 
 import json
 import random
 import signal
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 
 import click
 
 from admission.model import load_model
-from benchmarks.measure import cost, in_turn
+from benchmarks.measure import cost, in_turn, report
 from benchmarks.rig import cpu_seconds
 from benchmarks.scale import counters
 from benchmarks.simulated.loads import MODEL, Run
 from tests.support.gateway import OwnEnvoy
+from tests.support.postgresql import PostgreSQL
 from tests.support.processes import run
 from tests.support.upstream import Upstream
 
 ACCOUNTS = ("--keys", "keys", "--usage-store", "usage", "--request-log", "log")
 TENANTS = {"tenants": {"team": {}}}
+BUDGET = 20_000
 
 
 def overhead(folder: str, headers: dict[str, str]) -> None:
@@ -44,6 +49,52 @@ def overhead(folder: str, headers: dict[str, str]) -> None:
         guards = [stack.enter_context(OwnEnvoy(policy, *f, cwd=folder)) for f in (ACCOUNTS, ())]
         times = in_turn(3, *(partial(trial, guard) for guard in guards))
         cost("The guard's CPU for a request, with all three / without", *times, 1.2)
+
+
+def lag(folder: str, headers: dict[str, str], store: str) -> None:
+    """How far the store is behind: what two guards overspend, and what a killed one loses."""
+
+    def ask_until_refused(guard: OwnEnvoy) -> list[tuple[float, int]]:
+        replies, body = [], {"model": "m", "prompt": "word", "max_tokens": 2}
+        for _ in range(10_000):
+            try:
+                reply = guard.post("/v1/completions", body, headers=headers)
+            except OSError:
+                break
+            if reply.status != 200:
+                break
+            usage = reply.json["usage"]
+            replies.append((time.monotonic(), usage["prompt_tokens"] + usage["completion_tokens"]))
+        return replies
+
+    def recorded() -> int:
+        rows = json.loads(run("admission", "usage", "--usage-store", store, "--json").stdout)
+        return sum(row["requests"] for row in rows)
+
+    def start(limits: dict[str, int]) -> OwnEnvoy:
+        policy = {"tenants": {"team": {"limits": limits}}, "engine": {"url": engine.url}}
+        flags = ("--keys", "keys", "--usage-store", store)
+        return stack.enter_context(OwnEnvoy(policy, *flags, cwd=folder))
+
+    with ThreadPoolExecutor(8) as pool, Upstream(model="m") as engine:
+        with ExitStack() as stack:
+            guards = [start({"tokens_per_month": BUDGET}) for _ in range(2)]
+            began = time.monotonic()
+            replies = list(chain(*pool.map(ask_until_refused, 4 * guards)))
+            spent, seconds = sum(tokens for _, tokens in replies), max(replies)[0] - began
+            overshoot = seconds * (spent - BUDGET) / spent
+            work = "Seconds of traffic by which two guards overshoot a budget"
+            report(work, f"{spent} tokens of {BUDGET}", overshoot, at_most=2)
+        with ExitStack() as stack:
+            guard, before = start({}), recorded()
+            callers = pool.map(ask_until_refused, 8 * [guard])
+            time.sleep(random.uniform(5, 6))
+            guard.process.kill()
+            times = sorted(at for at, _ in chain(*callers))
+            lost = times[recorded() - before :]
+            work = "Seconds of usage that a killed guard loses"
+            seconds = lost[-1] - lost[0] if lost else 0
+            report(work, f"{len(lost)} requests of {len(times)}", seconds, at_most=2)
 
 
 def truth(folder: str, headers: dict[str, str], port: int, requests: int) -> None:
@@ -88,6 +139,9 @@ def main(port: int | None, requests: int) -> None:
         key = run("admission", "keys", "add", "team", "--keys", "keys", cwd=folder).stdout
         headers = {"x-api-key": key.strip()}
         overhead(folder, headers)
+        with PostgreSQL() as server:
+            for _ in range(3):
+                lag(folder, headers, server.new_database())
         if port:
             truth(folder, headers, port, requests)
 
