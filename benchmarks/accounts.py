@@ -51,50 +51,50 @@ def overhead(folder: str, headers: dict[str, str]) -> None:
         cost("The guard's CPU for a request, with all three / without", *times, 1.2)
 
 
-def lag(folder: str, headers: dict[str, str], store: str) -> None:
-    """How far the store is behind: what two guards overspend, and what a killed one loses."""
+def recorded(folder: str, store: str) -> list[dict]:
+    found = run("admission", "usage", "--usage-store", store, "--json", cwd=folder)
+    return json.loads(found.stdout)
 
-    def ask_until_refused(guard: OwnEnvoy) -> list[tuple[float, int]]:
-        replies, body = [], {"model": "m", "prompt": "word", "max_tokens": 2}
-        for _ in range(10_000):
-            try:
-                reply = guard.post("/v1/completions", body, headers=headers)
-            except OSError:
-                break
-            if reply.status != 200:
-                break
-            usage = reply.json["usage"]
-            replies.append((time.monotonic(), usage["prompt_tokens"] + usage["completion_tokens"]))
-        return replies
 
-    def recorded() -> int:
-        rows = json.loads(run("admission", "usage", "--usage-store", store, "--json").stdout)
-        return sum(row["requests"] for row in rows)
+def ask_until_refused(headers: dict[str, str], guard: OwnEnvoy) -> list[tuple[float, int]]:
+    """When each reply came, and how many tokens it used."""
+    replies, body = [], {"model": "m", "prompt": "word", "max_tokens": 2}
+    for _ in range(10_000):
+        try:
+            reply = guard.post("/v1/completions", body, headers=headers)
+        except OSError:
+            break
+        if reply.status != 200:
+            break
+        usage = reply.json["usage"]
+        replies.append((time.monotonic(), usage["prompt_tokens"] + usage["completion_tokens"]))
+    return replies
 
-    def start(limits: dict[str, int]) -> OwnEnvoy:
-        policy = {"tenants": {"team": {"limits": limits}}, "engine": {"url": engine.url}}
-        flags = ("--keys", "keys", "--usage-store", store)
-        return stack.enter_context(OwnEnvoy(policy, *flags, cwd=folder))
 
-    with ThreadPoolExecutor(8) as pool, Upstream(model="m") as engine:
-        with ExitStack() as stack:
-            guards = [start({"tokens_per_month": BUDGET}) for _ in range(2)]
-            began = time.monotonic()
-            replies = list(chain(*pool.map(ask_until_refused, 4 * guards)))
-            spent, seconds = sum(tokens for _, tokens in replies), max(replies)[0] - began
-            overshoot = seconds * (spent - BUDGET) / spent
-            work = "Seconds of traffic by which two guards overshoot a budget"
-            report(work, f"{spent} tokens of {BUDGET}", overshoot, at_most=2)
-        with ExitStack() as stack:
-            guard, before = start({}), recorded()
-            callers = pool.map(ask_until_refused, 8 * [guard])
-            time.sleep(random.uniform(5, 6))
-            guard.process.kill()
-            times = sorted(at for at, _ in chain(*callers))
-            lost = times[recorded() - before :]
-            work = "Seconds of usage that a killed guard loses"
-            seconds = lost[-1] - lost[0] if lost else 0
-            report(work, f"{len(lost)} requests of {len(times)}", seconds, at_most=2)
+def overshoot(folder: str, headers: dict[str, str], store: str, engine_url: str) -> None:
+    tenants = {"team": {"limits": {"tokens_per_month": BUDGET}}}
+    policy = {"tenants": tenants, "engine": {"url": engine_url}}
+    start = partial(OwnEnvoy, policy, "--keys", "keys", "--usage-store", store, cwd=folder)
+    with ThreadPoolExecutor(8) as pool, start() as one, start() as other:
+        began = time.monotonic()
+        replies = list(chain(*pool.map(partial(ask_until_refused, headers), 4 * [one, other])))
+    spent, seconds = sum(tokens for _, tokens in replies), max(replies)[0] - began
+    work = "Seconds of traffic by which two guards overshoot a budget"
+    report(work, f"{spent} tokens of {BUDGET}", seconds * (spent - BUDGET) / spent, at_most=2)
+
+
+def loss(folder: str, headers: dict[str, str], store: str, engine_url: str) -> None:
+    policy = TENANTS | {"engine": {"url": engine_url}}
+    flags = ("--keys", "keys", "--usage-store", store)
+    with ThreadPoolExecutor(8) as pool, OwnEnvoy(policy, *flags, cwd=folder) as guard:
+        callers = pool.map(partial(ask_until_refused, headers), 8 * [guard])
+        time.sleep(random.uniform(5, 6))
+        guard.process.kill()
+        times = sorted(at for at, _ in chain(*callers))
+    lost = times[sum(row["requests"] for row in recorded(folder, store)) :]
+    work = "Seconds of usage that a killed guard loses"
+    seconds = lost[-1] - lost[0] if lost else 0
+    report(work, f"{len(lost)} requests of {len(times)}", seconds, at_most=2)
 
 
 def truth(folder: str, headers: dict[str, str], port: int, requests: int) -> None:
@@ -125,8 +125,7 @@ def truth(folder: str, headers: dict[str, str], port: int, requests: int) -> Non
         served = list(pool.map(ask, range(requests))).count(200)
         guard.process.send_signal(signal.SIGTERM)
         guard.process.wait()
-    found = run("admission", "usage", "--usage-store", "true-usage", "--json", cwd=folder)
-    print(f"Served {served} of {requests}. The record has {json.loads(found.stdout)}.")
+    print(f"Served {served} of {requests}. The record has {recorded(folder, 'true-usage')}.")
     print("The engine counted", {key: n - before[key] for key, n in counters(port).items()})
     print(f"Of its prompt tokens, {sum(repeated)} are those of second choices.")
 
@@ -139,9 +138,10 @@ def main(port: int | None, requests: int) -> None:
         key = run("admission", "keys", "add", "team", "--keys", "keys", cwd=folder).stdout
         headers = {"x-api-key": key.strip()}
         overhead(folder, headers)
-        with PostgreSQL() as server:
+        with PostgreSQL() as server, Upstream(model="m") as engine:
             for _ in range(3):
-                lag(folder, headers, server.new_database())
+                overshoot(folder, headers, server.new_database(), engine.url)
+                loss(folder, headers, server.new_database(), engine.url)
         if port:
             truth(folder, headers, port, requests)
 
