@@ -26,8 +26,8 @@ class Caller(NamedTuple):
     deadline: float | None = None
     # The headers that name the gateway's span.
     trace: Mapping[str, str] = {}
-    # Its gateway has our Envoy configuration, which can hide a usage event and retry a request.
-    own_envoy: bool = False
+    # Its gateway is Envoy, which can hide a usage event and run a request again.
+    through_envoy: bool = False
     # Above 1 for a request that is run again, after it was taken back or found no engine.
     attempt: int = 1
 

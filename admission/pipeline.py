@@ -17,7 +17,7 @@ from admission.bounds.findings import NOTHING, Findings, in_order
 from admission.bounds.table import NAMES
 from admission.bounds.validation import Measured, Submission, Validation
 from admission.caller import Caller, Want
-from admission.capacity.backlog import Backlog, crowded_out
+from admission.capacity.backlog import Backlog, crowded_out, patience_of
 from admission.capacity.bill import Ending, Outcome, bill_for
 from admission.capacity.lease import Lease, State
 from admission.capacity.room import NO_ROOM, Room
@@ -80,10 +80,10 @@ class Pipeline:
         # A request keeps the policy that it arrived under.
         policy = self.policies.current
         decision = _Decision(caller, tenant := policy.tenant(caller.tenant))
-        config = self.backend.config(policy, tenant)
+        config = self.backend.config(policy, tenant, caller.tenant)
         if caller.wants is Want.LEASE:
             queued = bool(policy.engines)
-            config = config._replace(hides_usage=caller.own_envoy, hashes_prefixes=queued)
+            config = config._replace(hides_usage=caller.through_envoy, hashes_prefixes=queued)
         try:
             await self._travel(submission, config, decision)
         except _Refused:
@@ -109,12 +109,17 @@ class Pipeline:
         tenant = self.tenant(caller)
         if not caller.waits or caller.attempt > 1 or tenant.observes:
             return None
-        found = self.backlog.look_ahead(tenant, caller.user, self.backend.queues.values())
+        found = self.backlog.look_ahead(tenant, caller.user, self.backend.queues)
         return self.turn_away(caller, found) if found.violations else None
 
     def pass_unchecked(self, caller: Caller, may_run_a_model: bool) -> None:
         self.metrics.count_unchecked(may_run_a_model)
         self.log_unjudged(caller, "unchecked")
+
+    def note_slow_reader(self, lease: Lease) -> None:
+        self.metrics.slow_readers.inc()
+        caller = lease.caller
+        self._log.write("cut_unread", caller.rpc, lease.tenant.name, caller.request_id, [])
 
     def log_unjudged(self, caller: Caller, ending: str) -> None:
         """The line of a request that gets no verdict."""
@@ -126,12 +131,12 @@ class Pipeline:
 
     def config(self, tenant: str) -> ValidationConfig:
         policy = self.policies.current
-        return self.backend.config(policy, policy.tenant(tenant))
+        return self.backend.config(policy, policy.tenant(tenant), tenant)
 
     def restore(self, caller: Caller, measured: Measured, seconds_run: float) -> Lease:
-        """The lease of a late report, which was given up or is another guard's."""
+        """The lease of a late report. The guard that held it has counted it in its share."""
         queue = self.backend.queue(measured.model)
-        lease = Lease(self.tenant(caller), measured, caller, State.RELEASED, queue=queue)
+        lease = Lease(self.tenant(caller), measured, caller, State.RELEASED)
         lease.arrived_at, lease.seconds_run = time.time() - seconds_run, seconds_run
         lease.steps_run = seconds_run * queue.tokens_per_second
         return lease
@@ -155,8 +160,8 @@ class Pipeline:
                 except Unjudged as error:
                     decision.add(error.findings())
                     charged = False
-                if charged:
-                    await self._reserve(decision)
+            if charged:
+                await self._reserve(decision)
             if lease.will_be_settled:
                 await self._queue(decision)
 
@@ -175,7 +180,7 @@ class Pipeline:
             return False
         lease.measured = UNMEASURED._replace(model=summary.model, user=summary.user)
         charged = (caller.waits or summary.charge_quota) and not summary.free
-        if summary.purpose is Purpose.UNKNOWN:
+        if summary.purpose in (Purpose.PASSED, Purpose.UNKNOWN):
             self.metrics.count_unchecked(may_run_a_model=True)
         # Tokenizing is the costly part, so what is sure to refuse later refuses now.
         if caller.waits:
@@ -183,22 +188,26 @@ class Pipeline:
         if caller.waits and charged and caller.attempt == 1:
             queue = self.backend.queue(summary.model)
             decision.add(self.backlog.look_ahead(lease.tenant, lease.user, [queue]))
+        left = self.settlement.budgets.left(lease.tenant, lease.user) if charged else math.inf
+        if left < 1:
+            decision.add(self.settlement.budgets.check(lease.tenant, lease.user, Cost()))
         if charged:
-            if (spent := self.settlement.budgets.check(lease.tenant, lease.user, 0)).violations:
-                decision.add(spent)
             likely = partial(executor.run, Validation.likely_tokens)
             decision.add(
                 await self.settlement.quotas.look_ahead(lease, summary.least_tokens, likely)
             )
-        measured = decision.result(await executor.run(Validation.measure))
+        measured = decision.result(await executor.run(Validation.measure, left))
         lease.measured = measured or lease.measured
         return charged and bool(measured)
 
     async def _reserve(self, decision: _Decision) -> None:
         lease, settlement = decision.lease, self.settlement
-        decision.add(settlement.budgets.check(lease.tenant, lease.user, lease.measured.cost.least))
+        decision.add(settlement.budgets.check(lease.tenant, lease.user, lease.measured.cost))
         if settles := lease.caller.waits:
-            settlement.budgets.reserve(lease)
+            began = time.monotonic()
+            findings = await settlement.budgets.reserve(lease, patience_of(lease))
+            lease.queue_seconds = time.monotonic() - began
+            decision.add(findings)
         decision.add(await settlement.quotas.reserve(lease, settles))
         if not settles:
             # Nobody will say what it used, so the most that it can use stands in the record.
@@ -210,13 +219,14 @@ class Pipeline:
         room = Room(cost.sequences, cost.tokens)
         decision.enforce(self.backend.turns_away(caller.wants, model, room))
         lease.only_replica = await self.backend.replica_for(lease)
+        lease.engine = self.backend.engine_of(model)
         queue, began = self.backend.queue(model), time.monotonic()
         earlier = self.settlement.earlier_wait(caller.request_id) if caller.attempt > 1 else 0
         try:
-            decision.add(await self.backlog.wait_for_room(lease, queue, caller.deadline))
+            decision.add(await self.backlog.wait_for_room(lease, queue))
         finally:
             self.metrics.count_wait(lease.tenant.name, model, waited := time.monotonic() - began)
-            lease.queue_seconds = earlier + waited
+            lease.queue_seconds += earlier + waited
         if lease.state is State.RELEASED:
             decision.enforce(self.backend.gone())
 

@@ -36,9 +36,6 @@ class Reloaded(ABC, Generic[T]):
         self._content = self._read()
         self.current = self._load(self._content)
 
-    def read(self, path: Path) -> bytes:
-        return path.read_bytes()
-
     @abstractmethod
     def build(self, content: bytes) -> T:
         """Raises SetupError. After start-up it runs on a thread."""
@@ -90,7 +87,7 @@ class Reloaded(ABC, Generic[T]):
     def _read(self) -> bytes | str:
         """The file's content, or why it can't be read."""
         try:
-            return self.read(self.path) if self.path else b""
+            return self.path.read_bytes() if self.path else b""
         except OSError as error:
             return error.strerror or str(error)
 

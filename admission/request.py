@@ -65,6 +65,7 @@ class Media(NamedTuple):
     # "image", "audio" or "video", and empty for a type that we don't know.
     kind: str
     value: Any
+    has_uuid: bool = False
 
 
 class Message(NamedTuple):
@@ -142,7 +143,8 @@ class Purpose(Enum):
     EMBED = auto()
     # It takes a turn, but no quota.
     COUNT = auto()
-    # It takes neither.
+    # These take neither. The first is on a path that the policy lets through unread.
+    PASSED = auto()
     UNKNOWN = auto()
 
 
@@ -170,8 +172,6 @@ class Delivery(NamedTuple):
     reports_usage: bool = False
     # The engine leaves the model's reasoning out of the stream.
     hides_output: bool = False
-    # The body names its own priority in the engine's queue.
-    has_priority: bool = False
     # The id of a stored response that it continues, which only one replica has.
     continues: str = ""
 
@@ -204,6 +204,12 @@ class Request(NamedTuple):
     user: str = ""
     # The caller's own, or "". It is None in a format that has no place for one.
     cache_salt: str | None = None
+    # The id that it asks its stored response to have, or "". It is None where none is stored.
+    response_id: str | None = None
+    # Its own place in the engine's queue, as it was sent.
+    priority: object = None
+    # Its fields that a guard refuses by default.
+    unsafe: Sequence[str] = ()
     # For a stream that would come without usage: the `stream_options` that ask for it.
     asking_usage: Mapping[str, Any] | None = None
 

@@ -19,6 +19,8 @@ class Settlement:
     budgets: Budgets
     metrics: Metrics
     request_log: RequestLog | None = None
+    # The service is cutting what still runs, which is not its clients' doing.
+    stopping: bool = False
     # The waits so far of the requests that will be run again, by their ids.
     _waits: OrderedDict[str, float] = field(default_factory=OrderedDict)
 
@@ -31,9 +33,10 @@ class Settlement:
         assert lease.state is not State.SETTLED
         self.release(lease)
         lease.state = State.SETTLED
+        if self.stopping and outcome.ending is Ending.ABANDONED:
+            outcome = Outcome(Ending.SHUT_DOWN)
         bill = bill_for(lease, outcome)
         self.quotas.settle(lease, bill)
-        self.budgets.give_back(lease)
         if lease.queue:
             lease.queue.settle(lease, bill)
         if bill.ending is Ending.PREEMPTED:
@@ -41,6 +44,7 @@ class Settlement:
         if bill.served:
             self.metrics.count_bill(lease.tenant.name, lease.measured.model, bill)
             self.record(lease, bill)
+        self.budgets.give_back(lease)
         if outcome.runs_again:
             self._waits[lease.caller.request_id] = lease.queue_seconds
             if len(self._waits) > RETRIES_REMEMBERED:

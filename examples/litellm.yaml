@@ -9,12 +9,8 @@ model_list:
       max_retries: 0
 
 litellm_settings:
-  add_user_information_to_llm_headers: true
-  # Without this, LiteLLM sends these models no team or user.
-  model_group_settings:
-    forward_client_headers_to_llm_api: [chat]
-  # If callers can't be trusted, put litellm_identity.py beside this file and add:
-  # callbacks: litellm_identity.hook
+  # It names each request's team and user to the guard. Keep litellm_identity.py beside this file.
+  callbacks: litellm_identity.hook
 
 router_settings:
   # A 429 is one team's. It must reach that team at once, and must not shut the model for others.

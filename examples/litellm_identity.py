@@ -1,6 +1,6 @@
-"""An optional hook for LiteLLM, which keeps a caller from naming another team or user.
+"""A hook for LiteLLM, which tells the guard each request's team and user.
 
-LiteLLM lets the `extra_headers` of a request's body replace the headers that it adds itself.
+LiteLLM has a setting for that too, but it lets a request's body replace the headers that it adds.
 """
 
 from typing import Any
@@ -12,7 +12,8 @@ class Identity(CustomLogger):  # type: ignore[misc]
     async def async_pre_call_hook(
         self, user_api_key_dict: Any, cache: Any, data: dict[str, Any], call_type: str
     ) -> dict[str, Any]:
-        data.pop("provider_specific_header", None)
+        for key in ("headers", "default_headers", "provider_specific_header"):
+            data.pop(key, None)
         data["extra_headers"] = {
             "x-litellm-user_api_key_team_alias": user_api_key_dict.team_alias or "",
             "x-litellm-user_api_key_user_id": user_api_key_dict.user_id or "",

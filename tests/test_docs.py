@@ -8,11 +8,12 @@ from admission.bounds.findings import show
 from admission.bounds.table import TABLE
 from admission.cli import serve
 from admission.dialects import fields
+from admission.dialects.engine_fields import REFUSED
 from admission.policy.profiles import PROFILES
 from admission.policy.schema import parse
 from tests.support.requests import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def page(name):
@@ -32,7 +33,9 @@ def test_the_table_of_bounds_is_the_codes():
 
 
 def test_the_lists_of_fields_are_the_decoders():
-    table = page("gateways.md").split("## Fields")[1]
+    _, table, refusals = page("gateways.md").split("## Fields")
+    named = " ".join(re.findall(r"^\| (`.*?) \|", refusals, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", named)) == {*REFUSED, "uuid"}
     keys = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
     assert set(re.findall(r"`(\w+)`", keys)) == set(fields.KNOWN)
     refused = page("sampler.md").split("- Tools and templates:")[1].split("\n## ")[0]

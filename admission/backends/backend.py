@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from prometheus_client import Metric
@@ -24,23 +24,27 @@ from admission.policy.schema import PolicyFile
 class Backend(ABC):
     rules: ClassVar[EngineRules]
 
-    def __init__(self, model: Model | None, aliases: tuple[str, ...] = ()) -> None:
-        self.model, self._aliases = model, aliases
+    def __init__(self, model: Model | None) -> None:
+        self.model = model
         self.headcount = Headcount()
         self.draining = False
-        # By the name of the model that has an engine of its own, and under "" for any other.
         # It is replaced and never changed, since a scrape reads it on another thread.
-        self.queues: Mapping[str, FairQueue] = {}
+        self.queues: Sequence[FairQueue] = ()
 
-    def config(self, policy: Policy, tenant: Tenant) -> ValidationConfig:
-        models = Catalog(self.model, policy.models, self._aliases)
+    def config(self, policy: Policy, tenant: Tenant, owner: str = "") -> ValidationConfig:
+        """`owner` is the tenant as its caller names it."""
+        models = Catalog(self.model, policy.models)
         return ValidationConfig(
             tenant.name, tenant.limits, models, self.rules, self.rooms(), tenant.observes
         )
 
+    def engine_of(self, model: str) -> str:
+        """The key of the policy's section for the engine that runs a model."""
+        return ""
+
     def queue(self, model: str) -> FairQueue:
         """Where a request for the model of this name waits."""
-        return self.queues.get(model) or self.queues[""]
+        return self.queues[0]
 
     async def run(self) -> None:
         """Ends only by failing."""
@@ -57,7 +61,10 @@ class Backend(ABC):
         """The service is stopping. What is running goes on."""
         self.draining = True
 
-    def configure(self, policy: Policy) -> None:  # noqa: B027 (the sampler has flags instead)
+    async def prepare(self, policy: Policy) -> None:  # noqa: B027 (the sampler has flags instead)
+        """Called with each policy before it comes into force."""
+
+    def configure(self, policy: Policy) -> None:  # noqa: B027
         """Called with each policy that comes into force."""
 
     @staticmethod

@@ -34,6 +34,9 @@ class EngineRules(Protocol):
     ) -> Checks[Request]:
         """The request as the engine understands it. Refuses what it would not run."""
 
+    def check_fields(self, request: Request, config: "ValidationConfig") -> Checks[None]:
+        """Refuses the fields with which a request could reach past its own reply."""
+
     def ceiling(self, output: Output) -> int:
         """The most that min_tokens may be."""
 
@@ -61,8 +64,15 @@ class ValidationConfig(NamedTuple):
     hides_usage: bool = False
     # It will wait in a queue that keeps track of what engines have cached.
     hashes_prefixes: bool = False
-    # Set where the tenant's prompts are to be kept apart in the engine's cache.
+    # The tenant as its key or gateway names it, even if the policy counts it as `other`.
+    owner: str = ""
+    priority: int = 0
+    isolates_cache: bool = True
     cache_secret: str = ""
+
+    @property
+    def marks_responses(self) -> bool:
+        return bool(self.owner) and not self.observes
 
     @property
     def largest_read(self) -> float:

@@ -1,5 +1,7 @@
 """What a request can use, and whether that can ever be granted."""
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from admission.bounds.config import Output
@@ -8,7 +10,7 @@ from admission.bounds.limits import Limits
 from admission.bounds.prompts import Length
 from admission.bounds.shape import width
 from admission.model import Model
-from admission.request import Chat, Purpose, Request
+from admission.request import Change, Chat, Purpose, Request
 from admission.v1 import verdict_pb2 as pb
 
 # Keeps a cost within its 64-bit fields when no context is known to clamp it.
@@ -19,6 +21,7 @@ MOST_SEQUENCES = 2**31
 BYTES_PER_CALL = 1024
 # Longer than the context of any model that we are not told of.
 UNKNOWN_CONTEXT = 2**21
+USEFUL_OUTPUT = 16
 
 
 class Cost(NamedTuple):
@@ -36,6 +39,8 @@ class Cost(NamedTuple):
     output_is_ours: bool = False
     # The engine will stop at `output_tokens`.
     output_is_held: bool = False
+    # The engine will not stop before that either.
+    output_is_sure: bool = False
     # Text that the engine tokenizes and its model never reads: it is only counted, or is cut off.
     surplus_bytes: int = 0
     # It takes a turn in the queue, but runs no model and is not billed.
@@ -95,6 +100,28 @@ def fitted_output(wanted: Output, lengths: list[Length], sequences: int, limits:
     return Output(min(wanted.max_tokens, left), left, int(min(likely, max(each, 1))))
 
 
+def within_budget(
+    request: Request, output: Output, most: float, prompts: int, left: float
+) -> Iterator[Change]:
+    """Lowers max_tokens so that the output can't pass what is `left` of a budget.
+
+    `most` is what each sequence could make as the request stands.
+    """
+    sequences = sequences_of(request)
+    each = max(
+        (left - prompts) // sequences if left < math.inf else left,
+        request.params.min_tokens or 1,
+        # Many choices that all end at once are of no use, so such a request is left to be refused.
+        USEFUL_OUTPUT if sequences > 1 else 1,
+    )
+    if each < most:
+        value = int(min(each, output.likely_left))
+        says = f"is now {value}, which is what the budget has left"
+        told = request.change(pb.ADJUSTMENT_KIND_CLAMPED, "max_tokens", says).told
+        others = (each.field for each in request.synonyms if each.name == "max_tokens")
+        yield Change(told, dict.fromkeys(("max_tokens", *others), value))
+
+
 def sequences_of(request: Request) -> int:
     return min(len(request.prompts) * width(request), MOST_SEQUENCES)
 
@@ -114,6 +141,8 @@ def check_cost(
         ceiling=sequences * (model.context_tokens if model else UNKNOWN_CONTEXT),
         output_is_ours=not request.largest("max_tokens"),
         output_is_held=held,
+        output_is_sure=request.params.ignore_eos
+        or 2 * (request.params.min_tokens or 0) > output.max_tokens,
     )
     field = request.spell("max_tokens" if cost.output_tokens >= cost.prompt_tokens else "prompts")
     # The sampler keeps one copy of a prompt for all its sequences, so the two sums are equal.

@@ -62,6 +62,9 @@ class Findings(NamedTuple):
 
     def waved_through(self) -> "Findings":
         """As observe mode reports them: what would have refused is only audited."""
+        # That one protects another tenant, who is not being observed.
+        if found := self.violations.get(pb.BOUND_STORED_RESPONSE):
+            return refusing(found)
         return Findings({}, {**self.audited, **self.violations}, self.observed)
 
 

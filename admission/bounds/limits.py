@@ -23,8 +23,11 @@ class Limits(NamedTuple):
     # What `prompts` allows a request for embeddings.
     embedding_inputs: float = EMBEDDING_INPUTS
     refused_fields: tuple[str, ...] = ()
-    known_models_only: bool = False
-    known_paths_only: bool = False
+    allowed_fields: tuple[str, ...] = ()
+    # None leaves it to whether the engines list their models.
+    known_models_only: bool | None = None
+    known_paths_only: bool = True
+    passed_paths: tuple[str, ...] = ()
     # The policy gives `text_bytes`, so a long context doesn't raise it.
     states_text_bytes: bool = False
 

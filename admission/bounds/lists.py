@@ -22,6 +22,11 @@ SETS = {
     "bad_token_sequences": pb.BOUND_BAD_WORDS,
     "allowed_token_ids": pb.BOUND_ALLOWED_TOKEN_IDS,
 }
+ID_LISTS = {
+    "logprob_token_ids": pb.BOUND_LOGPROB_TOKEN_IDS,
+    "stop_token_ids": pb.BOUND_STOP_TOKEN_IDS,
+    "allowed_token_ids": pb.BOUND_ALLOWED_TOKEN_IDS,
+}
 
 
 def remove_duplicates(request: Request, limits: Limits) -> Iterator[Change]:
@@ -50,15 +55,9 @@ def check_lists(sent: Request, kept: Params, model: Model | None, limits: Limits
         yield from _check_stops(sent, "stop")
         yield from _check_stops(sent, "stop_regex")
 
-    scored = kept.logprob_token_ids
-    if scored and (
-        yield from _fits(limits, pb.BOUND_LOGPROBS, spell("logprob_token_ids"), len(scored))
-    ):
-        yield from check_ids(spell("logprob_token_ids"), list(scored), model)
-
-    for name in ("stop_token_ids", "allowed_token_ids"):
+    for name, bound in ID_LISTS.items():
         ids = getattr(kept, name)
-        if ids and (yield from _fits(limits, SETS[name], spell(name), len(ids))):
+        if ids and (yield from _fits(limits, bound, spell(name), len(ids))):
             yield from check_ids(spell(name), list(ids), model)
     if kept.allowed_token_ids is not None and not kept.allowed_token_ids:
         field = spell("allowed_token_ids")

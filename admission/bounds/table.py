@@ -41,12 +41,14 @@ TABLE = (
     # Python's own recursion gives out near 1,000 levels.
     Rule(pb.BOUND_JSON_DEPTH, "Nesting of a JSON body, or of a schema in a string.",
          "levels", 128, least=1, most=256),
-    Rule(pb.BOUND_UNSUPPORTED_FIELD, "It asks for nothing that the sampler lacks, and sets none "
-         "of the policy's refused_fields."),
-    Rule(pb.BOUND_MODEL, "It names the model that the sampler runs, or none. A guard refuses "
-         "unknown_models only if told to."),
-    Rule(pb.BOUND_PATH, "A guard knows the path, where the policy refuses unknown_paths."),
-    Rule(pb.BOUND_API_KEY, "Over HTTP it has a key of --keys, if that is set."),
+    Rule(pb.BOUND_UNSUPPORTED_FIELD, "It asks for nothing that the sampler lacks, and sets no "
+         "field that is refused by default or in refused_fields."),
+    Rule(pb.BOUND_MODEL, "It names a model that the sampler or an engine serves, where the guard "
+         "can ask its engines."),
+    Rule(pb.BOUND_PATH, "A guard knows the path, or passed_paths lists it."),
+    Rule(pb.BOUND_API_KEY, "Over HTTP it has a key of --keys, if that is set, and the policy lists "
+         "that key's tenant."),
+    Rule(pb.BOUND_STORED_RESPONSE, "A stored response that it names is its own tenant's."),
 
     Rule(pb.BOUND_N, "Choices for each prompt: at least 1, and at most beam_width when that is "
          "set.", "choices", 128, least=1),
@@ -81,6 +83,9 @@ TABLE = (
     Rule(pb.BOUND_GRAMMAR, "A schema, regex or choice list can be compiled and satisfied."),
     Rule(pb.BOUND_GRAMMAR_SECONDS, "The estimated CPU time to compile what constrains the output. "
          "A tool counts where it is forced or strict.", "seconds", 30, whole=False),
+
+    Rule(pb.BOUND_LOGPROB_TOKEN_IDS, "Token ids whose logprobs are reported for each token.",
+         "entries", 128),
 
     Rule(pb.BOUND_MAX_TOKENS, "At least 1. Above the limit it is refused; above the room left in "
          "the context it is clamped. If it is unset, the limit holds it.", "tokens", least=1),
@@ -151,7 +156,7 @@ OF_USERS = {
 }
 # The sampler refuses whatever these would measure.
 GUARD_ONLY = {
-    *(pb.BOUND_TOOLS, pb.BOUND_IMAGES, pb.BOUND_IMAGE_PIXELS),
+    *(pb.BOUND_TOOLS, pb.BOUND_IMAGES, pb.BOUND_IMAGE_PIXELS, pb.BOUND_LOGPROB_TOKEN_IDS),
     *(pb.BOUND_GRAMMAR, pb.BOUND_GRAMMAR_SECONDS, pb.BOUND_SCORED_TOKENS),
 }
 # In a guard nothing waits, unless the policy has an engine or a running_requests.

@@ -5,6 +5,7 @@ spent quota or a full queue can refuse between them. Each returns its Findings, 
 unless those refuse the request.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class Screened(NamedTuple):
     @property
     def free(self) -> bool:
         """It runs no model that we know of, so there are no tokens to count or to charge."""
-        return self.request.purpose in (Purpose.COUNT, Purpose.UNKNOWN)
+        return self.request.purpose not in (Purpose.GENERATE, Purpose.EMBED)
 
 
 class Summary(NamedTuple):
@@ -116,10 +117,10 @@ class Validation:
         prompts = self._screened.request.prompts
         return self._least + sum(estimates.estimate(each, None) - 1 for each in prompts)
 
-    def measure(self) -> tuple[Findings, Measured | None]:
+    def measure(self, budget_left: float) -> tuple[Findings, Measured | None]:
         screened = self._screened
         del self._screened
-        return measure(screened)
+        return measure(screened, budget_left)
 
 
 def screen(submission: Submission, config: ValidationConfig) -> tuple[Findings, Screened | None]:
@@ -132,14 +133,14 @@ def screen(submission: Submission, config: ValidationConfig) -> tuple[Findings, 
     return (decoding | screening)._replace(streams=request.delivery.streams), screened
 
 
-def measure(screened: Screened) -> tuple[Findings, Measured | None]:
+def measure(screened: Screened, budget_left: float = math.inf) -> tuple[Findings, Measured | None]:
     under = screened.limits, screened.config.observes
     if screened.free:
         return judge(_price_text_alone(screened), *under)
     tokenizing, lengths = judge(_tokenize(screened), *under)
     if not lengths:
         return tokenizing, None
-    pricing, measured = judge(_price(screened, lengths), *under)
+    pricing, measured = judge(_price(screened, lengths, budget_left), *under)
     return tokenizing | pricing, measured
 
 
@@ -179,19 +180,28 @@ def _tokenize(screened: Screened) -> Checks[list[prompts.Length]]:
 
 def _price_text_alone(screened: Screened) -> Checks[Measured]:
     size, model = (yield from check_text(screened.request)), screened.model
+    yield from screened.config.rules.check_fields(screened.request, screened.config)
     name = model.name if model else ""
     if screened.request.purpose is Purpose.COUNT:
         return Measured(cost.of_counting(size), name, user=screened.request.user)
     return Measured(cost.Cost(sequences=0, estimated=False), name, free=True)
 
 
-def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured]:
+def _price(
+    screened: Screened, lengths: list[prompts.Length], budget_left: float
+) -> Checks[Measured]:
     request, changes, model, limits, config = screened
     rules = config.rules
     wanted = cost.wanted_output(request, model, limits)
     output = cost.fitted_output(wanted, lengths, cost.sequences_of(request), limits)
     yield from numbers.check_min_tokens(request, rules.ceiling(output))
     changes = [] if config.observes else [*changes, *rules.fill_in(request, output, config)]
+    if request.purpose is Purpose.GENERATE and not config.observes:
+        stops = rules.takes_ids or request.params.max_tokens or request.default_max_tokens
+        most = output.max_tokens if stops else min(output.left, cost.UNKNOWN_CONTEXT)
+        most = new_values(changes).get("max_tokens", most)
+        read = sum(length.most for length in lengths)
+        changes += cost.within_budget(request, output, most, read, budget_left)
     values = new_values(changes)
     # The price is that of the request as it is sent on.
     output = output._replace(max_tokens=values.get("max_tokens", output.max_tokens))
@@ -201,12 +211,13 @@ def _price(screened: Screened, lengths: list[prompts.Length]) -> Checks[Measured
     blocks, opening = list[Block](), b""
     if config.hashes_prefixes and len(request.prompts) == 1:
         # Each adapter and each salt has a cache of its own.
-        (prompt,), scope = request.prompts, repr((config.tenant, request.model, request.cache_salt))
+        (prompt,), scope = request.prompts, repr((config.owner, request.model, request.cache_salt))
         blocks = prefix_blocks(prompt, lengths[0].most, scope)
         opening = opening_hash(prompt, scope) if blocks else b""
     price = yield from cost.check_cost(request, model, lengths, output, held)
     # Only now, so that a prompt that overflows the context is refused in words that agents know.
     text_bytes = yield from check_text(request)
+    yield from rules.check_fields(request, config)
     if request.params.truncate_prompt_tokens is not None:
         surplus = text_bytes - BYTES_PER_TOKEN * price.prompt_tokens
         price = price._replace(surplus_bytes=max(0, surplus))

@@ -34,6 +34,14 @@ def crowded_out() -> Findings:
     return refusing(violation(pb.REASON_OVERLOADED, pb.BOUND_QUEUED_BYTES, "", message), 1.0)
 
 
+def patience_of(lease: Lease) -> float:
+    """For how many more seconds a request may wait."""
+    left = lease.tenant.limits.of(pb.BOUND_QUEUE_SECONDS) - round(lease.queue_seconds, 1)
+    if (until := lease.caller.deadline) is not None:
+        left = round(min(left, until - time.monotonic() - DEADLINE_MARGIN), 3)
+    return max(0, left)
+
+
 class Backlog:
     def __init__(self, headcount: Headcount) -> None:
         self.bytes_held: Counter[str] = Counter()
@@ -74,13 +82,10 @@ class Backlog:
             return self._judge(tenant, bound, waiting)
         return NOTHING
 
-    async def wait_for_room(self, lease: Lease, queue: FairQueue, until: float | None) -> Findings:
+    async def wait_for_room(self, lease: Lease, queue: FairQueue) -> Findings:
         """If this refuses nothing and the lease has no room, the queue has turned it away."""
         tenant, woken, findings = lease.tenant, asyncio.Event(), NOTHING
-        patience = tenant.limits.of(pb.BOUND_QUEUE_SECONDS)
-        if until is not None:
-            patience = round(max(0, min(patience, until - time.monotonic() - DEADLINE_MARGIN)), 3)
-        lease.notify = woken.set
+        patience, lease.notify = patience_of(lease), woken.set
         queue.join(lease, patience)
         if not woken.is_set() and tenant.takes_turns:
             # A request that is run again has had its place, and must not be refused for it now.

@@ -16,7 +16,7 @@ class Ending(Enum):
     # Its client left while it ran.
     ABANDONED = auto()
 
-    # The other endings cost nothing.
+    # The other endings cost no tokens.
     REFUSED = auto()
     # Its client left before it had started.
     NEVER_RAN = auto()
@@ -33,9 +33,13 @@ class Ending(Enum):
     PREEMPTED = auto()
     # The gateway has not said what became of it.
     UNREPORTED = auto()
+    # This service was stopped, and could wait no longer for it.
+    SHUT_DOWN = auto()
 
 
 ENGINE_FAULTS = (Ending.FAILED, Ending.ENGINE_LOST, Ending.UNREACHED)
+# The engine worked on these, so they count in their tenant's share although they are free.
+WAIVED = (Ending.FAILED, Ending.ENGINE_LOST, Ending.PREEMPTED, Ending.UNREPORTED, Ending.SHUT_DOWN)
 
 
 class Outcome(NamedTuple):
@@ -59,6 +63,8 @@ class Bill(NamedTuple):
     engine_time: float = 0
     # It only counted tokens, so it is in no quota and no record.
     free: bool = False
+    # The engine said how much was cached.
+    tells_cached: bool = False
 
     @property
     def served(self) -> bool:
@@ -72,7 +78,7 @@ class Bill(NamedTuple):
 def bill_for(lease: Lease, outcome: Outcome) -> Bill:
     ending, prompt, output, cached, _ = outcome
     if not Bill(ending).served:
-        return Bill(ending)
+        return Bill(ending, engine_time=lease.charged if ending in WAIVED else 0)
     cost = lease.measured.cost
     time = cost.surplus_bytes / BYTES_PER_UNIT
     if cost.only_counts:
@@ -85,9 +91,13 @@ def bill_for(lease: Lease, outcome: Outcome) -> Bill:
         output = max(output or 0, paced)
     prompt = min(cost.prompt_tokens if prompt is None else prompt, cost.ceiling)
     output = min(output, cost.ceiling)
+    tells_cached = cached is not None
+    if cached is None and ending is Ending.ABANDONED and lease.likely_cached:
+        # vLLM gives this figure only at a reply's end.
+        cached = lease.likely_cached
     # An engine reports cached tokens only if a flag says so. A share need not wait for that.
     time += prefill_time(prompt, min(lease.cached_tokens if cached is None else cached, prompt))
     time += decode_time(prompt, cost.sequences, output)
     # Sequences that are held without making tokens are of no use to anybody else either.
     time += max(0, cost.sequences * lease.steps_held - output) if cost.sequences > 1 else 0
-    return Bill(ending, prompt, min(cached or 0, prompt), output, time)
+    return Bill(ending, prompt, min(cached or 0, prompt), output, time, tells_cached=tells_cached)

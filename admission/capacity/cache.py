@@ -6,6 +6,7 @@ output: requests are not all at their largest at once. What must fit is the peak
 
 import math
 from bisect import bisect_left
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from admission.capacity.lease import Lease
 
 # Each end in a forecast may be wrong by about this part of the request's size.
 DOUBT = 0.7
+# In tokens. It bounds what we remember of an engine that doesn't give its cache's size.
+LARGEST_CACHE = 8_000_000
 
 
 class SharedBlocks:
@@ -43,6 +46,29 @@ class SharedBlocks:
             self._blocks[hash_][0] -= 1
             if not self._blocks[hash_][0]:
                 self.tokens -= self._blocks.pop(hash_)[1]
+
+
+class RecentPrompts:
+    """The prompts that an engine has most likely still cached: its latest, as far as they fit."""
+
+    def __init__(self) -> None:
+        # The engine's replies say what was cached, for all that we have seen.
+        self.reported = True
+        self._blocks: OrderedDict[bytes, int] = OrderedDict()
+        self._tokens = 0
+
+    def matched(self, blocks: Sequence[Block]) -> int:
+        count = bisect_left(blocks, True, key=lambda block: block.hash not in self._blocks)
+        return blocks[count - 1].end if count else 0
+
+    def add(self, blocks: Sequence[Block], room: float) -> None:
+        """As in the engine, a prompt's end is evicted before its beginning."""
+        for position, (hash_, end) in reversed(list(enumerate(blocks))):
+            size = max(1, end - (blocks[position - 1].end if position else 0))
+            self._tokens += size - self._blocks.pop(hash_, 0)
+            self._blocks[hash_] = size
+        while self._tokens > max(0, min(room, LARGEST_CACHE)):
+            self._tokens -= self._blocks.popitem(last=False)[1]
 
 
 class Growth(NamedTuple):

@@ -98,7 +98,7 @@ class Conversations:
     def agree_on_home(self, lease: Lease, replicas: Sequence[Replica]) -> None:
         """Each of several guards sees only some turns, so all find the home by one hash."""
         opening, blocks = lease.measured.opening, lease.measured.blocks
-        if not (opening and (up := [each for each in replicas if each.up])):
+        if not (opening and (up := [each for each in replicas if each.takes(lease.engine)])):
             return
         later = opening != blocks[-1].hash
         if later or self._habits[lease.tenant.name].go_on(later=False):

@@ -55,7 +55,7 @@ class Dispatch:
             lease.lack = found
             # A request that waits for one replica holds nobody up from the others, and one that
             # waits for the tokenizer holds up nobody who needs little of it.
-            if not lease.continues and found is not Lack.TOKENIZER:
+            if not lease.continues and found not in (Lack.TOKENIZER, Lack.REPLICA):
                 self.blocked[lease] = found
         return None
 
@@ -150,6 +150,8 @@ class Dispatch:
                 return lack
         # A shared prefix plays no part in this choice, or all who have it would crowd one replica.
         for replica in sorted(self._replicas, key=lambda r: r.left_to_read(now) + r.sequences):
+            if not replica.takes(lease.engine):
+                continue
             if not (found := replica.lacks(lease, access(replica), now)):
                 return replica
             lack = lack or found

@@ -5,7 +5,7 @@ README.md in this folder explains the scheduling.
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from itertools import islice
 
@@ -110,7 +110,7 @@ class FairQueue:
 
     def force(self, lease: Lease) -> None:
         """Start a waiting lease although there is no room."""
-        replicas = [replica for replica in self.replicas if replica.up] or self.replicas
+        replicas = [each for each in self.replicas if each.takes(lease.engine)] or self.replicas
         if replicas:
             self._start(lease, lease.first_choice or min(replicas, key=lambda r: r.sequences))
 
@@ -143,6 +143,11 @@ class FairQueue:
         if not (replica := lease.replica):
             return
         replica.cache.see_hit(bill.cached_tokens, expected=lease.cached_tokens)
+        if bill.served and (bill.output_tokens or bill.ending is Ending.FINISHED):
+            room = replica.room.cache_tokens - replica.cache.now
+            replica.recent.add(lease.measured.blocks, room)
+        if bill.ending is Ending.FINISHED and bill.output_tokens:
+            replica.recent.reported = bill.tells_cached
         if bill.ending in (Ending.FINISHED, Ending.REJECTED):
             replica.tokenizing.answered(lease)
         if bill.ending is Ending.ENGINE_FULL:
@@ -163,11 +168,12 @@ class FairQueue:
             self._reclaim(now)
         self._dispatch()
 
-    def turn_away_waiting(self) -> None:
+    def turn_away_waiting(self, but_for: Container[str] = ()) -> None:
+        """`but_for` names the engines whose requests stay."""
         waiting = [lease for each in self._active.values() for lease in each.waiting]
         # None may start in the place of another that leaves.
         replicas, self.replicas = self.replicas, []
-        for lease in waiting:
+        for lease in (each for each in waiting if each.engine not in but_for):
             self.release(lease)
             lease.notify()
         self.replicas = replicas

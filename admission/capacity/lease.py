@@ -44,6 +44,8 @@ class Lease:
     # Tells its holder that the queue has changed its state.
     notify: Callable[[], None] = lambda: None
 
+    # The key of its engine's section in the policy.
+    engine: str = ""
     # What it holds of budgets.
     budgeted: int = 0
     # When it arrived, by the wall clock.
@@ -79,6 +81,8 @@ class Lease:
     seconds_run: float = 0
     # The part of its prompt that we expect the replica to have cached.
     cached_tokens: int = 0
+    # The part that the engine would report as cached, if the request ran to its end.
+    likely_cached: int = 0
     # Where among its tenant's outputs its own is taken to lie, from 0 to 1, and that length.
     quantile: float = 0
     likely_steps: float = 0

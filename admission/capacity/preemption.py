@@ -86,6 +86,7 @@ class Claims:
                 (replica, plan)
                 for replica in free
                 if lease.bound_to in (None, replica)
+                and replica.takes(lease.engine)
                 and (plan := self._plan(lease, replica, free[replica], candidates[replica]))
                 is not None
             ]

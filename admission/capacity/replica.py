@@ -1,10 +1,10 @@
 """One copy of an engine, and what it has been given."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from admission.capacity.bill import Ending
-from admission.capacity.cache import CacheForecast
+from admission.capacity.cache import CacheForecast, RecentPrompts
 from admission.capacity.engine_time import prefill_time
 from admission.capacity.lease import Lease
 from admission.capacity.pace import Pace
@@ -31,6 +31,8 @@ class Replica:
         self.address = address
         self.exact = exact
         self.up = True
+        # The engines of its queue that it is no replica of.
+        self.foreign: Collection[str] = ()
         # It has broken a request off, and gets no other until it has passed a health check.
         self.in_doubt = False
         # Other guards send it requests too.
@@ -39,6 +41,7 @@ class Replica:
         self.sequences = 0
         self.cache, self.prefill, self.pace = CacheForecast(), Prefill(), Pace()
         self.shared_prefill, self.tokenizing = SharedPrefill(), Tokenizing()
+        self.recent = RecentPrompts()
         # What its conversations are expected to add in their next turns.
         self.room_to_grow = 0.0
         # How many requests that ran the model have ever given their room back.
@@ -52,6 +55,9 @@ class Replica:
     @property
     def used(self) -> Room:
         return Room(self.sequences, self.cache.at_peak)
+
+    def takes(self, engine: str) -> bool:
+        return self.up and engine not in self.foreign
 
     def left_to_read(self, now: float) -> float:
         return max(self.prefill.left(now), self.shared_prefill.left(now) if self.shared else 0)
@@ -124,6 +130,10 @@ class Replica:
     def start(self, lease: Lease, now: float) -> None:
         cost = lease.measured.cost
         lease.replica, lease.cached_tokens = self, self.cached(lease)
+        if self.recent.reported:
+            lease.likely_cached = max(
+                self.recent.matched(lease.measured.blocks), self.cached(lease)
+            )
         self.running[lease] = None
         self.sequences += cost.sequences
         tokens = cost.tokens if self.exact else cost.prompt_tokens

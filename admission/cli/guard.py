@@ -7,16 +7,20 @@ from typing import Any
 
 import click
 
-from admission.cli.options import host_and_port, setting, usage_store
+from admission.cli.options import host_and_port, optional_host_and_port, setting
 from admission.cli.serve import run, serve
 from admission.envoy import as_yaml, configuration
-from admission.server.settings import DEFAULT_USAGE_STORE, Settings
+from admission.server.settings import DEFAULT_LISTEN, Settings, reachable
 
 
 def _guard_command(function: Callable[..., None]) -> click.Command:
     for option in (
-        usage_store(DEFAULT_USAGE_STORE),
-        setting("--trust-headers", "Believe a caller's x-tenant and x-user.", is_flag=True),
+        setting(
+            "--listen",
+            "Also open the gRPC port, which believes any caller's x-tenant.",
+            callback=optional_host_and_port,
+            metavar="HOST:PORT",
+        ),
         setting(
             "--http-listen",
             "The clients' address.",
@@ -47,12 +51,15 @@ def guard(**flags: Any) -> None:
 
 @_guard_command
 def envoy(**flags: Any) -> None:
-    """Print the Envoy configuration that `guard` would run with the same flags."""
+    """Print an Envoy configuration for `admission serve --sampler none` with the same flags."""
     from admission.server.guard import load_policy
     from admission.server.own_envoy import envoy_options
 
     settings = Settings(**flags, sampler="none", own_envoy=True)
     # The configuration names files in this folder, so it must outlive the command.
     folder = Path(tempfile.mkdtemp(prefix="admission-") if settings.tls_cert else "")
-    options = envoy_options(settings, load_policy(settings).current, folder)
+    if settings.tls_cert and not settings.tls_client_ca:
+        click.echo("Envoy serves HTTPS. Run the guard without the --tls flags.", err=True)
+    guard = reachable(settings.listen or DEFAULT_LISTEN)
+    options = envoy_options(settings, load_policy(settings).current, folder, guard)
     click.echo(as_yaml(configuration(options)), nl=False)

@@ -16,19 +16,20 @@ from ruamel.yaml import YAML
 from admission.cli.options import setting
 from admission.cli.tables import print_table
 from admission.errors import SetupError
-from admission.policy.keys import NAME_IN_FOLDER, KeySource, digest, new_key
+from admission.policy.keys import KeySource, digest, key_file, new_key
+from admission.policy.plain_keys import read_folder
 
-key_file = setting("--keys", "The key file.", type=click.Path(path_type=Path), required=True)
+keys_option = setting("--keys", "The key file.", type=click.Path(path_type=Path), required=True)
 
 
 @click.group()
 def keys() -> None:
-    """Add, list and revoke the API keys in a file. A running service follows it."""
+    """Add, list, revoke and import the API keys in a file. A running service follows it."""
 
 
 @keys.command()
 @click.argument("tenant")
-@key_file
+@keys_option
 @click.option("--user", help="Every request with this key is this user's.")
 @click.option("--expires", metavar="DATE", help="Such as 2030-01-31, or with a time. In UTC.")
 @click.option("--gateway", is_flag=True, help="Its requests name their tenant and user in headers.")
@@ -48,7 +49,7 @@ def add(
 
 
 @keys.command("list")
-@key_file
+@keys_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def list_keys(keys: Path, as_json: bool) -> None:
     """Show each key's id and owner."""
@@ -68,12 +69,9 @@ def list_keys(keys: Path, as_json: bool) -> None:
 
 @keys.command()
 @click.argument("id_", metavar="ID")
-@key_file
+@keys_option
 def revoke(id_: str, keys: Path) -> None:
     """Remove the key that has this ID, or that is ID. Replies that are under way go on."""
-    for key in KeySource(keys).current.values() if keys.is_dir() else ():
-        if key.sha256.startswith(key.id) and key.id in (id_, digest(id_)[: len(key.id)]):
-            raise SetupError(f"That key is a line of {keys / key.tenant}. Delete it there.")
     with _editing(keys) as entries:
         found = [e for e in entries if id_ == str(e["id"]) or digest(id_) == e["sha256"].lower()]
         if not found:
@@ -82,10 +80,36 @@ def revoke(id_: str, keys: Path) -> None:
         entries.remove(found[0])
 
 
+@keys.command("import")
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@keys_option
+def import_keys(folder: Path, keys: Path) -> None:
+    """Add the plain keys in FOLDER, which has a file for each tenant with one key on each line.
+
+    The keys stay the same, and the folder is left as it is.
+    """
+    told = []
+    with _editing(keys) as entries:
+        tenants = {entry["sha256"].lower(): str(entry["tenant"]) for entry in entries}
+        for file, found in read_folder(folder):
+            if found is None or file.resolve() == key_file(keys).resolve():
+                told.append(f"{file.name}: left out, since it is no tenant's list of keys")
+                continue
+            new = [key for key in found if key.sha256 not in tenants]
+            for key in found:
+                if tenants.setdefault(key.sha256, key.tenant) != key.tenant:
+                    raise SetupError(f"{file} has a key that is also {tenants[key.sha256]}'s.")
+            entries.extend(key.model_dump(mode="json", exclude_none=True) for key in new)
+            told.append(f"{file.name}: {len(new)} added, {len(found) - len(new)} there already")
+        if not told:
+            raise SetupError(f"{folder} has no files of keys.")
+    click.echo("\n".join(told))
+
+
 @contextmanager
 def _editing(path: Path) -> Iterator[list[Any]]:
     """The file's entries. Its comments stay, and a reader never sees half of a change."""
-    path, yaml = (path / NAME_IN_FOLDER if path.is_dir() else path).resolve(), YAML()
+    path, yaml = key_file(path).resolve(), YAML()
     try:
         # The folder is locked, since the file itself is replaced.
         folder = os.open(path.parent, os.O_RDONLY)

@@ -43,9 +43,12 @@ def sampler_option(default: str, help: str) -> Callable[[Command], Command]:
     return setting("--sampler", help, default=default, metavar=metavar, callback=_sampler_kind)
 
 
-def usage_store(default: str | None) -> Callable[[Command], Command]:
-    help = "The record of usage: a SQLite file, or a postgresql:// URL."
-    return setting("--usage-store", help, default=default, metavar="FILE|URL")
+def usage_store(command: Command) -> Command:
+    help = (
+        "The record of usage: a SQLite file, or a postgresql:// URL. "
+        "If unset, admission-usage.sqlite beside the policy."
+    )
+    return setting("--usage-store", help, metavar="FILE|URL")(command)
 
 
 def model_and_policy(command: Command) -> Command:

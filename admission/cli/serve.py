@@ -41,7 +41,6 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
     multiple=True,
     metavar="URL",
 )
-@setting("--fallback-model", "A guard's model if there is no --model, and no engine url to ask.")
 @setting("--listen", "The gRPC address.", default=DEFAULT_LISTEN, **ADDRESS)
 @setting(
     "--metrics-listen",
@@ -74,19 +73,20 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
     "--log-format", "json makes every line an object.", type=click.Choice(FORMATS), default="text"
 )
 @setting("--quota-store", "A redis:// URL through which replicas share quotas.", metavar="URL")
-@setting(
-    "--keys", "Demand an API key of this file or folder over HTTP.", type=click.Path(path_type=Path)
-)
-@usage_store(None)
+@setting("--keys", "Demand an API key of this file over HTTP.", type=click.Path(path_type=Path))
+@setting("--trust-headers", "Over HTTP, believe a caller's x-tenant and x-user.", is_flag=True)
+@usage_store
 @setting(
     "--request-log",
     "Add a JSON line for each request to this file, or -.",
     type=click.Path(path_type=Path),
 )
 @setting(
-    "--cache-secret", "For isolate_cache, the same in all guards. Random if unset.", metavar="TEXT"
+    "--cache-secret",
+    "Keeps tenants' cache salts from clients that reach an engine unchecked.",
+    metavar="TEXT",
 )
-@setting("--drain-seconds", "How long streams may go on after SIGTERM.", default=30, **SECONDS)
+@setting("--drain-seconds", "How long replies may go on after SIGTERM.", default=1800, **SECONDS)
 @setting(
     "--sampler-timeout",
     "Silence after which the sampler counts as hung.",
@@ -128,6 +128,7 @@ def _announce(settings: Settings, address: str, metrics_address: str, chats: boo
     target = reachable(address)
     if settings.own_envoy and settings.http_listen:
         scheme = "https" if settings.tls_cert else "http"
+        address = f"{scheme}://{settings.http_listen}"
         command = f"curl {scheme}://{reachable(settings.http_listen)}/v1/models"
         command += ' -H "Authorization: Bearer $KEY"' if settings.keys else ""
     elif settings.sampler == "none":

@@ -5,15 +5,16 @@ import json
 import re
 import sys
 from datetime import date, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 import click
 
 from admission.capacity.budgets import month_after
-from admission.cli.options import usage_store
+from admission.cli.options import setting, usage_store
 from admission.cli.tables import print_table
 from admission.errors import SetupError
-from admission.server.settings import DEFAULT_USAGE_STORE
+from admission.usage.place import default_store
 from admission.usage.record import today
 from admission.usage.totals import StoreError, Totals, UsageKey
 
@@ -38,12 +39,20 @@ def _columns(_context: click.Context, _option: click.Parameter, value: str) -> l
 
 
 @click.command()
-@usage_store(DEFAULT_USAGE_STORE)
+@usage_store
+@setting("--policy", "The guard's policy, to find its record.", type=click.Path(path_type=Path))
 @click.option("--month", default="this", callback=_month, help="YYYY-MM, this or last. In UTC.")
 @click.option("--by", default="tenant", callback=_columns, help="Any of tenant,user,model,day.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV instead of a table.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-def usage(usage_store: str, month: date, by: list[str], as_csv: bool, as_json: bool) -> None:
+def usage(
+    usage_store: str | None,
+    policy: Path | None,
+    month: date,
+    by: list[str],
+    as_csv: bool,
+    as_json: bool,
+) -> None:
     """Show the requests that were served in a month, and their tokens. Needs no server.
 
     The prompt tokens include the cached ones.
@@ -53,9 +62,10 @@ def usage(usage_store: str, month: date, by: list[str], as_csv: bool, as_json: b
 
     if as_csv and as_json:
         raise click.UsageError("Give --csv or --json, not both.")
-    store = UsageStore(usage_store)
+    store = UsageStore(usage_store or str(default_store(policy)))
     if store.file and not store.file.is_file():
-        raise SetupError(f"There is no file {store.file}. Give the service's own --usage-store.")
+        fix = "Give the service's own --policy or --usage-store."
+        raise SetupError(f"There is no file {store.file}. {fix}")
     try:
         found = store.report(month, month_after(month), by)
     except StoreError as error:

@@ -19,6 +19,7 @@ STATUSES = {
     pb.REASON_INTERNAL: 500,
     pb.REASON_UNAUTHENTICATED: 401,
 }
+STATUSES_OF_BOUNDS = {pb.BOUND_REQUEST_BYTES: 413, pb.BOUND_STORED_RESPONSE: 404}
 OPENAI_TYPES = {
     401: "authentication_error",
     429: "rate_limit_error",
@@ -111,7 +112,7 @@ def verdict_headers(verdict: pb.Admission | pb.Refusal) -> dict[str, str]:
 
 def _status(refusal: pb.Refusal) -> int:
     first = refusal.violations[0]
-    return 413 if first.bound == pb.BOUND_REQUEST_BYTES else STATUSES.get(first.reason, 400)
+    return STATUSES_OF_BOUNDS.get(first.bound) or STATUSES.get(first.reason, 400)
 
 
 def _overflows(refusal: pb.Refusal) -> bool:

@@ -84,6 +84,7 @@ def _part(field: str, part: Any) -> str | Media:
     # vLLM ignores the type of a part that has a uuid.
     if isinstance(kind, str) and (key := TEXT_PARTS.get(kind)) and part.get("uuid") is None:
         return values.string(f"{field}.{key}", part.get(key))
+    has_uuid = part.get("uuid") is not None
     for key in MEDIA_KEYS.keys() & part.keys():
-        return Media(field, MEDIA_KEYS[key], part[key])
-    return Media(field, "", part)
+        return Media(field, MEDIA_KEYS[key], part[key], has_uuid)
+    return Media(field, "", part, has_uuid)

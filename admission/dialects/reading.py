@@ -1,5 +1,6 @@
 """What the dialects share: an engine reads the same parameters whichever API carries them."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from admission.caller import user_name
 from admission.dialects import fields, values
 from admission.dialects.document import Document
+from admission.dialects.engine_fields import refused_in
 from admission.dialects.grammars import read_grammars
 from admission.request import (
     Chat,
@@ -27,6 +29,9 @@ ONLY_IN_CHAT = (
     *TEMPLATE_FIELDS,
     *("truncate_prompt_tokens", "add_generation_prompt", "continue_final_message"),
 )
+# Claude Code's user_id holds a session's id too. It is JSON, or in older versions one word.
+SESSION_IN_WORD = re.compile(r"(user_\w+_account_[\w-]*?)_session_[\w-]+")
+MEMBER = re.compile(r'"(device_id|account_uuid)"\s*:\s*"([^"]*)"')
 
 
 def known(
@@ -77,6 +82,8 @@ def request(
         delivery=_delivery(document, sent),
         user=_user(document.fields),
         cache_salt=str(document.fields.get("cache_salt") or ""),
+        priority=document.fields.get("priority"),
+        unsafe=refused_in(document.fields),
         foreign=foreign,
         synonyms=[
             Synonym(name, key, values.integer(key, sent[key]))
@@ -112,15 +119,22 @@ def _delivery(document: Document, sent: Mapping[str, Any]) -> Delivery:
     reports_usage = asked is not None and values.boolean("stream_options.include_usage", asked)
     shown = document.fields.get("include_reasoning")
     hides_output = shown is not None and not values.boolean("include_reasoning", shown)
-    return Delivery(
-        sent.get("stream", False), reports_usage, hides_output, document.has("priority")
-    )
+    return Delivery(sent.get("stream", False), reports_usage, hides_output)
 
 
 def _user(body: Mapping[str, Any]) -> str:
     metadata = body.get("metadata")
     anthropics = metadata.get("user_id") if isinstance(metadata, dict) else None
-    return user_name(body.get("user") or body.get("safety_identifier") or anthropics)
+    return user_name(body.get("user") or body.get("safety_identifier") or _person(anthropics))
+
+
+def _person(user_id: object) -> object:
+    """Without its session, each of which would be a new user with a new budget."""
+    if not isinstance(user_id, str):
+        return user_id
+    if ids := dict(MEMBER.findall(user_id[:1024])):
+        return f"user_{ids.get('device_id', '')}_account_{ids.get('account_uuid', '')}"
+    return found[1] if (found := SESSION_IN_WORD.fullmatch(user_id[:256])) else user_id
 
 
 def _tools(sent: Mapping[str, Any]) -> Sequence[Any]:

@@ -1,7 +1,6 @@
 """OpenAI's Responses, turned into a chat as vLLM turns it."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,6 @@ from admission.request import Lazy, Media, Message, Request
 
 # The engine adds a stored history that we never see.
 STORED = ("previous_response_id", "conversation", "prompt", "previous_input_messages")
-RESPONSE_ID = r"[A-Za-z0-9_-]{1,256}"
 # A custom tool is shown to the model as a function that takes one string.
 CUSTOM_PARAMETERS = {
     "type": "object",
@@ -50,10 +48,13 @@ def read(document: Document) -> Request:
     request = reading.request(
         document, sent, [chat], prompts="input", max_tokens="max_output_tokens"
     )
-    previous = body.get("previous_response_id")
-    known = isinstance(previous, str) and re.fullmatch(RESPONSE_ID, previous)
-    delivery = request.delivery._replace(continues=known[0] if known else "")
-    return request._replace(unplaced=[*request.unplaced, *stored], delivery=delivery)
+    previous = values.string("previous_response_id", body.get("previous_response_id") or "")
+    return request._replace(
+        unplaced=[*request.unplaced, *stored],
+        delivery=request.delivery._replace(continues=previous),
+        # vLLM makes this the response's id.
+        response_id=str(body.get("request_id") or ""),
+    )
 
 
 def _messages(instructions: Any, items: list[Any]) -> list[Message]:

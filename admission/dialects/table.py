@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -12,7 +13,7 @@ from admission.bounds.limits import Limits
 from admission.bounds.validation import Submission
 from admission.dialects import anthropic, errors, openai, responses
 from admission.dialects.document import Document, parse
-from admission.request import Malformed, Params, Purpose, Request
+from admission.request import Delivery, Malformed, Params, Purpose, Request
 from admission.v1 import verdict_pb2 as pb
 
 
@@ -82,14 +83,14 @@ HARMLESS = re.compile(
 METRICS = re.compile(r"^/+metrics|/metrics/", re.IGNORECASE)
 ASKS_USAGE = re.compile(rf"GET {PLAIN}?/v1/usage{QUERY}", re.ASCII)
 LISTS_MODELS = re.compile(rf"GET {PLAIN}?/v1/models(/(?P<id>[^?]+?))?{QUERY}", re.ASCII)
-NAMES_RESPONSE = re.compile(rf"{PLAIN}/responses/(?P<id>{responses.RESPONSE_ID})(/\w+)?{QUERY}")
+NAMES_RESPONSE = re.compile(r"/responses/(resp_[^/]*)")
+# No server takes such a path for another.
+UNMISTAKABLE = re.compile(r"(/[\w-][\w.:-]*)+/?", re.ASCII)
 
 
 def dialect_of(path: str) -> Dialect | None:
     """Errs towards checking: any spelling that some server might route there counts."""
-    plain = unquote(unquote(re.split("[?#]", path, maxsplit=1)[0]))
-    plain = re.sub(r"[?#].*|;[^/]*|[\x00-\x20]", "", plain.replace("\\", "/"), flags=re.DOTALL)
-    plain = posixpath.normpath("/" + plain).lower()
+    plain = _normalized(path).lower()
     found = next((dialect for dialect in DIALECTS if plain.endswith(dialect.path)), None)
     if found and found.purpose and not re.fullmatch(PLAIN + QUERY, path, re.ASCII):
         # It might reach a path that runs a model, so it is free only where unknown paths are.
@@ -97,9 +98,26 @@ def dialect_of(path: str) -> Dialect | None:
     return found
 
 
+def response_named(path: str) -> str:
+    """The id of the stored response that a path is about, or ""."""
+    return found[1] if (found := NAMES_RESPONSE.search(_normalized(path))) else ""
+
+
+def _normalized(path: str) -> str:
+    plain = unquote(unquote(re.split("[?#]", path, maxsplit=1)[0]))
+    plain = re.sub(r"[?#].*|;[^/]*|[\x00-\x20]", "", plain.replace("\\", "/"), flags=re.DOTALL)
+    return posixpath.normpath("/" + plain)
+
+
+def _is_passed(path: str, limits: Limits) -> bool:
+    bare = path.partition("?")[0]
+    listed = any(fnmatchcase(bare.rstrip("/"), each) for each in limits.passed_paths)
+    return listed and bool(UNMISTAKABLE.fullmatch(bare))
+
+
 def is_barred(method: str, path: str, limits: Limits) -> bool:
-    """Whether `unknown_paths: refuse` refuses a request, whatever its body holds."""
-    if not limits.known_paths_only:
+    """Whether a request is refused for its path, whatever its body holds."""
+    if not limits.known_paths_only or _is_passed(path, limits):
         return False
     if METRICS.search(unquote(path).partition("?")[0].partition("/models/")[0] + "/"):
         return True
@@ -110,11 +128,13 @@ def is_harmless(method: str, path: str) -> bool:
     return bool(HARMLESS.fullmatch(f"{method} {path}"))
 
 
-def _unread(_limits: Limits) -> Checks[Request]:
+def _unread(method: str, path: str, limits: Limits) -> Checks[Request]:
     yield from ()
-    return Request("", (), Params(), str, lambda _: b"", lambda _: None, Purpose.UNKNOWN)
+    purpose = Purpose.UNKNOWN if is_barred(method, path, limits) else Purpose.PASSED
+    delivery = Delivery(continues=response_named(path))
+    return Request("", (), Params(), str, lambda _: b"", lambda _: None, purpose, delivery)
 
 
-def unknown_path() -> Submission:
-    """A request to a path that no dialect knows. The policy says whether it passes."""
-    return Submission(0, _unread)
+def unknown_path(method: str, path: str) -> Submission:
+    """A request to a path that no dialect reads. The policy says whether it passes."""
+    return Submission(0, partial(_unread, method, path))

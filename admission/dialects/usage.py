@@ -63,7 +63,8 @@ class _Figures(NamedTuple):
 def read_report(entries: Mapping[str, str], api: str) -> Metered:
     """`api` is "openai", "responses" or "messages". Raises ValueError if no meter wrote this."""
     if "metered" not in entries:
-        return _read_released(entries.get("used", ""), entries.get("ending", ""))
+        # No reply began.
+        return Metered()
     note = _Note.model_validate(json.loads(entries["metered"]))
     seen = Metered(note.status, note.streamed, note.failed)
     figures, closed = _figures(note, api)
@@ -131,28 +132,3 @@ def _count(usage: object, key: str) -> int:
 def _stated(usage: object, key: str) -> int | None:
     value = usage.get(key) if isinstance(usage, Mapping) else None
     return value if type(value) is int and value >= 0 else None
-
-
-def _read_released(used: str, ending: str) -> Metered:
-    """The meter of older Envoy files sends the largest number that it saw under each key.
-
-    It sends no status, so 200 stands for any success and 500 for any failure. Nor does it tell a
-    whole reply that has usage from a stream, so that reply counts as streamed too.
-    """
-    largest = {key: int(value) for key, value in (pair.split("=") for pair in used.split())}
-    if not largest:
-        return Metered(status=200 if ending == "via_upstream" else 0)
-    streamed, failed = "unreported" in largest, "failed" in largest
-    seen = Metered(500 if failed and not streamed else 200, streamed, failed)
-    figures = max(_messages(largest), _openai(largest), key=lambda each: each.prompt)
-    # vLLM opens a Messages stream with the whole prompt as input_tokens, and that is the largest.
-    # So the cached tokens are added only where input_tokens is too small to hold them.
-    whole = _count(largest, "input_tokens")
-    prompt = whole if whole >= figures.prompt - whole else figures.prompt
-    unreported = _count(largest, "unreported")
-    return seen._replace(
-        prompt_tokens=prompt or None,
-        cached_tokens=figures.cached,
-        output_tokens=figures.output + unreported if streamed else None,
-        final=bool(prompt) and not unreported,
-    )

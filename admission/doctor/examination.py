@@ -45,7 +45,7 @@ class Examination:
     def of_keys(self, keys: Mapping[str, Key]) -> Iterator[Problem]:
         for key in keys.values():
             if key.tenant not in (*self.policy.tenants, OTHER) and not (key.gateway or key.expired):
-                what = f"Its tenant {key.tenant!r} is not in the policy, so it counts as {OTHER}."
+                what = f"Its tenant {key.tenant!r} is not in the policy, so it is refused."
                 yield Problem(f"key {key.id}", what, "List it under tenants, or revoke the key.")
 
     def of_engines(self) -> Iterator[Problem]:

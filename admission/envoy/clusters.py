@@ -5,7 +5,16 @@ from typing import Any
 from admission.envoy import tls
 from admission.envoy.inner import ROUTE_HEADER
 from admission.envoy.options import EnvoyOptions, host_and_port
-from admission.envoy.parts import INNER, Config, in_stamp, socket_address, typed
+from admission.envoy.parts import (
+    BODY_BYTES,
+    INNER,
+    KEEPALIVE,
+    REPLY_BYTES,
+    Config,
+    in_stamp,
+    socket_address,
+    typed,
+)
 
 
 def clusters(options: EnvoyOptions) -> list[Config]:
@@ -21,6 +30,8 @@ def _inner_hop() -> Config:
     """
     return {
         "name": INNER,
+        # It takes an upload in whole, so that a client that is refused early can read its answer.
+        "per_connection_buffer_limit_bytes": BODY_BYTES,
         **_wide_open(),
         **_http(
             explicit_http_config={"http_protocol_options": {}},
@@ -40,12 +51,18 @@ def _guards(options: EnvoyOptions) -> Config:
         "healthy_threshold": 1,
     }
     # Envoy would take thousands of replies that end at once for a flood, and hang up.
-    http2 = {"max_outbound_frames": 200000, "max_outbound_control_frames": 100000}
-    host, _ = host_and_port(options.guard)
+    http2: Config = {"max_outbound_frames": 200000, "max_outbound_control_frames": 100000}
+    # Requests may wait for an hour, so a guard that has vanished must be found in another way.
+    http2 |= {"connection_keepalive": {"interval": "10s", "timeout": "60s"}}
+    if (socket := options.guard.removeprefix("unix:")) != options.guard:
+        place = _endpoint("guard", {"pipe": {"path": socket}})
+    else:
+        place = {"type": "STRICT_DNS", "dns_lookup_family": "V4_PREFERRED"}
+        place |= _endpoint("guard", socket_address(options.guard))
+    if options.tls_secrets and options.tls_to_guard:
+        place |= tls.to_guard(options.tls_secrets, host_and_port(options.guard)[0])
     return {
         "name": "guard",
-        "type": "STRICT_DNS",
-        "dns_lookup_family": "V4_PREFERRED",
         "lb_policy": "MAGLEV",
         # Below this percentage of healthy guards Envoy uses them all, by default from a half down.
         # Here that happens only when none is healthy. At 0, a lone guard that is draining would
@@ -59,8 +76,7 @@ def _guards(options: EnvoyOptions) -> Config:
             explicit_http_config={"http2_protocol_options": http2},
             hash_policy=[{"header": {"header_name": ROUTE_HEADER}}],
         ),
-        **(tls.to_guard(options.tls_secrets, host) if options.tls_secrets else {}),
-        **_endpoint("guard", socket_address(options.guard)),
+        **place,
     }
 
 
@@ -89,6 +105,8 @@ def _engine(address: str) -> Config:
 def _to_an_engine() -> Config:
     return {
         "connect_timeout": "2s",
+        "per_connection_buffer_limit_bytes": REPLY_BYTES,
+        "upstream_connection_options": {"tcp_keepalive": KEEPALIVE},
         **_wide_open(),
         # vLLM closes an idle connection after 5 seconds, and a request that meets the close is
         # lost. A retry could run it twice, and a connection costs little beside a generation.

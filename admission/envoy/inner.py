@@ -5,7 +5,10 @@ from importlib.resources import files
 from admission.envoy import local_replies
 from admission.envoy.options import EnvoyOptions
 from admission.envoy.parts import (
+    BODY_BYTES,
     INNER,
+    LONGEST_WAIT,
+    NO_TIMEOUT,
     RETRY_HEADER,
     STAMP,
     Config,
@@ -14,6 +17,7 @@ from admission.envoy.parts import (
     http_filter,
     in_stamp,
     lua_filter,
+    small_buffers,
     stamp_matches,
 )
 
@@ -26,16 +30,13 @@ def listener(options: EnvoyOptions) -> Config:
     manager = connection_manager(
         stat_prefix=INNER,
         codec_type="HTTP1",
-        # A completion that doesn't stream is silent until its end.
-        stream_idle_timeout=f"{options.queue_seconds + 485}s",
-        # For receiving a request and for its wait in the guard's queue.
-        request_timeout=f"{options.queue_seconds + 65}s",
+        stream_idle_timeout=NO_TIMEOUT,
         # The outer hop learns that a stream was cut when this has passed. The default is a second.
         delayed_close_timeout="0.1s",
         local_reply_config=local_replies.of_inner_hop(),
         route_config={"virtual_hosts": [_virtual_host(options)]},
         http_filters=[
-            _ask_guard(options.queue_seconds),
+            _ask_guard(),
             # So a guard that was started without its keys lets nobody in, rather than everybody.
             _require_stamp("authenticated" if options.guard_has_keys else "judged"),
             # Envoy picks a route before any filter runs, and so before the stamp names a replica.
@@ -48,7 +49,7 @@ def listener(options: EnvoyOptions) -> Config:
     return {
         "name": INNER,
         "internal_listener": {},
-        "per_connection_buffer_limit_bytes": options.buffer_bytes,
+        **small_buffers(options.slow_reader_seconds),
         "filter_chains": [{"filters": [manager]}],
     }
 
@@ -76,28 +77,31 @@ def _virtual_host(options: EnvoyOptions) -> Config:
         "match": {"prefix": "/"},
         "route": {"cluster": "engine", "timeout": "0s", "retry_policy": retries},
     }
+    # Until the guard has chosen a replica, a request needs some route for its buffer's size.
+    unrouted = {"match": {"prefix": "/"}, "route": {"cluster": "replica"}}
     return {
         "name": "engine",
         "domains": ["*"],
+        "request_body_buffer_limit": BODY_BYTES,
         # The meter can't read a compressed reply.
         "request_headers_to_remove": ["accept-encoding"],
         # An engine can't ask for a request to be run again.
         "response_headers_to_remove": [RETRY_HEADER],
-        "routes": [chosen, static] if options.engine else [chosen],
+        "routes": [chosen, static if options.engine else unrouted],
     }
 
 
-def _ask_guard(queue_seconds: int) -> Config:
+def _ask_guard() -> Config:
     return http_filter(
         "ext_proc",
         "ExternalProcessor",
         grpc_service=_guard_service(
             # Asks for a lease, and says how many seconds a request may wait for it.
-            {"key": "x-admission-lease", "value": str(queue_seconds)},
+            {"key": "x-admission-lease", "value": str(LONGEST_WAIT - 1)},
             # Says that this Envoy hides usage, runs requests again and routes to replicas.
             {"key": "x-admission-protocol", "value": "2"},
         ),
-        message_timeout=f"{queue_seconds + 5}s",
+        message_timeout=f"{LONGEST_WAIT}s",
         # A guard that dies cuts no reply. The next filter keeps new requests out.
         failure_mode_allow=True,
         metadata_options={"receiving_namespaces": {"untyped": [STAMP]}},

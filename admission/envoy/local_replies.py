@@ -3,13 +3,7 @@
 from admission.envoy.parts import RETRY_HEADER, STAMP, Config, when
 
 
-def of_outer_hop(has_keys: bool) -> Config:
-    unknown_key = _error(
-        when('response.code_details.endsWith("_api_key")'),
-        "invalid_api_key",
-        "The API key is missing or unknown.",
-        "authentication_error",
-    )
+def of_outer_hop() -> Config:
     # On this status a client such as Codex falls back to HTTP at once.
     upgrade = {"status_code": 426} | _error(
         when('response.code_details == "upgrade_failed"'),
@@ -22,8 +16,7 @@ def of_outer_hop(has_keys: bool) -> Config:
         "filter": {"not_health_check_filter": {}},
         "headers_to_add": [_header("x-request-id", "%UNIQUE_ID%")],
     }
-    keyed = [unknown_key] if has_keys else []
-    return {"mappers": [upgrade, _too_large(), *keyed, _engine_unavailable(_broke()), any_other]}
+    return {"mappers": [upgrade, _too_large(), _engine_unavailable(_broke()), any_other]}
 
 
 def of_inner_hop() -> Config:
@@ -38,9 +31,7 @@ def of_inner_hop() -> Config:
     unreached = _engine_unavailable({"and_filter": {"filters": [_flags("UF"), chosen]}}) | {
         "headers_to_add": [_header(RETRY_HEADER, "unreached")]
     }
-    # The guard chose no replica, and there is no static engine.
-    unrouted = {"status_code": 503} | _engine_unavailable(_flags("NR"))
-    return {"mappers": [unjudged, unreached, _engine_unavailable(_broke()), unrouted, _too_large()]}
+    return {"mappers": [unjudged, unreached, _engine_unavailable(_broke()), _too_large()]}
 
 
 def _too_large() -> Config:

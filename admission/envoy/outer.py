@@ -4,13 +4,15 @@ Envoy's own retries begin after its filters, so they would never ask the guard a
 therefore sends each try through a second listener, the inner hop, which has those filters.
 """
 
-from collections.abc import Mapping
-
 from admission.envoy import local_replies, tls
 from admission.envoy.options import EnvoyOptions
 from admission.envoy.parts import (
+    BODY_BYTES,
     INNER,
+    KEEPALIVE,
     MOST_RETRIES,
+    NO_TIMEOUT,
+    REPLY_BYTES,
     RETRY_HEADER,
     STEERING_HEADERS,
     TENANT_HEADER,
@@ -18,11 +20,13 @@ from admission.envoy.parts import (
     connection_manager,
     http_filter,
     lua_filter,
+    small_buffers,
     socket_address,
     typed,
     when,
 )
 
+UPLOAD_SECONDS = 180
 RECORDER = """\
 function envoy_on_request(request)
   if (request:headers():get("content-type") or ""):find("^multipart") then return end
@@ -36,31 +40,34 @@ end
 def listener(options: EnvoyOptions) -> Config:
     manager = connection_manager(
         stat_prefix="openai",
-        # The inner hop's timeouts are shorter, and end a request first. These two are for what
-        # it can't see: a client that stops reading its reply, or a request that isn't passed on.
-        stream_idle_timeout=f"{options.queue_seconds + 3485}s",
-        request_timeout=f"{options.queue_seconds + 75}s",
+        stream_idle_timeout=NO_TIMEOUT,
+        request_timeout=f"{UPLOAD_SECONDS}s",
+        # Over HTTP/2 each stream has a buffer of its own, in which the end of a reply may lie.
+        http2_protocol_options={"initial_stream_window_size": 2 * REPLY_BYTES},
+        stream_flush_timeout=f"{max(options.slow_reader_seconds, 0.001):g}s",
         # Clients then leave an Envoy that is stopping. No request is cut.
         common_http_protocol_options={"max_connection_duration": "20s"},
         http1_safe_max_connection_duration=True,
         always_set_request_id_in_response=True,
         **({"access_log": [_record_log(options)]} if options.record else {}),
-        local_reply_config=local_replies.of_outer_hop(options.api_keys is not None),
+        local_reply_config=local_replies.of_outer_hop(),
         route_config={"virtual_hosts": [_virtual_host()]},
         http_filters=[
             _distrust(options.trust_headers or options.guard_has_keys),
-            *([] if options.api_keys is None else [_authenticate(options.api_keys)]),
             *([lua_filter("record", RECORDER)] if options.record else []),
             http_filter("router", "Router"),
         ],
     )
-    secured = tls.to_clients(options.tls_secrets) if options.tls_secrets else {}
+    secrets = options.tls_secrets
+    secured = tls.to_clients(secrets, options.demands_certificates) if secrets else {}
     return {
         "name": "openai",
         "address": socket_address(options.listen),
         # This listener can then be drained alone, while the inner one goes on taking retries.
         "traffic_direction": "INBOUND",
-        "per_connection_buffer_limit_bytes": options.buffer_bytes,
+        # The inner hop's time is shorter, so that its report says why a reply was cut.
+        **small_buffers(options.slow_reader_seconds + 2),
+        "tcp_keepalive": KEEPALIVE,
         "filter_chains": [{"filters": [manager], **secured}],
     }
 
@@ -81,13 +88,14 @@ def _virtual_host() -> Config:
     return {
         "name": INNER,
         "domains": ["*"],
+        "request_body_buffer_limit": BODY_BYTES,
         "include_request_attempt_count": True,
         "routes": [route],
     }
 
 
 def _distrust(trust_headers: bool) -> Config:
-    """Authentication comes after this filter, and sets the tenant."""
+    """An operator's own authentication goes after this filter, and sets the tenant."""
     identity = [] if trust_headers else ["x-tenant", "x-user"]
     # Envoy takes orders for retries, timeouts and hosts from headers that begin like its own.
     prefixes = ["x-envoy-", "x-admission-"]
@@ -97,16 +105,6 @@ def _distrust(trust_headers: bool) -> Config:
     ]
     return http_filter(
         "header_mutation", "HeaderMutation", mutations={"request_mutations": mutations}
-    )
-
-
-def _authenticate(tenants: Mapping[str, str]) -> Config:
-    return http_filter(
-        "api_key_auth",
-        "ApiKeyAuth",
-        key_sources=[{"header": "authorization"}, {"header": "x-api-key"}],
-        forwarding={"header": "x-tenant", "hide_credentials": True},
-        credentials=[{"client": tenant, "key": key} for key, tenant in tenants.items()],
     )
 
 

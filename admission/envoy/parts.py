@@ -18,6 +18,19 @@ STEERING_HEADERS = ("x-vllm-priority", "x-override-priority", "x-data-parallel-r
 # The internal listener, and the cluster through which the outer hop reaches it.
 INNER = "inner"
 
+# A body may be as large as any policy allows, so that the guard words the refusal and counts it.
+# It must also fit in one message to the guard, which has at most 64 MiB.
+BODY_BYTES = (64 << 20) - (1 << 19)
+# All that Envoy holds of a reply in any one place. Past this it stops reading from the engine, so
+# a client that doesn't read keeps its lease, and the limits on running requests hold for it.
+REPLY_BYTES = 1 << 17
+# Envoy gives a guard at most an hour to answer, so no request can wait for longer.
+LONGEST_WAIT = 3600
+# A reply that isn't streamed is silent until its end, so silence says nothing. A peer that has
+# vanished is found by TCP's own probes, in about two minutes.
+NO_TIMEOUT = "0s"
+KEEPALIVE = {"keepalive_time": 60, "keepalive_interval": 15, "keepalive_probes": 4}
+
 
 def typed(kind: str, **fields: Any) -> Config:
     return {"@type": f"type.googleapis.com/envoy.extensions.{kind}", **fields}
@@ -38,6 +51,14 @@ def lua_filter(name: str, source: str) -> Config:
 def connection_manager(**fields: Any) -> Config:
     kind = "filters.network.http_connection_manager"
     return extension(f"envoy.{kind}", f"{kind}.v3.HttpConnectionManager", **fields)
+
+
+def small_buffers(seconds: float) -> Config:
+    """For a listener. A connection whose buffer stays full for so long is closed."""
+    return {
+        "per_connection_buffer_limit_bytes": REPLY_BYTES,
+        "per_connection_buffer_high_watermark_timeout": f"{max(seconds, 0.001):g}s",
+    }
 
 
 def when(expression: str) -> Config:

@@ -17,13 +17,14 @@ HEADER = """\
 #
 # Written by `make envoy` from admission/envoy, which gives the reason for each setting.
 # docs/envoy.md says how the parts work together. It runs as it is. start.sh sets its addresses,
-# and switches on the lines that begin with "#keys", "#tls" or "#record".
+# and switches on the lines that begin with "#tls", "#mtls" or "#record".
 """
-# start.sh fills in the names in angle brackets, and adds the keys.
-EVERYTHING = EnvoyOptions(api_keys={}, tls_secrets="<SECRETS>", record="<RECORD>")
+# start.sh fills in the names in angle brackets.
+EVERYTHING = EnvoyOptions(tls_secrets="<SECRETS>", tls_to_guard=True, record="<RECORD>")
+# A line that two of these leave out gets the later one's mark.
 WITHOUT = {
-    "#keys": replace(EVERYTHING, api_keys=None),
     "#tls": replace(EVERYTHING, tls_secrets=None),
+    "#mtls": replace(EVERYTHING, tls_to_guard=False),
     "#record": replace(EVERYTHING, record=None),
 }
 

@@ -15,23 +15,25 @@ SOCKET, KIND = "envoy.transport_sockets.tls", "transport_sockets.tls.v3"
 
 
 def write_tls_secrets(files: Sequence[Path], secrets: Path) -> None:
-    """Fills the folder `secrets`, given the certificate, its key and that of the CA."""
-    chain, key, authority = ({"filename": str(file.absolute())} for file in files)
-    contents = {
-        "identity": {"tls_certificate": {"certificate_chain": chain, "private_key": key}},
-        "authority": {"validation_context": {"trusted_ca": authority}},
-    }
+    """Fills the folder `secrets`, given the certificate, its key and maybe that of a CA."""
+    chain, key, *authorities = ({"filename": str(file.absolute())} for file in files)
+    contents = {"identity": {"tls_certificate": {"certificate_chain": chain, "private_key": key}}}
+    for authority in authorities:
+        contents["authority"] = {"validation_context": {"trusted_ca": authority}}
     for name, content in contents.items():
         secret = typed(f"{KIND}.Secret", name=name, **content)
         (secrets / f"{name}.yaml").write_text(json.dumps({"resources": [secret]}))
 
 
-def to_clients(secrets: str) -> Config:
-    context = {
+def to_clients(secrets: str, demands_certificates: bool) -> Config:
+    context: Config = {
         "alpn_protocols": ["h2", "http/1.1"],
         "tls_certificate_sds_secret_configs": [_secret(secrets, "identity")],
     }
-    return _transport("DownstreamTlsContext", context)
+    if not demands_certificates:
+        return _transport("DownstreamTlsContext", context)
+    context["validation_context_sds_secret_config"] = _secret(secrets, "authority")
+    return _transport("DownstreamTlsContext", context, require_client_certificate=True)
 
 
 def to_guard(secrets: str, host: str) -> Config:
@@ -47,8 +49,9 @@ def to_guard(secrets: str, host: str) -> Config:
     return _transport("UpstreamTlsContext", context)
 
 
-def _transport(message: str, context: Config) -> Config:
-    return {"transport_socket": extension(SOCKET, f"{KIND}.{message}", common_tls_context=context)}
+def _transport(message: str, context: Config, **more: bool) -> Config:
+    socket = extension(SOCKET, f"{KIND}.{message}", common_tls_context=context, **more)
+    return {"transport_socket": socket}
 
 
 def _secret(secrets: str, name: str) -> Config:

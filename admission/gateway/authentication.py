@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from admission.bounds.findings import Findings, refusing, violation
 from admission.caller import Caller, user_name
-from admission.policy.keys import KeySource, digest
+from admission.policy.keys import Key, KeySource, digest
 from admission.policy.policy import Policy
 from admission.v1 import verdict_pb2 as pb
 
@@ -20,9 +20,11 @@ class Authentication:
     keys: KeySource
     # A caller's x-user is believed where its key names no user.
     trusts_user: bool = False
+    # Without a policy file there are no limits that a key could escape.
+    has_policy: bool = True
 
     def identify(
-        self, caller: Caller, headers: Mapping[str, str]
+        self, caller: Caller, headers: Mapping[str, str], policy: Policy
     ) -> tuple[Caller, Findings | None]:
         """The caller as its key has it, and the refusal if there is one."""
         scheme, _, bearer = headers.get("authorization", "").strip().partition(" ")
@@ -31,20 +33,28 @@ class Authentication:
         if not (key := next(filter(None, known), None)):
             problem = "is unknown" if any(sent) else "is missing. Send it as a Bearer token"
             return caller._replace(tenant="", user=""), _refusal(problem)
-        tenant, user = key.tenant, key.user or (caller.user if self.trusts_user else "")
+        user = key.user or (caller.user if self.trusts_user else "")
+        named = ""
         if key.gateway:
-            tenant = headers.get(key.gateway.tenant_header) or tenant
+            named = headers.get(key.gateway.tenant_header, "")
             user = user_name(headers.get(key.gateway.user_header)) or user
-        caller = caller._replace(tenant=tenant, user=user, key_id=key.id)
-        return caller, _refusal("has expired") if key.expired else None
+        caller = caller._replace(tenant=named or key.tenant, user=user, key_id=key.id)
+        if key.expired:
+            return caller, _refusal("has expired")
+        if not named and self._is_unlisted(key, policy):
+            return caller, _refusal(
+                f"is for the tenant {key.tenant}, which the policy doesn't list"
+            )
+        return caller, None
 
     def warn_of_unlisted(self, policy: Policy) -> None:
         for key in self.keys.current.values():
-            if key.tenant not in policy.tenants and not key.gateway:
-                says = (
-                    "The key %s is for the tenant %r, which the policy doesn't list. It is other."
-                )
+            if self._is_unlisted(key, policy) and not key.gateway:
+                says = "The key %s is refused, since the policy doesn't list its tenant %r."
                 log.warning(says, key.id, key.tenant)
+
+    def _is_unlisted(self, key: Key, policy: Policy) -> bool:
+        return self.has_policy and key.tenant not in policy.tenants
 
 
 def _refusal(problem: str) -> Findings:

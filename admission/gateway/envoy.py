@@ -82,10 +82,10 @@ def refusal(
 def preemption(caller: Caller) -> pb.ProcessingResponse:
     """Envoy drops the engine's connection at once. A reply that has begun is broken off.
 
-    One that has not is run again, if this Envoy can do so. Otherwise its client is told.
+    One that has not is run again.
     """
     error = other_error(503, "preempted", PREEMPTED)
-    error.headers[RETRY_HEADER if caller.own_envoy else "retry-after"] = "1"
+    error.headers[RETRY_HEADER] = "1"
     return refusal(error, caller, PREEMPTED_DETAILS)
 
 

@@ -1,12 +1,12 @@
 """Envoy's external processor: one stream for each HTTP request.
 
-Where Envoy asks for a lease, the request waits for room, and holds it until Envoy closes the
-stream. Otherwise the stream ends as soon as the request is judged. Either way the engine's
-reply never passes through here, so a restart can't cut it.
+A request waits for room, and holds it until Envoy closes the stream. The engine's reply never
+passes through here, so a restart can't cut it.
 """
 
 import asyncio
 import json
+import logging
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -16,6 +16,8 @@ from urllib.parse import unquote
 import grpc
 
 from admission.backends import External
+from admission.backends.external import privacy
+from admission.bounds.findings import refusing
 from admission.bounds.table import TRANSPORT_BYTES
 from admission.bounds.validation import Submission
 from admission.caller import Caller, Want
@@ -30,11 +32,11 @@ from admission.dialects.errors import (
 from admission.dialects.table import (
     ASKS_USAGE,
     LISTS_MODELS,
-    NAMES_RESPONSE,
     Dialect,
     dialect_of,
     is_barred,
     is_harmless,
+    response_named,
     unknown_path,
 )
 from admission.gateway import envoy
@@ -45,13 +47,15 @@ from admission.gateway.intake import next_message
 from admission.gateway.reports import Reports
 from admission.gateway.service import Context
 from admission.internal.v1 import ext_proc_pb2 as wire
+from admission.policy.policy import Tenant
 from admission.v1 import verdict_pb2 as pb
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
-# With this in its metadata, a stream asks for a lease. Its value is the most seconds to wait.
+log = logging.getLogger(__name__)
+# In a stream's metadata: the most seconds for which Envoy lets it wait.
 LEASE_KEY = "x-admission-lease"
-# With this, it says that it has the filters of our own file, which hide usage and retry.
-PROTOCOL_KEY = "x-admission-protocol"
+# There too: Envoy has the filters of our own file, which meter, hide usage and retry.
+PROTOCOL_KEY, PROTOCOL = "x-admission-protocol", "2"
 # Envoy's health check notices a drain sooner than this.
 QUIET_SECONDS = 2.0
 
@@ -64,6 +68,7 @@ class ExternalProcessor:
         self._reports = reports
         self._open_streams = 0
         self._quiet_at = 0.0
+        self._warned_of_wait = False
 
     @property
     def busy(self) -> bool:
@@ -107,7 +112,10 @@ class ExternalProcessor:
         """Lets the request go on, or returns what its client is told instead."""
         if not (path := headers.get(":path")):
             return _misconfigured("must send :path")
-        tenant = self._pipeline.tenant(caller)
+        if problem := _unsafe_mode(first, metadata):
+            self._pipeline.log_unjudged(caller, "misconfigured")
+            return _misconfigured(problem)
+        tenant, config = self._pipeline.tenant(caller), self._pipeline.config(caller.tenant)
         method, has_body = headers.get(":method", ""), not first.request_headers.end_of_stream
         secret = KEY_HEADERS if self._frontend.authentication else ()
         body = MODES.get(first.protocol_config.request_body_mode, Buffered)(context, secret)
@@ -116,20 +124,21 @@ class ExternalProcessor:
             return await self._frontend.usage(caller)
         if self._engines.is_fleet and (asked := LISTS_MODELS.fullmatch(f"{method} {path}")):
             self._pipeline.log_unjudged(caller, "answered")
-            return model_listing(await self._engines.models(), asked["id"] and unquote(asked["id"]))
+            return model_listing(self._engines.models(), asked["id"] and unquote(asked["id"]))
+        if privacy.is_anothers(
+            stored := response_named(path), config.owner, config.marks_responses
+        ):
+            return openai_error(self._pipeline.turn_away(caller, refusing(privacy.not_found(""))))
         if is_barred(method, path, tenant.limits):
-            return await self._judge_on_headers(caller, unknown_path(), None, body, has_body)
+            barred = unknown_path(method, path)
+            return await self._judge_on_headers(caller, barred, None, body, has_body)
         if not dialect or not (has_body or method == "POST"):
             self._pipeline.pass_unchecked(caller, has_body and not is_harmless(method, path))
-            stored = NAMES_RESPONSE.fullmatch(path)
-            return await self._let_pass(caller, body, has_body, stored["id"] if stored else "")
-        if problem := _unsafe_mode(first, leased=LEASE_KEY in metadata):
-            self._pipeline.log_unjudged(caller, "misconfigured")
-            return _misconfigured(problem)
+            return await self._let_pass(caller, body, has_body, stored)
 
         length, encoding = headers.get("content-length", ""), headers.get("content-encoding", "")
         declared = int(length) if length.isdecimal() else None
-        most = self._pipeline.config(caller.tenant).largest_read
+        most = config.largest_read
         # An empty body has no phase of its own, and an oversized one needs no upload.
         if not has_body or (declared or 0) > most:
             unread = dialect.received(b"", encoding, declared or 0)
@@ -140,18 +149,24 @@ class ExternalProcessor:
             content, size = await body.read(TRANSPORT_BYTES if tenant.observes else most)
             return dialect.received(content, encoding, size)
 
-        if patience := metadata.get(LEASE_KEY):
-            deadline = time.monotonic() + int(patience) if patience.isdecimal() else None
-            caller = caller._replace(wants=Want.LEASE, deadline=deadline)
-        if PROTOCOL_KEY in metadata:
-            attempt = headers.get("x-envoy-attempt-count", "")
-            caller = caller._replace(
-                own_envoy=True, attempt=int(attempt) if attempt.isdecimal() else 1
-            )
+        attempt = headers.get("x-envoy-attempt-count", "")
+        caller = caller._replace(
+            wants=Want.LEASE,
+            deadline=self._deadline(int(metadata[LEASE_KEY]), tenant),
+            through_envoy=True,
+            attempt=int(attempt) if attempt.isdecimal() else 1,
+        )
         received = await self._frontend.receive(caller, declared, read)
         if isinstance(received, pb.Refusal):
             return dialect.error(received)
         return await self._judge_body(caller, received, dialect, body)
+
+    def _deadline(self, longest: int, tenant: Tenant) -> float:
+        if tenant.limits.of(pb.BOUND_QUEUE_SECONDS) > longest + 1 and not self._warned_of_wait:
+            self._warned_of_wait = True
+            says = "Envoy's configuration lets a request wait only %d seconds, below queue_seconds."
+            log.warning(says, longest)
+        return time.monotonic() + longest
 
     async def _judge_on_headers(
         self,
@@ -211,7 +226,8 @@ class ExternalProcessor:
         )
         try:
             route = await self._engines.route(lease)
-            if tenant.takes_turns and (tenant.priority or lease.measured.delivery.has_priority):
+            own = "priority" in tenant.limits.allowed_fields
+            if tenant.takes_turns and tenant.priority and not own:
                 route = route._replace(
                     headers={**route.headers, **envoy.priority_header(tenant.priority)}
                 )
@@ -262,11 +278,15 @@ async def _write(context: Context, answers: list[wire.ProcessingResponse]) -> No
         await context.write(answers.pop(0))
 
 
-def _unsafe_mode(first: wire.ProcessingRequest, leased: bool) -> str | None:
+def _unsafe_mode(first: wire.ProcessingRequest, metadata: Mapping[str, str]) -> str | None:
     """A gateway that doesn't tell its modes is taken to buffer."""
+    if metadata.get(PROTOCOL_KEY) != PROTOCOL or not metadata.get(LEASE_KEY, "").isdecimal():
+        return (
+            "is not that of deploy/envoy/ext-proc.yaml, so requests would be neither queued nor "
+            "billed truly. Use that file, or proxy to `admission guard` with a gateway key"
+        )
     modes = first.protocol_config
-    replies = modes.response_body_mode
-    if replies == wire.BODY_MODE_FULL_DUPLEX_STREAMED or (replies and leased):
+    if replies := modes.response_body_mode:
         return f"has response_body_mode {_name(replies)}, but a guard reads no reply. Use NONE"
     if not first.HasField("protocol_config") or modes.request_body_mode in MODES:
         return None

@@ -40,7 +40,9 @@ class Frontend:
         """Who an HTTP request is from, and its refusal if it has no good key."""
         caller, found = caller_of(rpc, headers), None
         if self.authentication:
-            caller, found = self.authentication.identify(caller, headers)
+            caller, found = self.authentication.identify(
+                caller, headers, self.pipeline.policies.current
+            )
         return caller, self.pipeline.turn_away(caller, found) if found else None
 
     async def usage(self, caller: Caller) -> HttpAnswer:
@@ -68,6 +70,9 @@ class Frontend:
             in_burst = await self.arrivals.wait(tenant.name, caller.user)
             if in_burst and (refusal := self.pipeline.turn_away_excess(caller)):
                 return refusal
+            if size is None and caller.through_envoy:
+                largest = int(tenant.limits.of(pb.BOUND_REQUEST_BYTES))
+                return await self.intake.read_chunked(tenant.name, largest, read, most)
             return await self.intake.read(tenant.name, size, read, most)
         except CrowdedOut:
             return self.pipeline.turn_away(caller, crowded_out())

@@ -40,10 +40,15 @@ CALLER = web.RequestKey("caller", Caller)
 
 
 class HttpService:
-    def __init__(self, frontend: Frontend, sampler: Sampler, slow_reader_seconds: float) -> None:
+    def __init__(
+        self, frontend: Frontend, sampler: Sampler, slow_reader_seconds: float, trust_headers: bool
+    ) -> None:
         assert sampler.model
         self._frontend, self._pipeline, self._sampler = frontend, frontend.pipeline, sampler
         self._slow_reader_seconds = slow_reader_seconds
+        # Where there are keys, they decide whose headers are believed.
+        believes = trust_headers or frontend.authentication
+        self._ignored = () if believes else ("x-tenant", "x-user")
         self._model = {
             "id": sampler.model.name,
             "object": "model",
@@ -71,6 +76,8 @@ class HttpService:
     async def _identify(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         # A gateway that appends to a client's header comes last, and wins.
         sent = {name.lower(): value for name, value in request.headers.items()}
+        for name in self._ignored:
+            sent.pop(name, None)
         request[CALLER], refusal = self._frontend.identify("Http", sent)
         return _answer(openai_error(refusal)) if refusal else await handler(request)
 
@@ -137,7 +144,7 @@ class HttpService:
                 headers |= {"content-type": "application/json"}
                 pieces = _whole(generation, reply, deltas)
             async with aclosing(pieces):
-                return await self._send(request, headers, pieces)
+                return await self._send(request, lease, headers, pieces)
         finally:
             self._open_calls -= 1
             generation.close()
@@ -155,7 +162,11 @@ class HttpService:
         return b"".join(chunks) if size <= limit else b"", encoding, size
 
     async def _send(
-        self, request: web.Request, headers: Mapping[str, str], pieces: AsyncIterator[bytes]
+        self,
+        request: web.Request,
+        lease: Lease,
+        headers: Mapping[str, str],
+        pieces: AsyncIterator[bytes],
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers=headers)
         try:
@@ -166,7 +177,7 @@ class HttpService:
                     async with asyncio.timeout(self._slow_reader_seconds):
                         await response.write(piece)
         except TimeoutError:
-            self._pipeline.metrics.slow_readers.inc()
+            self._pipeline.note_slow_reader(lease)
             if request.transport:
                 request.transport.abort()
         return response

@@ -31,6 +31,8 @@ BUDGET_BYTES = 3 * UNKNOWN_SIZE
 # One tenant always leaves a turn for the others.
 TENANT_BYTES = BUDGET_BYTES - UNKNOWN_SIZE
 TURN_SECONDS = 0.2
+# An upload of no declared size that takes this long is taken to be as large as it may be.
+SLOW_SECONDS = 2.0
 # Flow control lets this much of a message in unasked, so a smaller one needs no turn.
 LOOKAHEAD_BYTES = 64 * 1024
 
@@ -84,6 +86,31 @@ class Intake:
             return await self._read_in_turn(tenant, size, read)
         finally:
             self._declared[tenant] -= size
+
+    async def read_chunked(
+        self, tenant: str, largest: int, read: Callable[[], Awaitable[T]], most: float
+    ) -> T:
+        """For a body that a gateway gathers without knowing its size."""
+        scope, counted = asyncio.timeout(None), 0
+
+        def count() -> None:
+            nonlocal counted
+            if self._declared[tenant] and self._declared[tenant] + largest > most:
+                # Without stragglers it has only been waiting behind quick ones.
+                if tenant in self._stragglers.values():
+                    scope.reschedule(0)
+            else:
+                self._declared[tenant] += (counted := largest)
+
+        slow = asyncio.get_running_loop().call_later(SLOW_SECONDS, count)
+        try:
+            async with scope:
+                return await self._read_in_turn(tenant, UNKNOWN_SIZE, read)
+        except TimeoutError:
+            raise CrowdedOut from None
+        finally:
+            slow.cancel()
+            self._declared[tenant] -= counted
 
     async def _read_in_turn(self, tenant: str, size: int, read: Callable[[], Awaitable[T]]) -> T:
         if self._turns.waiting or not self._has_room(tenant, size):

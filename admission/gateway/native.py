@@ -66,7 +66,8 @@ def _decode(kind: Envelope, wire: list[bytes], limits: Limits) -> Checks[Request
     elif not isinstance(envelope, GenerateRequest) and envelope.HasField("http"):
         path = envelope.http.path
         found = None if is_barred("POST", path, limits) else dialect_of(path)
-        decode = (found.submission(envelope.http.body) if found else unknown_path()).take()
+        body = found.submission(envelope.http.body) if found else unknown_path("POST", path)
+        decode = body.take()
     else:
         raise Malformed("", "is empty. Set one of its inputs")
     # It holds one more copy of the body.

@@ -40,6 +40,8 @@ FREE_ENDINGS = {
     "upstream_": Ending.ENGINE_LOST,
     "stream_idle_timeout": Ending.ENGINE_LOST,
 }
+# It has this in it where a client has stopped reading.
+UNREAD = "buffer_high_watermark_timeout"
 
 
 class Stamp(NamedTuple):
@@ -51,19 +53,19 @@ class Stamp(NamedTuple):
     output_tokens: int
     # No report is believed past this many tokens.
     ceiling: int
-    # Stamps of the last release end here.
     api: str = "openai"
     sequences: int = 1
     output_is_held: bool = False
     hides_output: bool = False
     # By the wall clock, which guards share.
-    started_at: float | None = None
+    started_at: float = 0
     user: str = ""
     request_id: str = ""
     key_id: str = ""
     # The guard follows the engine's page, and will send less after a refusal.
     retry_if_full: bool = False
     only_counts: bool = False
+    likely_cached: int = 0
 
     def caller(self) -> Caller:
         return Caller("ExtProc", self.tenant, self.request_id, self.user, self.key_id)
@@ -128,6 +130,7 @@ class Reports:
             key_id=lease.caller.key_id,
             retry_if_full=bool(lease.replica and lease.replica.pace.followed),
             only_counts=cost.only_counts,
+            likely_cached=lease.likely_cached,
         )
 
     def release(self, stamp: Stamp) -> None:
@@ -138,7 +141,7 @@ class Reports:
 
     def give_up_all(self, alone: bool) -> None:
         """This guard is stopping. Unless it is its Envoy's only one, another gets the reports."""
-        outcome = Outcome(Ending.ABANDONED if alone else Ending.UNREPORTED)
+        outcome = Outcome(Ending.SHUT_DOWN if alone else Ending.UNREPORTED)
         while self._awaited:
             self._settlement.settle(self._awaited.popitem()[1], outcome)
 
@@ -152,16 +155,19 @@ class Reports:
         except (KeyError, TypeError, ValueError):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "This is no report of a lease.")
         if not (lease := self._awaited.pop(stamp.id, None)):
-            seconds = max(0, time.time() - stamp.started_at) if stamp.started_at else 0
+            seconds = max(0, time.time() - stamp.started_at)
             lease = self._pipeline.restore(stamp.caller(), stamp.measured(), seconds)
-        outcome = outcome_of(metered, entries.get("ending", ""), stamp)
+            lease.likely_cached = stamp.likely_cached
+        outcome = outcome_of(metered, details := entries.get("ending", ""), stamp)
+        if UNREAD in details:
+            self._pipeline.note_slow_reader(lease)
         # These are the cases in which our own Envoy configuration sends the request again.
         again = {
             Ending.PREEMPTED: not metered.streamed,
             Ending.UNREACHED: bool(lease.replica and lease.replica.address),
             Ending.ENGINE_FULL: stamp.retry_if_full and metered.status == 503,
         }.get(outcome.ending, False)
-        again &= lease.caller.own_envoy and lease.caller.attempt <= MOST_RETRIES
+        again &= lease.caller.through_envoy and lease.caller.attempt <= MOST_RETRIES
         self._settlement.settle(lease, outcome._replace(runs_again=again))
         return OK
 

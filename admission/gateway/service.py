@@ -91,7 +91,7 @@ class AdmissionService:
             generation.close()
 
         if ending is None:
-            self._pipeline.metrics.slow_readers.inc()
+            self._pipeline.note_slow_reader(verdict)
             await context.abort(grpc.StatusCode.CANCELLED, "The stream was not read in time.")
         if ending in FAULTS:
             await context.abort(CODES[ending], FAULTS[ending])

@@ -1,12 +1,9 @@
 """The key file: who each API key belongs to. It holds hashes, and never a key.
 
-A folder, as Kubernetes mounts a Secret, may hold that file as keys.yaml. Any other file in it is
-named after a tenant, and has one of its keys on each line, as for start.sh's API_KEYS.
+A folder, as Kubernetes mounts a Secret, may hold that file as keys.yaml. Nothing else is read.
 """
 
 import hashlib
-import json
-import re
 import secrets
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, time
@@ -22,7 +19,6 @@ from admission.reloading import Reloaded
 
 ID_CHARACTERS = 12
 NAME_IN_FOLDER = "keys.yaml"
-DOCUMENT = re.compile(r"\.(ya?ml|json|md)\b|^README", re.IGNORECASE)
 
 HeaderName = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z0-9_-]+$")]
 
@@ -97,29 +93,14 @@ def parse_keys(content: bytes) -> KeyFile:
         raise explained(error) from error
 
 
-def by_hash(content: bytes) -> dict[str, Key]:
-    return {key.sha256: key for key in parse_keys(content).keys}
+def key_file(path: Path) -> Path:
+    return path / NAME_IN_FOLDER if path.is_dir() else path
 
 
-def parse_folder(texts: Mapping[str, str]) -> dict[str, Key]:
-    if not (key_file := texts.get(NAME_IN_FOLDER, "{}")).strip():
-        raise SetupError(f"{NAME_IN_FOLDER} is empty; write {{}} to drop everything in it")
-    keys = by_hash(key_file.encode())
-    for tenant in sorted(texts.keys() - {NAME_IN_FOLDER}):
-        # It is a saved copy of one of the key file's keys, and must not outlive that key's entry.
-        if NAME_IN_FOLDER in texts and tenant.endswith(".key"):
-            continue
-        lines = {re.sub(r"(^|\s)#.*", "", line).strip() for line in texts[tenant].split("\n")}
-        # Otherwise each line of a stray document, such as `tenants:`, would become a key.
-        if DOCUMENT.search(tenant) or any(re.match(r'\W*keys"?:', line) for line in lines):
-            raise SetupError(
-                f"{tenant} is no list of keys. A key file must be named {NAME_IN_FOLDER}"
-            )
-        for hashed in map(digest, filter(None, lines)):
-            if hashed in keys:
-                raise SetupError(f"{tenant} has a key that is also {keys[hashed].tenant}'s")
-            keys[hashed] = Key(id=hashed[:ID_CHARACTERS], sha256=hashed, tenant=tenant)
-    return keys
+def other_files(folder: Path) -> list[Path]:
+    """Without Kubernetes' own folders, and an editor's backups."""
+    files = (each for each in sorted(folder.glob("[!.]*")) if each.is_file())
+    return [each for each in files if each.name != NAME_IN_FOLDER and each.name[-1] != "~"]
 
 
 class KeySource(Reloaded[Mapping[str, Key]]):
@@ -129,16 +110,16 @@ class KeySource(Reloaded[Mapping[str, Key]]):
     # A script that adds key after key must not hold a revocation up.
     most_polls = 7
 
-    def read(self, path: Path) -> bytes:
-        if not path.is_dir():
-            return path.read_bytes()
-        # Kubernetes keeps folders there, and an editor its backups.
-        files = (f for f in sorted(path.glob("[!.]*")) if f.is_file() and f.name[-1] != "~")
-        return json.dumps({f.name: f.read_text("utf-8-sig", "replace") for f in files}).encode()
+    def __init__(self, path: Path) -> None:
+        if path.is_dir() and not (path / NAME_IN_FOLDER).exists():
+            raise SetupError(
+                f"The folder {path} has no {NAME_IN_FOLDER}. If it holds plain keys, run "
+                f"`admission keys import {path} --keys {path / NAME_IN_FOLDER}`."
+            )
+        super().__init__(key_file(path))
 
     def build(self, content: bytes) -> Mapping[str, Key]:
-        is_folder = self.path and self.path.is_dir()
-        return parse_folder(json.loads(content)) if is_folder else by_hash(content)
+        return {key.sha256: key for key in parse_keys(content).keys}
 
     def describe_change(self, before: Mapping[str, Key]) -> str:
         now = self.current.keys()

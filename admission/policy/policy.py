@@ -39,7 +39,7 @@ class Tenant:
     # For each of its users. Requests that name none are one user.
     user_limits: Limits = NO_LIMITS
     # Its prompts are kept apart from others' in an engine's prefix cache.
-    isolate_cache: bool = False
+    isolate_cache: bool = True
 
 
 class BackendKind(Protocol):
@@ -115,13 +115,16 @@ def _tenant(name: str, section: TenantSection, file: PolicyFile, has_rivals: boo
     enforced = _without_lifted({**PROFILES[file.profile], **stated})
     audited = _without_lifted({**file.audit_limits, **section.audit_limits})
     fields = file.refused_fields if section.refused_fields is None else section.refused_fields
+    allowed = file.allowed_fields if section.allowed_fields is None else section.allowed_fields
     limits = Limits(
         enforced,
         audited,
         file.default_max_tokens,
         embedding_inputs=stated.get(BOUND_PROMPTS) or EMBEDDING_INPUTS,
         refused_fields=fields or (),
-        known_models_only=file.unknown_models == "refuse",
+        allowed_fields=allowed or (),
+        passed_paths=file.passed_paths,
+        known_models_only=file.unknown_models == "refuse" if file.unknown_models else None,
         known_paths_only=file.unknown_paths == "refuse",
         states_text_bytes=BOUND_TEXT_BYTES in stated,
     )

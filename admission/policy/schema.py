@@ -74,6 +74,7 @@ LimitSection = Annotated[dict[Any, Any], BeforeValidator(_read_limits)]
 ANY_CASE = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
 Mode = Annotated[Literal["enforce", "observe"], ANY_CASE]
 Fate = Annotated[Literal["pass", "refuse"], ANY_CASE]
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
 
 
 class Section(BaseModel):
@@ -97,7 +98,8 @@ class _LimitedSection(Section):
     limits: LimitSection = {}
     audit_limits: LimitSection = {}
     user_limits: LimitSection = {}
-    refused_fields: tuple[str, ...] | None = None
+    refused_fields: Names | None = None
+    allowed_fields: Names | None = None
 
     @field_validator("limits")
     @classmethod
@@ -120,7 +122,7 @@ class TenantSection(_LimitedSection):
     weight: float = Field(default=1, ge=0.001, le=1e6)
     priority: int = 0
     preemptible: bool = False
-    isolate_cache: bool = False
+    isolate_cache: bool = True
     mode: Mode | None = None
 
 
@@ -193,13 +195,22 @@ class ModelSection(Section):
 class PolicyFile(_LimitedSection):
     profile: Annotated[str, ANY_CASE] = "default"
     mode: Mode = "enforce"
-    unknown_models: Fate = "pass"
-    unknown_paths: Fate = "pass"
+    # If it is unset, they are refused where the engines list their models.
+    unknown_models: Fate | None = None
+    unknown_paths: Fate = "refuse"
+    passed_paths: Names = ()
     default_max_tokens: int = Field(default=DEFAULT_MAX_TOKENS, ge=1, lt=2**31)
     cached_token_price: float = Field(default=1, ge=0, le=1)
     engine: EngineSection | None = None
     tenants: dict[str, TenantSection] = {}
     models: dict[str, ModelSection] = {}
+
+    @field_validator("passed_paths")
+    @classmethod
+    def _are_paths(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+        for path in (each for each in paths if not re.fullmatch(r"/[\w./:*-]+", each)):
+            raise ValueError(f"must be paths such as /v1/audio/speech or /v1/files/*, not {path}")
+        return tuple(path.rstrip("/") for path in paths)
 
     @field_validator("profile")
     @classmethod

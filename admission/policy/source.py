@@ -1,7 +1,7 @@
 """The policy in force, with the models that it names."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +45,8 @@ class PolicySource(Reloaded[Policy]):
     ) -> None:
         self._backend_kind, self._engine_url = kind, engine_url
         self._models: dict[_ModelSource, Model] = {}
+        # Raises SetupError for a policy that this process could not put in force.
+        self.vet: Callable[[Policy], None] = lambda _: None
         super().__init__(path)
 
     def build(self, content: bytes) -> Policy:
@@ -61,6 +63,7 @@ class PolicySource(Reloaded[Policy]):
             return models[source]
 
         policy = build_policy(content, self._backend_kind, load, self._engine_url)
+        self.vet(policy)
         self._models = models
         return policy
 

@@ -43,6 +43,7 @@ STUCK_SECONDS = 10.0
 FLUSH_SECONDS = 1.0
 # Gateways' health checks notice a drain sooner than this.
 NOTICE_SECONDS = 3.0
+GUARD_SOCKET = "guard.sock"
 
 
 class Service(Protocol):
@@ -80,7 +81,11 @@ class App:
             # Ports first: a busy one should fail before a download, not after it.
             server = grpc.aio.server(options=port.OPTIONS)
             address = port.bind(server, settings)
-            listener = None
+            listener = folder = None
+            if settings.own_envoy:
+                # Only this user can open a socket there, so nobody else can name a tenant on it.
+                folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory("-admission")))
+                server.add_insecure_port(f"unix:{folder / GUARD_SOCKET}")
             if settings.http_listen:
                 listener = cleanup.enter_context(port.listen(settings.http_listen, "--http-listen"))
             probes = {"/startupz": self.started, "/livez": self.alive, "/readyz": self.ready}
@@ -113,8 +118,8 @@ class App:
                 self._keep_sampler(parts.sampler.client)
             self._tasks.spawn(self._report_health(health_service))
             envoy = None
-            if listener and settings.own_envoy:
-                services.append(envoy := self._start_envoy(listener, address, pipeline, cleanup))
+            if listener and folder:
+                services.append(envoy := self._start_envoy(listener, pipeline, folder))
             self._tasks.spawn(self._announce_when_ready(address, status.address, envoy))
             await self._tasks.until(stop.asked)
 
@@ -125,6 +130,8 @@ class App:
             pipeline.backend.drain()
             self._changed.set()
             await self._drain(services, stop, NOTICE_SECONDS if frontend.called else 0)
+            # Behind another's Envoy replies go on, and their clients may really leave.
+            pipeline.settlement.stopping = bool(envoy or parts.sampler)
 
     async def _drain(self, services: list[Service], stop: "_Signals", at_least: float) -> None:
         began = time.monotonic()
@@ -159,7 +166,9 @@ class App:
 
         settings, sampler = self._settings, self._parts.sampler
         assert sampler and settings.http_listen
-        service = HttpService(frontend, sampler, settings.slow_reader_seconds)
+        service = HttpService(
+            frontend, sampler, settings.slow_reader_seconds, settings.trust_headers
+        )
         runner = await http_port.serve(service.application(), listener, settings)
         cleanup.push_async_callback(runner.cleanup)
         scheme, host = (
@@ -169,18 +178,16 @@ class App:
         log.info("OpenAI's API is on %s://%s:%d/v1.", scheme, host, listener.getsockname()[1])
         return service
 
-    def _start_envoy(
-        self, listener: socket.socket, address: str, pipeline: Pipeline, cleanup: AsyncExitStack
-    ) -> "OwnEnvoy":
-        """`listener` has shown that Envoy's port is free, and `address` is our own."""
+    def _start_envoy(self, listener: socket.socket, pipeline: Pipeline, folder: Path) -> "OwnEnvoy":
+        """`listener` has shown that Envoy's port is free."""
         from admission.server.own_envoy import OwnEnvoy, envoy_options
 
         host = str(self._settings.http_listen).rpartition(":")[0]
         clients = f"{host}:{listener.getsockname()[1]}"
         listener.close()
-        self._settings = replace(self._settings, listen=address, http_listen=clients)
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="admission-")))
-        envoy = OwnEnvoy(envoy_options(self._settings, pipeline.policies.current, folder), folder)
+        self._settings = settings = replace(self._settings, http_listen=clients)
+        guard = f"unix:{folder / GUARD_SOCKET}"
+        envoy = OwnEnvoy(envoy_options(settings, pipeline.policies.current, folder, guard), folder)
         self._tasks.spawn(envoy.run())
         return envoy
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from pathlib import Path
 
 from admission.backends import Backend, External, Sampler
 from admission.bounds.table import BUDGETS
@@ -10,6 +11,7 @@ from admission.capacity.buckets import LocalBuckets
 from admission.capacity.budgets import Budgets, budgets_of
 from admission.capacity.quota import Quotas
 from admission.capacity.shared_buckets import SharedBuckets
+from admission.envoy.parts import LONGEST_WAIT
 from admission.errors import SetupError
 from admission.gateway import native
 from admission.gateway.arrivals import Arrivals
@@ -20,7 +22,7 @@ from admission.judging.judges import Judges
 from admission.machine import usable_cpus
 from admission.model import Model, load_model
 from admission.pipeline import Pipeline
-from admission.policy.keys import KeySource
+from admission.policy.keys import KeySource, other_files
 from admission.policy.policy import Policy
 from admission.policy.source import PolicySource
 from admission.server.guard import chosen_by_envoy, learn_model, load_policy
@@ -30,8 +32,10 @@ from admission.tasks import Tasks
 from admission.telemetry.metrics import Metrics, with_series
 from admission.telemetry.request_log import RequestLog
 from admission.telemetry.state import StateCollector
+from admission.usage.place import adopt_earlier, can_keep, default_store
 from admission.usage.record import UsageRecord
 from admission.usage.totals import StoreError
+from admission.v1.verdict_pb2 import BOUND_QUEUE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -44,20 +48,26 @@ class Assembly:
         """Blocks the loop, on which nothing runs yet, so that Ctrl-C interrupts a download."""
         self._settings, self._tasks = settings, tasks
         self._buckets = SharedBuckets(settings.quota_store) if settings.quota_store else None
-        self._keys = KeySource(settings.keys) if settings.keys else None
-        self._record = _open_record(settings.usage_store)
+        self._keys = _open_keys(settings.keys) if settings.keys else None
         request_log = RequestLog(settings.request_log) if settings.request_log else None
         # It has one of these two.
         self.sampler: Sampler | None = None
         self.engines: External | None = None
         policies, backend = self._load_backend()
+        self._record = _open_record(_store_of(settings))
+        self._static_engine = chosen_by_envoy(policies.current)
+        policies.vet = self._vet
+        self._vet(policies.current)
 
         backlog, quotas = Backlog(backend.headcount), Quotas(LocalBuckets(), self._buckets)
         most = settings.judges or min(usable_cpus() + 1, USUAL_MOST_JUDGES)
         judges = Judges(most, tasks, preloaded=(native.submission, backend.rules))
         settlement = Settlement(quotas, Budgets(self._record), metrics, request_log)
         self.pipeline = Pipeline(policies, backend, backlog, judges, settlement)
-        authentication = Authentication(self._keys, settings.trust_headers) if self._keys else None
+        authentication = None
+        if self._keys:
+            has_policy = bool(settings.policy)
+            authentication = Authentication(self._keys, settings.trust_headers, has_policy)
         self.frontend = Frontend(self.pipeline, Arrivals(tasks), Intake(tasks), authentication)
         metrics.registry.register(
             StateCollector(
@@ -66,6 +76,7 @@ class Assembly:
         )
 
     async def start(self) -> None:
+        await self.pipeline.backend.prepare(self.pipeline.policies.current)
         await self._follow_policy()
         tenants = self.pipeline.policies.current.tenants.values()
         await self._record.start(
@@ -91,9 +102,9 @@ class Assembly:
         settings = self._settings
         if settings.sampler == "none":
             policies = load_policy(settings)
-            model, aliases = learn_model(settings, policies)
+            model = learn_model(settings, policies)
             alone = settings.own_envoy and not chosen_by_envoy(policies.current)
-            self.engines = External(model, self._tasks, aliases, alone, settings.cache_secret)
+            self.engines = External(model, self._tasks, alone, settings.cache_secret)
             return policies, self.engines
         assert settings.model
         policies = PolicySource(settings.policy, Sampler)
@@ -102,11 +113,25 @@ class Assembly:
         self.sampler = Sampler(own, settings.sampler_timeout)
         return policies, self.sampler
 
+    def _vet(self, policy: Policy) -> None:
+        """A limit that is accepted must hold."""
+        settings = self._settings
+        if _budgeted(policy) and not self._record.store and settings.usage_store is None:
+            raise SetupError(
+                "The policy has budgets, which a restart would reset, since its folder can't hold "
+                "a record of usage. Give --usage-store, or in Kubernetes the component postgresql"
+            )
+        if settings.own_envoy and policy.largest(BOUND_QUEUE_SECONDS) > LONGEST_WAIT:
+            raise SetupError(f"queue_seconds: Envoy lets a request wait at most {LONGEST_WAIT}")
+        if settings.own_envoy and chosen_by_envoy(policy) not in (None, self._static_engine):
+            raise SetupError("engine.metrics_url: a new address needs a restart, or give url")
+
     def _models_of(self, policy: Policy) -> list[Model]:
         return [model for model in (self.pipeline.backend.model, *policy.models.values()) if model]
 
     async def _prepare(self, policy: Policy) -> None:
         await self.pipeline.judges.prepare(self._models_of(policy))
+        await self.pipeline.backend.prepare(policy)
 
     async def _follow_policy(self) -> None:
         pipeline = self.pipeline
@@ -114,13 +139,11 @@ class Assembly:
         backend.configure(policy)
         pipeline.backlog.configure(policy)
         self.frontend.intake.queued_bytes = pipeline.backlog.pool_bytes
-        for queue in backend.queues.values():
+        for queue in backend.queues:
             queue.follow(policy)
         self._record.budgeted = [
             name for name, each in policy.tenants.items() if any(budgets_of(each))
         ]
-        if self._record.budgeted and not self._record.store:
-            log.warning("Without --usage-store, budgets count only what this process has served.")
         await self._check_keys()
         models = self._models_of(policy)
         if models != pipeline.judges.models:
@@ -132,6 +155,34 @@ class Assembly:
     async def _check_keys(self) -> None:
         if authentication := self.frontend.authentication:
             authentication.warn_of_unlisted(self.pipeline.policies.current)
+
+
+def _budgeted(policy: Policy) -> bool:
+    budgets = (each for tenant in policy.tenants.values() for each in budgets_of(tenant, ""))
+    return any(not each.audited for each in budgets)
+
+
+def _open_keys(path: Path) -> KeySource:
+    keys = KeySource(path)
+    if others := [each.name for each in other_files(path) if each.suffix != ".key"]:
+        says = "These files of %s are not read: %s. `admission keys import` adds plain keys."
+        log.warning(says, path, ", ".join(others[:10]))
+    return keys
+
+
+def _store_of(settings: Settings) -> str | None:
+    """A pod's policy is in a folder that can't be written, and needs no record without budgets."""
+    if settings.usage_store is not None or not (settings.own_envoy or settings.policy):
+        return settings.usage_store
+    store = default_store(settings.policy)
+    if not can_keep(store):
+        if settings.own_envoy:
+            raise SetupError(f"Cannot keep the record of usage in {store}. Give --usage-store.")
+        return None
+    if settings.own_envoy:
+        adopt_earlier(store)
+    log.info("The record of usage is %s.", store)
+    return str(store)
 
 
 def _open_record(place: str | None) -> UsageRecord:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from dataclasses import replace
 
 from admission.backends import External
 from admission.errors import SetupError
@@ -33,11 +32,9 @@ def chosen_by_envoy(policy: Policy) -> str | None:
     return f"{page.host}:{page.port}" if page else None
 
 
-def learn_model(settings: Settings, policies: PolicySource) -> tuple[Model | None, tuple[str, ...]]:
-    """The default model, and the names under which its engine serves it."""
+def learn_model(settings: Settings, policies: PolicySource) -> Model | None:
+    """The default model."""
     section = policies.current.engines.get("")
-    if not any(each.url for each in policies.current.engines.values()):
-        settings = replace(settings, model=settings.model or settings.fallback_model)
     served = _wait_for(section, patient=not settings.model) if section and section.url else []
     # The policy's own entries say what those names are.
     served = [each for each in served if each.id not in policies.current.models]
@@ -46,7 +43,7 @@ def learn_model(settings: Settings, policies: PolicySource) -> tuple[Model | Non
             log.warning(
                 "The engine does not list its model. Give --model, or tokens are estimated."
             )
-        return None, ()
+        return None
     try:
         model = load_served(served, settings.model, settings.revision, settings.context_tokens)
     except SetupError as error:
@@ -54,9 +51,9 @@ def learn_model(settings: Settings, policies: PolicySource) -> tuple[Model | Non
             raise
         says = "%s Tokens are estimated, and the context is unchecked, until you give --model."
         log.warning(says, error)
-        return None, ()
+        return None
     log.info("The model is %s, with a context of %d tokens.", model.name, model.context_tokens)
-    return model, tuple(each.id for each in served)
+    return model
 
 
 def _wait_for(engine: EngineSection, patient: bool) -> list[Served]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import shutil
 import signal
@@ -19,8 +18,7 @@ from admission.errors import SetupError
 from admission.machine import usable_cpus
 from admission.policy.policy import Policy
 from admission.server.guard import chosen_by_envoy
-from admission.server.settings import Settings, reachable
-from admission.v1 import verdict_pb2 as pb
+from admission.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +31,7 @@ MOST_THREADS = 4
 WATCHED = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) 2>/dev/null & exec "$@" 3<&-'
 # Requests that clients have open, and then the reports of their usage.
 OPEN_REQUESTS = r"^(http\.openai\.downstream|cluster\.guard\.upstream)_rq_active$"
+SHEDDING, SHEDDING_POLL_SECONDS = r"stop_accepting_requests\.active$", 2.0
 
 
 def find_envoy() -> str:
@@ -45,25 +44,29 @@ def find_envoy() -> str:
     )
 
 
-def envoy_options(settings: Settings, policy: Policy, folder: Path) -> EnvoyOptions:
+def envoy_options(settings: Settings, policy: Policy, folder: Path, guard: str) -> EnvoyOptions:
     """With TLS, it writes the files that name the certificates into `folder`."""
     assert settings.http_listen
-    usual = EnvoyOptions()
     options = EnvoyOptions(
         listen=settings.http_listen,
-        guard=reachable(settings.listen),
+        guard=guard,
         engine=chosen_by_envoy(policy),
         trust_headers=settings.trust_headers,
         guard_has_keys=bool(settings.keys),
-        request_bytes=int(max(usual.request_bytes, policy.largest(pb.BOUND_REQUEST_BYTES))),
-        queue_seconds=math.ceil(max(usual.queue_seconds, policy.largest(pb.BOUND_QUEUE_SECONDS))),
+        slow_reader_seconds=settings.slow_reader_seconds,
     )
-    if not settings.tls_cert:
+    cert, key, authority = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    if not (cert or key or authority):
         return options
-    if not (settings.tls_key and settings.tls_client_ca):
-        raise SetupError("Envoy needs --tls-key and --tls-client-ca too, to call the guard.")
-    write_tls_secrets([settings.tls_cert, settings.tls_key, settings.tls_client_ca], folder)
-    return replace(options, tls_secrets=str(folder))
+    if not (cert and key):
+        raise SetupError("TLS needs both --tls-cert and --tls-key.")
+    write_tls_secrets([cert, key, *filter(None, [authority])], folder)
+    return replace(
+        options,
+        tls_secrets=str(folder),
+        demands_certificates=bool(authority),
+        tls_to_guard=bool(authority) and not guard.startswith("unix:"),
+    )
 
 
 class OwnEnvoy:
@@ -81,7 +84,7 @@ class OwnEnvoy:
         async with self._admin:
             while not self._draining:
                 async with self._child() as child:
-                    watching = asyncio.create_task(self._until_ready())
+                    watching = asyncio.create_task(self._watch())
                     try:
                         last_words = await _relay_log(child)
                     finally:
@@ -127,13 +130,21 @@ class OwnEnvoy:
             os.close(ours)
             await child.wait()
 
-    async def _until_ready(self) -> None:
+    async def _watch(self) -> None:
         while not self.ready.is_set():
             await asyncio.sleep(POLL_SECONDS)
             with suppress(httpx2.HTTPError):
                 if (await self._admin.get("/ready")).is_success:
                     self._has_served = True
                     self.ready.set()
+        sheds = False
+        while True:
+            await asyncio.sleep(SHEDDING_POLL_SECONDS)
+            with suppress(httpx2.HTTPError):
+                stats = await self._admin.get("/stats", params={"filter": SHEDDING})
+                shed, sheds = sheds, stats.text.strip().endswith(" 1")
+                if sheds and not shed:
+                    log.error("Envoy is short of memory, and answers new requests with 503.")
 
 
 async def _relay_log(child: asyncio.subprocess.Process) -> str:

@@ -34,7 +34,9 @@ OPTIONS = [
 
 def bind(server: grpc.aio.Server, settings: Settings) -> str:
     """Take the port, and return the address with its real port number."""
-    address, credentials = settings.listen, server_credentials(settings)
+    credentials = server_credentials(settings)
+    if not (address := settings.listen):
+        return ""
     host = address.rpartition(":")[0]
     # gRPC would log its own paragraph, and raise without the cause.
     listen(address, "--listen").close()

@@ -5,7 +5,6 @@ from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ENGINE = "http://127.0.0.1:8000"
-DEFAULT_USAGE_STORE = "admission-usage.sqlite"
 DEFAULT_LISTEN = "127.0.0.1:50051"
 SAMPLER_FLAGS = (
     "model",
@@ -25,7 +24,7 @@ class Settings:
     revision: str | None
     context_tokens: int | None
     policy: Path | None
-    listen: str
+    listen: str | None
     metrics_listen: str
     http_listen: str | None
     sampler: str
@@ -47,7 +46,6 @@ class Settings:
     request_log: Path | None
     cache_secret: str | None
     engine: tuple[str, ...] = ()
-    fallback_model: str | None = None
     trust_headers: bool = False
     # `http_listen` is the address of an Envoy that this process runs.
     own_envoy: bool = False

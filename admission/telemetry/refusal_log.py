@@ -33,14 +33,14 @@ class RefusalLog:
             self._skipped[tenant] += 1
             return
         self._written[tenant] += 1
-        first = violations[0]
+        first = violations[0] if violations else pb.Violation()
         line = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "event": event,
             "rpc": rpc,
             "request_id": request_id,
             "tenant": tenant,
-            "bound": NAMES[first.bound],
+            "bound": NAMES.get(first.bound),
             "field": first.field,
             "limit": first.limit if first.HasField("limit") else None,
             "observed": first.observed if first.HasField("observed") else None,

@@ -86,7 +86,7 @@ class StateCollector(Collector):
 
     def _oldest_leases(self) -> Metric:
         ages = dict.fromkeys(with_series(self.policies.current.tenants), 0.0)
-        for queue in self.backend.queues.values():
+        for queue in self.backend.queues:
             for lease in [each for replica in queue.replicas for each in list(replica.running)]:
                 name = lease.tenant.name
                 ages[name] = max(ages.get(name, 0), queue.clock() - lease.started_at)
@@ -95,7 +95,7 @@ class StateCollector(Collector):
 
     def _waits(self) -> Iterator[Metric]:
         requests, seconds = Counter[tuple[str, str]](), defaultdict[tuple[str, str], float](float)
-        for queue in self.backend.queues.values():
+        for queue in self.backend.queues:
             for tenant, workload in dict(queue.workloads).items():
                 requests[tenant, workload.lack] += len(workload.waiting)
                 for lack, waited in dict(workload.seconds_waited).items():

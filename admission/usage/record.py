@@ -125,6 +125,7 @@ class UsageRecord:
             return
         with suppress(TimeoutError, StoreError):
             async with asyncio.timeout(STOP_SECONDS):
+                await self.sync()
                 while self._batch or self._unwritten:
                     await self.sync()
                     await asyncio.sleep(0 if self.up else SYNC_SECONDS)
@@ -141,6 +142,8 @@ class UsageRecord:
         if not self._prepared:
             await _off_loop(store.prepare)
             self._prepared = True
+        if store.file:
+            await _off_loop(store.follow_file)
         if not self._batch and self._unwritten:
             self._batch, self._unwritten = self._unwritten, {}
             self._batch_number += 1

@@ -1,8 +1,10 @@
 """The usage record in SQLite or PostgreSQL. Every method blocks, and may raise StoreError."""
 
+import logging
+import sqlite3
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from admission.errors import SetupError
 from admission.usage.totals import Payer, Spending, StoreError, Totals, UsageKey
+
+log = logging.getLogger(__name__)
 
 SCHEMA_VERSION = 1
 # A server that falls silent must end in an error, and not hold the writer for ever.
@@ -49,7 +53,7 @@ class UsageStore:
     def __init__(self, place: str) -> None:
         """`place` is a file's path, or a postgresql:// URL. Nothing is opened yet."""
         scheme, remote, rest = place.partition("://")
-        self.file = None if remote else Path(place).expanduser()
+        self.file = None if remote else Path(place).expanduser().resolve()
         if self.file:
             url = sql.URL.create("sqlite", database=str(self.file))
             self._engine = sql.create_engine(url)
@@ -62,6 +66,8 @@ class UsageStore:
         else:
             raise SetupError("--usage-store must be a file's path or a postgresql:// URL.")
         self._insert: Any = sqlite.insert if self.file else postgresql.insert
+        # Of the file that was opened.
+        self._inode: int | None = None
 
     def prepare(self) -> None:
         """Make the tables of a new store. Raises SetupError for one of a later release."""
@@ -75,6 +81,32 @@ class UsageStore:
             connection.execute(
                 self._insert(versions).on_conflict_do_nothing(), {"version": SCHEMA_VERSION}
             )
+        self._inode = _inode_of(self.file) if self.file else None
+
+    def follow_file(self) -> None:
+        """SQLite would go on writing to a file that has been deleted or replaced, and say nothing.
+
+        A deleted one is still open, so it can be written anew with nothing lost.
+        """
+        if not self.file or (inode := _inode_of(self.file)) == self._inode:
+            return
+        draft = self.file.with_name(f".{self.file.name}.new")
+        try:
+            with closing(self._engine.raw_connection()) as pooled:
+                old: Any = pooled.driver_connection
+                # Another file of this name must not meet this one's journal.
+                old.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                if inode is None:
+                    with closing(sqlite3.connect(draft)) as copy:
+                        old.backup(copy)
+            self._engine.dispose()
+            if inode is None:
+                draft.replace(self.file)
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"{self.file} is gone, and can't be written anew: {error}") from None
+        self.prepare()
+        done = "deleted, and has been written anew" if inode is None else "replaced"
+        log.warning("The usage store %s was %s.", self.file, done)
 
     def write(self, writer: str, batch: int, rows: Mapping[UsageKey, Totals]) -> None:
         """Add the rows, unless this writer's batch of that number has been added already."""
@@ -83,7 +115,7 @@ class UsageStore:
             claim = claim.on_conflict_do_update(
                 index_elements=["id"], set_={"batch": batch}, where=writers.c.batch < batch
             )
-            if not connection.execute(claim.returning(writers.c.id)).all():
+            if not connection.execute(claim.execution_options(preserve_rowcount=True)).rowcount:
                 return
             for table in (usage, tenant_usage):
                 self._add(connection, table, rows)
@@ -161,6 +193,13 @@ class UsageStore:
                 yield connection
         except sql.exc.DBAPIError as error:
             raise StoreError(str(error.orig).partition("\n")[0]) from None
+
+
+def _inode_of(file: Path) -> int | None:
+    try:
+        return file.stat().st_ino
+    except OSError:
+        return None
 
 
 def _check_version(connection: sql.Connection) -> None:

@@ -95,6 +95,7 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_MODEL: _Bound.ValueType  # 5
     BOUND_PATH: _Bound.ValueType  # 6
     BOUND_API_KEY: _Bound.ValueType  # 7
+    BOUND_STORED_RESPONSE: _Bound.ValueType  # 8
     BOUND_N: _Bound.ValueType  # 10
     BOUND_BEAM_WIDTH: _Bound.ValueType  # 11
     BOUND_PROMPTS: _Bound.ValueType  # 12
@@ -114,6 +115,7 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_LOGPROBS: _Bound.ValueType  # 28
     BOUND_GRAMMAR: _Bound.ValueType  # 29
     BOUND_GRAMMAR_SECONDS: _Bound.ValueType  # 30
+    BOUND_LOGPROB_TOKEN_IDS: _Bound.ValueType  # 31
     BOUND_MAX_TOKENS: _Bound.ValueType  # 40
     BOUND_MIN_TOKENS: _Bound.ValueType  # 41
     BOUND_TEMPERATURE: _Bound.ValueType  # 42
@@ -158,6 +160,7 @@ BOUND_UNSUPPORTED_FIELD: Bound.ValueType  # 4
 BOUND_MODEL: Bound.ValueType  # 5
 BOUND_PATH: Bound.ValueType  # 6
 BOUND_API_KEY: Bound.ValueType  # 7
+BOUND_STORED_RESPONSE: Bound.ValueType  # 8
 BOUND_N: Bound.ValueType  # 10
 BOUND_BEAM_WIDTH: Bound.ValueType  # 11
 BOUND_PROMPTS: Bound.ValueType  # 12
@@ -177,6 +180,7 @@ BOUND_ALLOWED_TOKEN_IDS: Bound.ValueType  # 27
 BOUND_LOGPROBS: Bound.ValueType  # 28
 BOUND_GRAMMAR: Bound.ValueType  # 29
 BOUND_GRAMMAR_SECONDS: Bound.ValueType  # 30
+BOUND_LOGPROB_TOKEN_IDS: Bound.ValueType  # 31
 BOUND_MAX_TOKENS: Bound.ValueType  # 40
 BOUND_MIN_TOKENS: Bound.ValueType  # 41
 BOUND_TEMPERATURE: Bound.ValueType  # 42
@@ -400,7 +404,7 @@ class Violation(_message.Message):
     observed: _builtins.float
     """The message says where this is a lower bound or an estimate."""
     message: _builtins.str
-    """What is wrong and what to change. Never quotes the caller's text."""
+    """What is wrong and what to change. Of the caller's text, it quotes only a model's name."""
     def __init__(
         self,
         *,

@@ -3,4 +3,4 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 configMapGenerator:
   - name: admission-gateway-files
-    files: [ext-proc.yaml, start.sh]
+    files: [ext-proc.yaml, start.sh, drain.sh]

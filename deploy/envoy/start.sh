@@ -2,12 +2,11 @@
 # Runs Envoy with ext-proc.yaml. Arguments go to Envoy, and these variables are optional:
 #
 #   LISTEN, GUARD, ENGINE   HOST:PORT of each, in place of the file's loopback addresses
-#   API_KEYS                a folder with a file for each tenant, with one key on each line; # is a comment
-#   GUARD_HAS_KEYS          1 if the guard runs with --keys. Use it in place of API_KEYS
-#   TLS                     a folder with tls.crt, tls.key and ca.crt, for clients and the guard
+#   GUARD_HAS_KEYS          1 if the guard runs with --keys
+#   TLS                     a folder with tls.crt and tls.key, for clients, and maybe ca.crt, for the guard
 #   RECORD                  a file that gets each request that has a body, for `admission check`
 set -eu
-# What it writes holds keys, and a record holds prompts.
+# A record holds prompts.
 umask 077
 export LC_ALL=C
 : "${LISTEN:=127.0.0.1:8080}" "${GUARD:=127.0.0.1:50051}" "${ENGINE:=127.0.0.1:8000}"
@@ -35,24 +34,11 @@ address LISTEN "$LISTEN" 8080
 address GUARD "$GUARD" 50051
 address ENGINE "$ENGINE" 8000
 
-if [ -n "${API_KEYS:-}" ]; then
-    for file in "$API_KEYS"/*; do
-        [ -f "$file" ] || fail "API_KEYS must be a folder with a file for each tenant: $file"
-        ! grep -q '^keys:' "$file" || fail "$file is for the guard's --keys, and not for API_KEYS."
-        tenant=$(basename "$file" | sed "s/'/''/g")
-        # A byte order mark, comments, blank lines and the space around a key are no part of it.
-        sed -E "1s/^\xef\xbb\xbf//; s/(^|\s)#.*//; s/^\s*//; s/\s*$//; /^$/d; s/'/''/g" "$file" |
-            sort -u > "$work/keys"
-        grep -q . "$work/keys" || echo "Warning: $file has no key, so its tenant is locked out." >&2
-        while read -r key || [ -n "$key" ]; do
-            printf "%24s- {client: '%s', key: '%s'}\n" "" "$tenant" "$key"
-        done < "$work/keys"
-    done > "$work/credentials"
-    switch_on keys
-    if [ -s "$work/credentials" ]; then
-        edit "/ credentials: \[]$/r $work/credentials" 's/ credentials: \[]$/ credentials:/'
-    fi
-elif [ "${GUARD_HAS_KEYS:-0}" != 0 ]; then
+# Whoever sets this expects a locked door, and must not get an open one.
+[ -z "${API_KEYS:-}" ] || fail "Envoy no longer checks API_KEYS. Run \`admission keys import $API_KEYS \
+--keys keys.yaml\`, give the guard --keys keys.yaml, and set GUARD_HAS_KEYS=1 in place of API_KEYS."
+
+if [ "${GUARD_HAS_KEYS:-0}" != 0 ]; then
     edit '/- remove: x-tenant$/d' '/- remove: x-user$/d' 's/- key: judged$/- key: authenticated/'
     edit 's/%REQ(x-tenant)%/%RESP(x-admission-tenant)%/'
 fi
@@ -60,7 +46,10 @@ fi
 if [ -n "${TLS:-}" ]; then
     secret identity "tls_certificate:
       {certificate_chain: {filename: '$TLS/tls.crt'}, private_key: {filename: '$TLS/tls.key'}}"
-    secret authority "validation_context: {trusted_ca: {filename: '$TLS/ca.crt'}}"
+    if [ -e "$TLS/ca.crt" ]; then
+        secret authority "validation_context: {trusted_ca: {filename: '$TLS/ca.crt'}}"
+        switch_on mtls
+    fi
     switch_on tls
     fill SECRETS "$work"
     edit "s/{exact: 127.0.0.1}/{exact: \"$(printf %s "${GUARD%:*}" | tr -d '[]')\"}/"

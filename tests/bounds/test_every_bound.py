@@ -155,6 +155,7 @@ REQUESTS = [
 
 # The same for bounds on what only another engine runs.
 GUARDED = [
+    ("logprob_token_ids", lambda past: chat(logprob_token_ids=list(range(128 + past))), ""),
     ("tools", lambda past: chat(tools=[tool("f")] * (512 + past)), ""),
     ("images", lambda past: asking([image("")] * (512 + past)), ""),
     ("image_pixels", lambda past: asking([image(png_header(10**8 + past, 1))]), ""),
@@ -237,8 +238,9 @@ def test_no_bound_lacks_a_test():
         "judging_seconds",
         # And tests/system/test_fleet.py this one.
         "engine",
-        # And tests/system/test_accounts.py these.
+        # And test_accounts.py and test_safe_defaults.py there have these.
         "api_key",
+        "stored_response",
         "tokens_per_day",
         "tokens_per_month",
         *SCENARIOS,

@@ -49,7 +49,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
 
 def test_overflow_is_left_to_the_engine_under_a_callers_own_template(guard):
     body = {"messages": [{"role": "user", "content": LONG}], "chat_template": "{{ 1 }}"}
-    cost = guard(body | {"max_tokens": 500}).passed.cost
+    cost = guard(body | {"max_tokens": 500}, policy="allowed_fields: [chat_template]").passed.cost
     assert (cost.estimated, cost.prompt_tokens, cost.output_tokens) == (True, CONTEXT - 1, 500)
 
 

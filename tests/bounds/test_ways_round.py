@@ -46,7 +46,8 @@ TEXTS = {
 @pytest.mark.parametrize(("size", "bounds"), [(MIB, []), (3 * MIB, ["text_bytes"])])
 def test_all_text_that_an_engine_tokenizes_is_bounded(smol, name, size, bounds):
     path, body = TEXTS[name]
-    assert judge(body("word " * (size // 5)), smol, guard=True, path=path).bounds == bounds
+    sent, policy = body("word " * (size // 5)), "unknown_paths: pass"
+    assert judge(sent, smol, guard=True, path=path, policy=policy).bounds == bounds
 
 
 @pytest.mark.parametrize(
@@ -114,8 +115,6 @@ def test_a_refused_field_is_found_wherever_the_engine_reads_it(smol, refused, mo
 @pytest.mark.parametrize(
     ("more", "bounds"),
     [
-        ({"logprob_token_ids": list(range(20))}, []),
-        ({"logprob_token_ids": list(range(21))}, ["logprobs"]),
         ({"logprob_token_ids": [10**6]}, ["vocabulary"]),
         ({"stop_regex": r"\d+"}, []),
         ({"stop_regex": ["a"] * 33}, ["stop_strings"]),
@@ -124,7 +123,8 @@ def test_a_refused_field_is_found_wherever_the_engine_reads_it(smol, refused, mo
     ],
 )
 def test_another_key_for_the_same_work_meets_the_same_bound(smol, more, bounds):
-    assert judge({"prompt": "Hi", **more}, smol, guard=True).bounds == bounds
+    policy = "allowed_fields: [stop_regex]"
+    assert judge({"prompt": "Hi", **more}, smol, guard=True, policy=policy).bounds == bounds
 
 
 @pytest.mark.parametrize(

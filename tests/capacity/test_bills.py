@@ -12,6 +12,7 @@ from tests.support.pipelines import Bench, settle
 
 ASKED = {"prompt": [5] * 10, "max_tokens": 400}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
+LONG = {"content": "river " * 2970}
 
 
 def guard(smol, policy=""):
@@ -122,21 +123,40 @@ async def test_a_tenant_that_observes_keeps_its_model_and_cost(smol, limit):
     assert (observed.measured.model, observed.measured.cost) == (smol.name, plain.measured.cost)
 
 
-async def test_a_late_report_reaches_the_quota_and_the_fair_share(smol):
+async def test_a_lost_report_counts_in_the_share_and_a_late_one_in_the_quota(smol):
     policy = (
         "engine: {max_sequences: 1}\nlimits: {tokens_per_minute: 9000}\ntenants: {a: {}, b: {}}"
     )
     bench = guard(smol, policy)
     late = await bench.acquire(ASKED, "a")
-    bench.settle(late, Outcome(Ending.UNREPORTED))
-    running = await bench.acquire(ASKED)
     waiting = [await bench.begin(bench.acquire(ASKED, tenant)) for tenant in "ab"]
+    bench.settle(late, Outcome(Ending.UNREPORTED))
     bench.settle(
         bench.pipeline.restore(late.caller, late.measured, 1), Outcome(Ending.FINISHED, 10, 300)
     )
-    bench.settle(running, Outcome(Ending.FINISHED))
     assert await bench.quota_left(9000, "a") == 9000 - 310 - 410
     assert [each.done() for each in waiting] == [False, True]
+
+
+@pytest.mark.parametrize("ending", [Ending.ENGINE_LOST, Ending.FAILED, Ending.PREEMPTED])
+async def test_tokens_that_are_waived_still_took_the_engines_time(smol, ending):
+    bench = guard(smol, "engine: {max_sequences: 1}")
+    bill = bench.settle(await bench.acquire(ASKED), Outcome(ending))
+    assert (bill.totals.tokens_at(1), bill.engine_time > 0) == (0, True)
+
+
+@pytest.mark.parametrize(("reported", "cached"), [(0, 3000), (None, 0)])
+async def test_a_stream_that_is_left_keeps_the_discount_that_it_would_have_had(
+    smol, reported, cached
+):
+    bench, history = guard(smol, "engine: {max_sequences: 4}"), [CHAT["messages"][0] | LONG]
+    first = await bench.acquire({"messages": history})
+    bench.settle(first, Outcome(Ending.FINISHED, 3000, 10, reported))
+    bench.now += 120
+    bench.queue.tick()
+    turn = await bench.acquire({"messages": history + CHAT["messages"]})
+    bill = bench.settle(turn, Outcome(Ending.ABANDONED, None, 5))
+    assert bill.cached_tokens == pytest.approx(cached, rel=0.02)
 
 
 async def test_a_request_that_never_ran_is_not_counted_as_one(smol):

@@ -28,8 +28,10 @@ def report(content, *flags):
     return json.loads(check(content, "--json", *flags).stdout)
 
 
-def test_a_log_of_every_shape_is_totalled_by_bound():
-    totals = report(LOG)
+def test_a_log_of_every_shape_is_totalled_by_bound(tmp_path):
+    (policy := tmp_path / "policy.yaml").write_text("passed_paths: [/v1/rerank]")
+    assert report(LOG)["refused"] == 3
+    totals = report(LOG, "--policy", policy)
     assert [totals[key] for key in ("requests", "admitted", "refused", "unchecked")] == [6, 3, 2, 1]
     first = totals["bounds"][0]
     assert [first[key] for key in ("bound", "refused", "limit", "largest")] == ["n", 2, 128, 900]
@@ -72,7 +74,7 @@ def test_against_shows_only_what_a_change_newly_refuses(tmp_path):
     old.write_text("")
     new.write_text("limits: {stop_strings: 4}\ntenants: {search: {limits: {stop_strings: 8}}}")
     totals = report(LOG, "--policy", new, "--against", old)
-    assert (totals["refused"], totals["newly_refused"]) == (3, 1)
+    assert (totals["refused"], totals["newly_refused"]) == (4, 1)
     assert [(each["line"], each["bound"]) for each in totals["examples"]] == [(2, "stop_strings")]
     assert check(LOG, "--policy", old, "--against", new).exit_code == 0
 

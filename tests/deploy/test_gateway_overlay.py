@@ -4,26 +4,25 @@ import itertools
 import json
 import os
 import re
+import socket
 import ssl
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import anthropic
 import httpx2
 import openai
+import psutil
 import pytest
 from ruamel.yaml import YAML
 
-from tests.support.gateway import begin, finish
+from admission.policy.keys import digest
 from tests.support.models import SMOL
 from tests.support.pods import LocalPod, named, pod_of, tls_secret
 from tests.support.processes import (
     SCRIPTS,
     Process,
     eventually,
-    free_port,
     http_get,
-    listens,
     program,
     run,
 )
@@ -31,8 +30,9 @@ from tests.support.requests import ROOT
 from tests.support.upstream import Upstream
 
 ENGINE, GUARD = "vllm.default.svc.cluster.local:8000", "admission.admission.svc.cluster.local:50051"
-# As editors and shells leave them, and with what YAML or sed could take for their own.
-KEYS = {"search": "\ufeffkey-1\r\n\r\n  it's&a|key\\#: \r\n", "007": "12345"}
+TENANTS = {"key-1": "search", "it's&a|key\\#:": "search", "12345": "007"}
+ENTRIES = [{"id": key, "sha256": digest(key), "tenant": name} for key, name in TENANTS.items()]
+KEYS = {"keys.yaml": json.dumps({"keys": ENTRIES})}
 POLICY = "tenants: {search: {limits: {n: 2}}, '007': {limits: {n: 3}}}"
 RELEASED_KUSTOMIZATION = """
 configMapGenerator:
@@ -201,7 +201,7 @@ def test_a_kustomization_and_a_policy_of_the_last_release_still_work(build):
     assert data["ENGINE"].startswith("my-vllm.llm.")
 
     data["ENGINE"] = ENGINE
-    policy = f'unknown_models: refuse\nengine: {{metrics_url: "http://{ENGINE}/metrics"}}\n{POLICY}'
+    policy = f'engine: {{metrics_url: "http://{ENGINE}/metrics"}}\n{POLICY}'
     named(objects, "ConfigMap", "admission-policy")["data"]["policy.yaml"] = policy
     with deployed(objects) as (*_, envoy):
         assert complete(f"http://{envoy.address}", "12345", n=3).choices
@@ -223,7 +223,7 @@ def test_the_manuals_example_builds(build):
     ("variables", "expected"),
     [
         ({"ENGINE": "http://vllm:8000"}, "ENGINE must be HOST:PORT"),
-        ({"API_KEYS": "nowhere"}, "API_KEYS must be a folder"),
+        ({"API_KEYS": "nowhere"}, "admission keys import nowhere"),
     ],
 )
 def test_a_wrong_setting_stops_envoy_with_its_name(tmp_path, variables, expected):
@@ -232,20 +232,13 @@ def test_a_wrong_setting_stops_envoy_with_its_name(tmp_path, variables, expected
     assert (done.returncode, expected in done.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("others", ["# a note\nkey-1  # Ada's\nkey-1\n", ""], ids=["some", "none"])
-def test_a_comment_is_no_key_and_an_empty_file_locks_only_its_tenant_out(tmp_path, others):
-    (tmp_path / "search").write_text(others)
-    (tmp_path / "gone").write_text(" \n")
-    port, path = free_port(), f"{Path(program('envoy')).parent}{os.pathsep}{os.environ['PATH']}"
-    nowhere = f"127.0.0.1:{free_port()}"
-    variables = {"LISTEN": f"127.0.0.1:{port}", "GUARD": nowhere, "ENGINE": nowhere, "PATH": path}
-    script = ROOT / "deploy/envoy/start.sh"
-    with Process("sh", script, env=variables | {"API_KEYS": str(tmp_path)}) as envoy:
-        envoy.wait_for(lambda: listens(port))
-        statuses = [
-            finish(begin(port, "/health", None, method="GET", headers={"x-api-key": key})).status
-            for key in ("# a note", "key-1")
-        ]
-        # A good key gets as far as the guard, which is not running.
-        assert statuses == [401, 503 if others else 401]
-        assert "gone has no key" in envoy.log
+def test_envoys_pod_is_stopped_only_once_its_clients_have_gone():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = listener.getsockname()
+        variables = {"LISTEN": f"0.0.0.0:{address[1]}", "SETTLE_SECONDS": "1"}
+        with socket.create_connection(address), listener.accept()[0]:
+            draining = Process("sh", ROOT / "deploy/envoy/drain.sh", env=variables)
+            with pytest.raises(psutil.TimeoutExpired):
+                draining.process.wait(2.5)
+        with draining:
+            assert draining.process.wait(60) == 0

@@ -7,6 +7,7 @@ import grpc
 import pytest
 import redis
 
+from admission.cli import serve
 from admission.v1.admission_pb2 import CheckRequest, GenerateRequest
 from admission.v1.admission_pb2_grpc import AdmissionServiceStub
 from tests.support.pods import LocalPod, named, pod_of, tls_secret
@@ -52,7 +53,7 @@ def test_only_the_sidecar_has_a_gpu_and_it_has_no_port(build):
 def test_the_grace_period_covers_the_pre_stop_sleep_and_the_drain(build):
     pod = pod_of(build("gpu"))
     (admission,) = pod["containers"]
-    drain = {each["name"]: each["value"] for each in admission["env"]}["ADMISSION_DRAIN_SECONDS"]
+    (drain,) = (each.default for each in serve.params if each.name == "drain_seconds")
     sleep = admission["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert sleep + int(drain) < pod["terminationGracePeriodSeconds"]
 

@@ -28,7 +28,6 @@ def test_the_shipped_file_is_current_and_has_the_default_options():
     [
         *(f"socket_address: {{address: 127.0.0.1, port_value: {n}}}" for n in (8080, 50051, 8000)),
         "- remove: x-vllm-priority",
-        "stream_idle_timeout: 600s",
         "request_timeout: 180s",
         "request_body_mode: BUFFERED",
         "failure_mode_allow: true",
@@ -40,29 +39,29 @@ def test_what_people_edit_is_there_once(shape):
 
 
 @pytest.mark.parametrize(
-    ("keys", "tls", "record"), list(itertools.product(["", "envoy", "guard"], [0, 1], [0, 1]))
+    ("keys", "tls", "record"), list(itertools.product([0, 1], [0, 1, 2], [0, 1]))
 )
 def test_the_script_makes_what_python_would(tmp_path, keys, tls, record):
     # In Envoy's place, this prints the file that it is given.
     (tmp_path / "envoy").write_text('#!/bin/sh\ncat "$2"\n')
     (tmp_path / "envoy").chmod(0o700)
-    (tmp_path / "keys").mkdir()
-    (tmp_path / "keys/search").write_text("key-1\n")
+    (tmp_path / "certificates").mkdir()
+    if tls == 2:
+        (tmp_path / "certificates/ca.crt").touch()
     addresses = {"listen": "[::1]:1", "guard": "localhost:2", "engine": "127.0.0.2:3"}
     variables = {name.upper(): address for name, address in addresses.items()} | {
         "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
         "TMPDIR": str(tmp_path),
-        "API_KEYS": "keys" * (keys == "envoy"),
-        "GUARD_HAS_KEYS": "1" * (keys == "guard"),
-        "TLS": "certificates" * tls,
+        "GUARD_HAS_KEYS": "1" * keys,
+        "TLS": "certificates" * bool(tls),
         "RECORD": "a&b.jsonl" * record,
     }
     made = run("sh", ROOT / "deploy/envoy/start.sh", env=variables, cwd=tmp_path).stdout
     (work,) = tmp_path.glob("tmp.*")
     options = EnvoyOptions(
         **addresses,
-        api_keys={"key-1": "search"} if keys == "envoy" else None,
-        guard_has_keys=keys == "guard",
+        guard_has_keys=bool(keys),
+        tls_to_guard=tls == 2,
         tls_secrets=str(work) if tls else None,
         record=variables["RECORD"],
     )
@@ -76,7 +75,8 @@ def test_envoy_accepts_every_option_at_once(tmp_path):
     options = EnvoyOptions(
         engine=None,
         trust_headers=True,
-        api_keys={"key-1": "search"},
+        tls_to_guard=True,
+        demands_certificates=True,
         tls_secrets=str(tmp_path),
         record=str(tmp_path / "record"),
         admin_socket=str(tmp_path / "admin"),

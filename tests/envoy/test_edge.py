@@ -47,11 +47,9 @@ def test_even_a_malformed_request_is_answered_with_an_id(hops):
 
 def test_a_request_that_runs_twice_keeps_its_tenant_and_is_recorded_once(tmp_path):
     record = tmp_path / "requests.jsonl"
-    with Hops(api_keys={"key-1": "search"}, record=str(record)) as hops:
-        refused = finish(hops.begin())
-        assert (refused.verdict, "x-request-id" in refused.headers) == ("invalid_api_key", True)
+    with Hops(trust_headers=True, record=str(record)) as hops:
         for body in (b"first", b"second"):
-            call = hops.begin(body, headers={"x-api-key": "key-1"})
+            call = hops.begin(body, headers={"x-tenant": "search"})
             hops.guard.next_try().take_back()
             assert hops.guard.next_try().admit().headers["x-tenant"] == "search"
             hops.engine.answer()

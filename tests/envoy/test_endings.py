@@ -1,12 +1,13 @@
 """However a request ends, the client, the engine and the guard all learn how."""
 
+import re
 import subprocess
 
 import pytest
 
 from admission.dialects.usage import Metered, read_report
 from tests.support.gateway import finish
-from tests.support.hops import STREAM, Hops, chunk
+from tests.support.hops import STREAM, chunk
 from tests.support.processes import eventually, listens, program
 
 WORD = b'data: {"choices":[{"index":0,"text":" river"}]}\n\n'
@@ -84,12 +85,9 @@ def test_an_engine_that_breaks_before_its_reply_is_named(hops):
     assert reported(hops) == (ending, Metered(503, failed=True))
 
 
-def test_a_silent_engine_is_given_up_and_not_tried_again():
-    with Hops({"stream_idle_timeout: 600s": "stream_idle_timeout: 3s"}) as hops:
-        call = hops.begin()
-        hops.guard.next_try().admit()
-        assert hops.engine.accept().recv(1) == b""
-        assert (finish(call).status, reported(hops)[0]) == (504, "stream_idle_timeout")
+def test_no_timeout_can_cut_a_reply_that_is_silent_until_its_end(hops):
+    dump = hops.admin.get("/config_dump").text
+    assert re.findall(r'"stream_idle_timeout": "(.*)"', dump) == ["0s"] * 4
 
 
 def test_a_drain_takes_no_new_connection_and_lets_open_requests_run_again(hops):

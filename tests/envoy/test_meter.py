@@ -255,32 +255,12 @@ def test_hiding_holds_back_only_the_finish_of_a_single_choice(one_choice, ending
     assert [each.decode() for each in sent] == [token(), token(), *ending, DONE]
 
 
-RELEASED = {
-    "prompt_tokens=7 completion_tokens=5 unreported=0": closed(7, 5),
-    "prompt_tokens=7 completion_tokens=5 unreported=2": partial(7, 7),
-    "unreported=6": partial(None, 6),
-    "input_tokens=3000 output_tokens=5 cache_read_input_tokens=2992 unreported=0": closed(
-        3000, 5, 2992
-    ),
-    "input_tokens=8 output_tokens=5 cache_read_input_tokens=2992 unreported=0": closed(
-        3000, 5, 2992
-    ),
-    "failed=1": Metered(500, failed=True),
-    "": Metered(200),
-}
-
-
-@pytest.mark.parametrize(("figures", "expected"), RELEASED.items())
-def test_the_released_meter_is_understood(figures, expected):
-    assert read_report({"used": figures, "ending": "via_upstream"}, "messages") == expected
-
-
 def test_a_request_without_a_reply_has_no_figures():
     assert read_report({"ending": "downstream_remote_disconnect"}, "openai") == Metered()
 
 
 @pytest.mark.parametrize(
-    "entries", [{"metered": "{"}, {"metered": "[]"}, {"metered": "{}"}, {"used": "a b=c"}], ids=str
+    "entries", [{"metered": "{"}, {"metered": "[]"}, {"metered": "{}"}], ids=str
 )
 def test_garbage_is_a_value_error(entries):
     with pytest.raises(ValueError):

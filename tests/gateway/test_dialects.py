@@ -105,7 +105,7 @@ def test_embeddings_have_their_own_default_no_output_and_the_whole_context(agent
     assert (embed([5] * 8192).bounds, embed([5] * 8193).bounds) == ([], ["prompt_tokens"])
 
 
-@pytest.mark.parametrize(("policy", "bounds"), [("", []), ("unknown_paths: refuse", ["path"])])
+@pytest.mark.parametrize(("policy", "bounds"), [("unknown_paths: pass", []), ("", ["path"])])
 def test_another_api_on_invocations_is_as_an_unknown_path(agent, policy, bounds):
     body = {"query": "a", "documents": ["b"]}
     assert judge(body, agent, guard=True, path="/invocations", policy=policy).bounds == bounds

@@ -39,13 +39,11 @@ class Chatting(Upstream):
 
 
 @pytest.fixture(scope="module")
-def site(request, tmp_path_factory):
+def site(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("litellm"), free_port()
     config = YAML().load(ROOT / "examples/litellm.yaml")
     config["general_settings"]["custom_auth"] = "teams.auth"
-    if hasattr(request, "param"):
-        config["litellm_settings"]["callbacks"] = request.param
-        shutil.copy(ROOT / "examples/litellm_identity.py", folder)
+    shutil.copy(ROOT / "examples/litellm_identity.py", folder)
     YAML().dump(config, folder / "config.yaml")
     (folder / "teams.py").write_text(AUTH)
     headers = ("--tenant-header", TEAM, "--user-header", USER)
@@ -95,7 +93,6 @@ def test_a_key_without_a_team_counts_for_the_gateways_own_tenant(site):
     assert ask(site, "sk--ada")["tenant"] == "litellm"
 
 
-@pytest.mark.parametrize("site", ["litellm_identity.hook"], indirect=True)
 @pytest.mark.parametrize(
     "claim",
     [
@@ -109,12 +106,14 @@ def test_a_key_without_a_team_counts_for_the_gateways_own_tenant(site):
             }
         },
         {"extra_body": {"headers": {TEAM: "trial"}}},
+        {"extra_body": {"headers": {TEAM.upper(): "trial"}}},
+        {"extra_body": {"default_headers": {TEAM.upper(): "trial"}}},
         {"extra_body": {"extra_headers": {TEAM: "trial"}}},
         {"extra_body": {"extra_headers": {TEAM.upper(): "trial"}}},
     ],
     ids=str,
 )
-def test_with_the_hook_nobody_can_claim_another_team(site, claim):
+def test_nobody_can_claim_another_team(site, claim):
     assert ask(site, "sk-search-ada", **claim)["tenant"] == "search"
     assert ask(site, "sk--ada", **claim)["tenant"] == "litellm"
 

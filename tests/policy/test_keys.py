@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from admission import reloading
 from admission.cli.keys import keys
 from admission.errors import SetupError
-from admission.policy.keys import KeySource, digest, new_key
+from admission.policy.keys import KeySource, digest
 
 
 def write(file, *ids, **more):
@@ -48,28 +48,29 @@ async def test_a_file_that_keeps_changing_holds_no_revocation_up(tmp_path, monke
     watching.cancel()
 
 
-def test_a_folder_holds_a_key_file_beside_tenants_own_files(tmp_path):
-    secret, key = new_key(tenant="search")
-    (tmp_path / "keys.yaml").write_text(json.dumps({"keys": [key.model_dump(mode="json")]}))
-    (tmp_path / "trial").write_text("\ufeff# a note\r\n key-1  # Ada's\r\n\r\nkey-1")
-    (tmp_path / "search.key").write_text("a revoked key")
-    (tmp_path / "gone").write_text("")
-    (tmp_path / "..data").mkdir()
-    (tmp_path / "lost+found").mkdir()
-    (tmp_path / "trial~").write_text("key-1")
-    tenants = {hashed: key.tenant for hashed, key in KeySource(tmp_path).current.items()}
-    assert tenants == {digest(secret): "search", digest("key-1"): "trial"}
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("misnamed", "version: 1\nkeys: []"),
-        ("other", '{\n "keys": []\n}'),
-        ("policy.yaml", "tenants:"),
-    ],
-)
-def test_a_stray_document_in_a_folder_gives_no_keys(tmp_path, name, text):
-    (tmp_path / name).write_text(text)
-    with pytest.raises(SetupError, match=f"{name} is no list of keys"):
+def test_of_a_folder_only_the_key_file_is_read(tmp_path):
+    (tmp_path / "search").write_text("key-1")
+    with pytest.raises(SetupError, match="admission keys import"):
         KeySource(tmp_path)
+    write(tmp_path / "keys.yaml", "own")
+    assert list(KeySource(tmp_path).current) == [digest("sk-own")]
+
+
+def test_importing_leaves_strays_out_and_can_be_repeated(tmp_path):
+    write(tmp_path / "keys.yaml", "own")
+    strays = {"requirements.txt": "numpy", "search.key": "revoked", "misnamed": "keys: []"}
+    for name, text in (strays | {"trial": "key-1\nkey-1", "trial~": "old", "gone": ""}).items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "..data").mkdir()
+    for told in ("trial: 1 added", "trial: 0 added"):
+        said = CliRunner().invoke(keys, ["import", str(tmp_path), "--keys", tmp_path]).stdout
+        assert (told in said, said.count("left out")) == (True, len(strays))
+    tenants = {hashed: key.tenant for hashed, key in KeySource(tmp_path).current.items()}
+    assert tenants == {digest("sk-own"): "t", digest("key-1"): "trial"}
+
+
+def test_a_key_of_two_tenants_stops_the_import_whole(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text("key-1")
+    result = CliRunner().invoke(keys, ["import", str(tmp_path), "--keys", tmp_path])
+    assert ("also a's" in str(result.exception), (tmp_path / "keys.yaml").exists()) == (True, False)

@@ -79,10 +79,11 @@ class Guarded(ExitStack):
 class OwnEnvoy(Service):
     """`admission guard`, which keeps no record unless it is told where."""
 
-    def __init__(self, policy, *flags, **options):
+    def __init__(self, policy, *flags, keeps_record=False, **options):
         program("envoy")
         self.http_port = free_port()
-        flags = ("--http-listen", f"127.0.0.1:{self.http_port}", "--usage-store=", *flags)
+        store = () if keeps_record else ("--usage-store=",)
+        flags = ("--http-listen", f"127.0.0.1:{self.http_port}", *store, *flags)
         super().__init__(*flags, policy=policy and json.dumps(policy), verb="guard", **options)
 
     @property

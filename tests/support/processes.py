@@ -146,6 +146,7 @@ class Service(Process):
         port=None,
         command="admission",
         verb="serve",
+        grpc_port=True,
         **options,
     ):
         self.port = port or free_port()
@@ -156,7 +157,7 @@ class Service(Process):
         if policy is not None:
             self.policy.write_text(policy)
             flags = (*flags, "--policy", self.policy)
-        ports = ("--listen", self.address, "--metrics-listen", self.metrics_address)
+        ports = ("--listen", self.address) * grpc_port + ("--metrics-listen", self.metrics_address)
         super().__init__(command, verb, *ports, *flags, **options)
         self.channel = grpc.insecure_channel(self.address, [("grpc.max_reconnect_backoff_ms", 200)])
         self.stub = AdmissionServiceStub(self.channel)

@@ -50,7 +50,7 @@ class Upstream:
     ):
         """With a `model`, it answers a guard's own questions and keeps no record of them."""
         self._model = model and {"id": model, "root": root, "max_model_len": 1000}
-        self.healthy, self.stored = True, set()
+        self.healthy, self.stored, self.adapters = True, set(), []
         self.received = []
         self.running = self.waiting = self.made = 0
         # "live", "frozen", "slow" or "gone".
@@ -104,9 +104,10 @@ class Upstream:
         if self._model and request.path == "/health":
             return whole(writer, 200 if self.healthy else 503, "")
         if self._model and request.path == "/v1/models":
-            return whole(writer, 200, {"object": "list", "data": [self._model]})
+            return whole(writer, 200, {"object": "list", "data": [self._model, *self.adapters]})
         if self._model and request.path.startswith("/v1/responses/"):
-            return whole(writer, 200 if request.path.split("/")[3] in self.stored else 404, {})
+            id_ = request.path.partition("?")[0].split("/")[3]
+            return whole(writer, 200 if id_ in self.stored else 404, {})
         self.received.append(request)
         if request.path == "/health":
             return whole(writer, 200, "")

@@ -105,7 +105,7 @@ def test_the_key_names_the_caller_and_only_a_gateways_may_name_another(site):
     assert caller("sk-ada", BODY | {"user": "eve"}, **claims) == ("ada", "team", "ada")
     assert caller("", BODY | {"user": "cy"}, x_api_key="sk-team") == ("team", "team", "cy")
     assert caller("sk-portal", **claims) == ("portal", "private", "bo@example.com")
-    assert "The key stray is for the tenant 'unlisted'" in site.service.log
+    assert "The key stray is refused" in site.service.log
 
 
 def test_the_log_has_what_a_request_used_and_no_text_or_key(site):
@@ -135,8 +135,8 @@ def test_a_spent_budget_stops_the_sdks_retries_and_a_tenant_sees_its_own_usage(s
 
 
 def test_an_unlisted_tenant_is_not_shown_what_other_unlisted_ones_used(site):
-    reply = site.post("sk-stray", None, "/v1/usage", "GET")
-    assert (reply.status, site.line(reply)["key_id"]) == (403, "stray")
+    reply = site.post("sk-portal", None, "/v1/usage", "GET", x_org="unlisted")
+    assert (reply.status, site.line(reply)["key_id"]) == (403, "portal")
 
 
 def test_a_users_budget_holds_on_grpc_too(site):
@@ -170,7 +170,7 @@ def test_an_engine_gets_its_own_key_and_a_salt_for_an_isolated_tenant(tmp_path):
         with OwnEnvoy(policy, "--keys", tmp_path / "keys") as guard:
             assert sent("private") == sent("private") != sent("team")
             assert sent("private", cache_salt="mine") not in ("mine", sent("private"))
-            assert sent("team") is None
+            assert sent("unlisted") != sent("also unlisted")
 
 
 def test_a_key_is_added_and_revoked_while_a_stream_goes_on(site):
@@ -193,16 +193,19 @@ def test_a_key_is_added_and_revoked_while_a_stream_goes_on(site):
     assert site.post("sk-team").status == 200
 
 
-def test_a_stream_that_outlasts_the_drain_is_recorded(tmp_path):
+def test_a_stream_ends_after_sigterm_and_is_recorded(tmp_path):
     flags = ("--usage-store", tmp_path / "usage")
     with (
         Upstream(model="m") as engine,
-        OwnEnvoy(None, "--engine", engine.url, "--drain-seconds", 0, *flags) as guard,
+        OwnEnvoy(None, "--engine", engine.url, *flags) as guard,
     ):
         engine.go_on.clear()
         stream = guard.begin(PATH, BODY | {"stream": True})
-        assert stream.getresponse().status == 200
+        response = stream.getresponse()
         guard.process.send_signal(signal.SIGTERM)
+        guard.wait_for_line("gets up to 1800 seconds")
+        engine.go_on.set()
+        assert response.read().endswith(b"[DONE]\n\n")
         assert guard.process.wait() == 0
     (row,) = json.loads(run("admission", "usage", *flags, "--json").stdout)
     assert (row["requests"], row["prompt_tokens"]) == (1, 7)

@@ -26,7 +26,8 @@ EDITS = {
 
 @pytest.fixture(scope="module")
 def both():
-    with Upstream() as engine, guard(policy="limits: {request_bytes: 4194304}") as service:
+    policy = "{limits: {request_bytes: 4194304}, passed_paths: [/v1/audio/*]}"
+    with Upstream() as engine, guard(policy=policy) as service:
         yield engine, service
 
 

@@ -19,7 +19,7 @@ from tests.support.processes import Envoy, Service, eventually, failure, guard, 
 from tests.support.requests import cases, request
 from tests.support.upstream import Upstream
 
-POLICY = "tenants: {privileged: {limits: {n: 1000}}}"
+POLICY = "{tenants: {privileged: {limits: {n: 1000}}}, passed_paths: [/v1/audio/transcriptions]}"
 BAD = b'{"prompt": "Hi", "n": 500}'
 
 

@@ -221,4 +221,7 @@ def test_the_printed_configuration_is_the_one_that_runs(fleet):
     arguments = guard.envoy.cmdline()
     running = YAML(typ="safe").load(Path(arguments[arguments.index("--config-path") + 1]))
     assert running.pop("admin")
+    # Its own Envoy finds the guard by a unix socket.
+    assert "pipe" in str(running["static_resources"]["clusters"].pop(1))
+    assert str(guard.port) in str(printed["static_resources"]["clusters"].pop(1))
     assert printed == running

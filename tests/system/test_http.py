@@ -37,7 +37,7 @@ class Http(Service):
 
 @pytest.fixture(scope="module")
 def service():
-    flags = ("--max-sequences", 4, "--cache-tokens", 40_000)
+    flags = ("--max-sequences", 4, "--cache-tokens", 40_000, "--trust-headers")
     with Http("--model", SMOL, *flags, policy=POLICY) as running:
         yield running
 
@@ -228,3 +228,9 @@ def test_a_guard_has_no_http_port():
         "admission", "serve", "--sampler", "none", "--http-listen", "127.0.0.1:0", check=False
     )
     assert "needs a sampler" in done.stderr
+
+
+def test_a_caller_is_not_believed_without_the_flag(tiny):
+    with Http("--model", tiny, policy="tenants: {privileged: {limits: {n: 1000}}}") as plain:
+        reply = finish(plain.begin({"prompt": "Hi", "n": 5000}, headers={"x-tenant": "privileged"}))
+        assert "at most 128" in reply.json["error"]["message"]

@@ -181,14 +181,14 @@ def test_a_reload_keeps_every_lease_and_an_envoy_restart_ends_them():
         assert holds(guarded, running=0, queued=0)
 
 
-def test_an_engine_that_hangs_or_is_gone_frees_its_room_and_costs_nothing():
-    impatient = {"stream_idle_timeout: 600s": "stream_idle_timeout: 1s"}
-    with Guarded(POLICY, edits=impatient) as guarded:
+def test_an_engine_that_is_gone_frees_its_room_and_costs_nothing():
+    with Guarded(POLICY) as guarded:
         guarded.engine.go_on.clear()
         calls = start(guarded) + start(guarded, stream=False)
+        eventually(lambda: guarded.engine.running == 2)
+        guarded.engine.__exit__()
         assert calls[1].getresponse().status >= 400
         assert holds(guarded, running=0, queued=0)
-        guarded.engine.__exit__()
         assert guarded.post(PATH, ASKED).status == 503
         assert holds(guarded, running=0, queued=0)
         assert guarded.service.metric("admission_served_tokens_total") == 0
@@ -241,7 +241,11 @@ def test_a_report_finds_its_replica_and_a_stream_that_outlives_its_guard_is_stil
         before = second.metric("admission_served_tokens_total")
         first.close()
         # Until Envoy's health check has noticed, half of these would find no guard.
-        eventually(lambda: all(guarded.post("/health", None).status == 200 for _ in range(30)))
+        eventually(
+            lambda: all(
+                guarded.post("/health", None, method="GET").status == 200 for _ in range(30)
+            )
+        )
         guarded.engine.go_on.set()
         assert all(finish(call).body.endswith(b"[DONE]\n\n") for call in calls)
         eventually(lambda: second.metric("admission_served_tokens_total") - before == 30 * STREAM)

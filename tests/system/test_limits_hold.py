@@ -1,6 +1,7 @@
 """Through real Envoy, no spelling of a request gets round an operator's limit."""
 
 import json
+from unittest.mock import ANY
 
 import grpc
 import pytest
@@ -11,7 +12,6 @@ from tests.cases.guard import CASES, CHAT, COMPLETIONS, TENANTS, chat
 from tests.support.gateway import Guarded
 from tests.support.models import SMOL
 from tests.support.processes import Envoy
-from tests.support.requests import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_the_limit_is_written_into_a_body_without_max_tokens(
     guarded, received, path, body, written
 ):
     assert guarded.post(path, body, "short-answers").status == 200
-    assert json.loads(received[0].body) == body | {"max_tokens": written}
+    assert json.loads(received[0].body) == body | {"max_tokens": written, "cache_salt": ANY}
 
 
 def test_a_refused_field_is_named_and_a_tenant_may_have_its_own_list(guarded):
@@ -96,22 +96,25 @@ def test_a_mistyped_model_locks_nobody_out(guarded):
     assert 50 < refusal.retry_after.ToSeconds() <= 60
 
 
-def first_answer(guarded, **headers):
+def first_answer(guarded, protocol="2", **headers):
     """What the guard says to another gateway, which sends each header as `value`."""
     sent = [{"key": f":{key}", "value": value.encode()} for key, value in headers.items()]
     message = ext_proc_pb2.ProcessingRequest(
         request_headers={"headers": {"headers": sent}, "end_of_stream": True}
     )
     with grpc.insecure_channel(guarded.service.address) as channel:
-        call = channel.stream_stream(f"/{SERVICE}/Process")(iter([message.SerializeToString()]))
+        metadata = [("x-admission-lease", "60"), ("x-admission-protocol", protocol)]
+        process = channel.stream_stream(f"/{SERVICE}/Process")
+        call = process(iter([message.SerializeToString()]), metadata=metadata)
         return ext_proc_pb2.ProcessingResponse.FromString(next(call)).immediate_response
 
 
 def test_headers_that_steer_an_engine_are_removed_behind_any_gateway(guarded, received):
     steering = {"X-Data-Parallel-Rank": "1", "x-override-priority": "9", "X-Vllm-Priority": "-9"}
     ports = {50051: guarded.service.port, 8000: guarded.engine.server_port}
-    with Envoy(ROOT / "tests/release/40363ed/ext-proc.yaml", ports) as older:
-        for port in (guarded.envoy.port, older.port):
+    keeping = {f"- remove: {name.lower()}": "- remove: x-none" for name in steering}
+    with Envoy("ext-proc.yaml", ports, keeping) as lax:
+        for port in (guarded.envoy.port, lax.port):
             assert guarded.post(CHAT, chat(), headers=steering, port=port).status == 200
             assert not received[-1].headers.keys() & map(str.lower, steering)
 
@@ -119,3 +122,8 @@ def test_headers_that_steer_an_engine_are_removed_behind_any_gateway(guarded, re
 def test_a_header_is_read_from_value_and_a_missing_path_fails_closed(guarded):
     assert b"request_format" in first_answer(guarded, method="POST", path=CHAT).body
     assert first_answer(guarded, method="POST").status.code == 500
+
+
+def test_a_filter_that_could_neither_queue_nor_bill_is_refused(guarded):
+    answer = first_answer(guarded, protocol="", method="POST", path=CHAT)
+    assert (answer.status.code, b"gateway key" in answer.body) == (500, True)

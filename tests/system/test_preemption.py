@@ -95,19 +95,20 @@ def test_a_gateways_own_lease_is_aborted(guarded):
 
 @pytest.mark.parametrize(
     ("tenant", "fields", "header"),
-    [("chat", {}, "-1"), ("steady", {}, None), ("steady", {"priority": -5}, "0")],
+    [("chat", {}, "-1"), ("steady", {}, None), ("steady", {"priority": -5}, None)],
 )
 def test_vllm_is_told_the_tenants_priority(guarded, tenant, fields, header):
     guarded.engine.go_on.set()
     guarded.post(PATH, ASKED | fields, tenant, headers={"x-vllm-priority": "-9"})
     assert guarded.engine.received[0].headers.get("x-vllm-priority") == header
+    assert json.loads(guarded.engine.received[0].body).get("priority", 0) == 0
 
 
 def test_the_sampler_gives_room_back_too(tiny):
     port = free_port()
     flags = ("--model", tiny, "--max-sequences", 1, "--http-listen", f"127.0.0.1:{port}")
     policy = json.dumps({"tenants": TENANTS, "limits": {"queue_seconds": 300}})
-    with Service(*flags, policy=policy) as service, ThreadPoolExecutor() as pool:
+    with Service(*flags, "--trust-headers", policy=policy) as service, ThreadPoolExecutor() as pool:
         stream = service.generate(request(max_tokens=8000, ignore_eos=True), "batch")
         next(stream)
         assert list(service.generate(request(max_tokens=1), "chat"))[-1].HasField("usage")

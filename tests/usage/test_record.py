@@ -4,10 +4,12 @@ import csv
 import io
 import json
 import random
+import shutil
 from collections import Counter
 from datetime import date
 
 import pytest
+import sqlalchemy
 from click.testing import CliRunner
 
 from admission.cli.usage import usage as usage_command
@@ -15,7 +17,7 @@ from admission.errors import SetupError
 from admission.usage import record as record_module
 from admission.usage.record import UsageRecord
 from admission.usage.store import UsageStore, versions
-from admission.usage.totals import Payer, StoreError, Totals
+from admission.usage.totals import Payer, StoreError, Totals, UsageKey
 from tests.support.postgresql import PostgreSQL
 
 DAY = date(2030, 1, 31)
@@ -158,3 +160,50 @@ def test_users_beyond_memory_lose_their_names_and_no_tokens(tmp_path, monkeypatc
     assert max(len(record._users), len(record._asked_at)) == 10
     assert len(record._unwritten) == 51
     assert sum(each.requests for each in record._unwritten.values()) == 1000
+
+
+@pytest.mark.parametrize("pattern", ["usage.sqlite", "usage.sqlite*"])
+async def test_a_file_that_is_deleted_is_written_anew_with_all_that_it_held(tmp_path, pattern):
+    record = record_in(place := str(tmp_path / "usage.sqlite"))
+    for _ in range(3):
+        record.add("search", "", "chat", ONE)
+        await record.sync()
+        for file in tmp_path.glob(pattern):
+            file.unlink()
+    await record.close()
+    assert json.loads(report(place, "--json"))[0]["requests"] == 3
+
+
+async def test_a_store_whose_folder_is_gone_is_down_until_that_is_back(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    record = record_in(place := str(folder / "usage.sqlite"))
+    for gone in (False, True):
+        if gone:
+            shutil.rmtree(folder)
+        record.add("search", "", "chat", ONE)
+        await record.sync()
+        assert record.up is not gone
+    folder.mkdir()
+    await record.close()
+    assert json.loads(report(place, "--json"))[0]["requests"] == 2
+
+
+async def test_a_file_that_is_put_in_its_place_is_taken_up(tmp_path):
+    record, other = (record_in(str(tmp_path / name)) for name in ("usage", "backup"))
+    for each, tenant in ((record, "dropped"), (other, "restored")):
+        each.add(tenant, "", "chat", ONE)
+        await each.sync()
+    await other.close()
+    (tmp_path / "backup").replace(tmp_path / "usage")
+    record.add("later", "", "chat", ONE)
+    await record.close()
+    rows = json.loads(report(str(tmp_path / "usage"), "--json"))
+    assert [row["tenant"] for row in rows] == ["later", "restored"]
+
+
+def test_no_statement_needs_a_sqlite_after_3_34(tmp_path):
+    store, said = UsageStore(str(tmp_path / "usage")), []
+    sqlalchemy.event.listen(store._engine, "before_cursor_execute", lambda *a: said.append(a[2]))
+    store.prepare()
+    store.write("writer", 1, {UsageKey(DAY, "search", "", "chat"): ONE})
+    assert ("ON CONFLICT" in str(said), "RETURNING" in str(said)) == (True, False)

@@ -1,8 +1,11 @@
 """One replica that the guard chooses itself: whether it is healthy, and what it is asked."""
 
 import asyncio
+import json
 import logging
+from collections.abc import Callable
 from contextlib import aclosing, suppress
+from typing import Any
 
 from admission.backends.external.client import EngineClient, EngineKey
 from admission.backends.external.follower import Follower
@@ -29,12 +32,14 @@ class Member:
         self.checked = asyncio.Event()
         self._queue, self._url, self._client = queue, url, EngineClient()
         self.key = key
+        # The entries of its /v1/models, as it last gave them. Adapters come and go.
+        self.listing: list[Any] = []
         self._suspected = asyncio.Event()
 
-    async def run(self) -> None:
+    async def run(self, on_listing: Callable[[], None]) -> None:
         async with aclosing(self._client), asyncio.TaskGroup() as group:
             group.create_task(self.follower.follow(self._read_load))
-            await self._check_health()
+            await self._check_health(on_listing)
 
     async def get(self, path: str) -> str:
         """Raises PageLost unless the answer is 200."""
@@ -51,7 +56,7 @@ class Member:
     async def _read_load(self) -> Load:
         return parse(await self.get("/metrics"))
 
-    async def _check_health(self) -> None:
+    async def _check_health(self, on_listing: Callable[[], None]) -> None:
         misses = 0
         while True:
             self._suspected.clear()
@@ -62,6 +67,8 @@ class Member:
                 # An engine without that path has answered too.
                 sure, answers = error.refused or error.status >= 500, 0 < error.status < 500
                 misses, cause = 0 if answers else MISSES if sure else misses + 1, str(error)
+            if not misses and await self._list_models():
+                on_listing()
             if not misses or misses >= MISSES or not self.checked.is_set():
                 self._set_up(not misses, cause)
             if self.replica.in_doubt and not misses and not self._suspected.is_set():
@@ -73,6 +80,14 @@ class Member:
             leisure = max(1, len(self._queue.replicas) / SMALL_FLEET / 2)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._suspected.wait(), HEALTH_SECONDS * leisure)
+
+    async def _list_models(self) -> bool:
+        """Returns whether their names have changed."""
+        before = [each["id"] for each in self.listing]
+        with suppress(PageLost, ValueError, KeyError, TypeError):
+            entries = json.loads(await self.get("/v1/models"))["data"]
+            self.listing = [each for each in entries if isinstance(each["id"], str)]
+        return before != [each["id"] for each in self.listing]
 
     def _set_up(self, up: bool, cause: str) -> None:
         if up == self.replica.up and self.checked.is_set():

@@ -5,11 +5,14 @@ import logging
 import math
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import aclosing
 from functools import partial
+from typing import Any
 
 from admission.backends.external.client import EngineClient, EngineKey, addresses_of
 from admission.backends.external.follower import Follower, read_every_address
+from admission.backends.external.grouping import EngineGroup
 from admission.backends.external.member import Member
 from admission.backends.external.metrics_page import PageLost
 from admission.backends.external.readings import SMALL_FLEET
@@ -37,8 +40,8 @@ def stated_room(section: EngineSection | None) -> Room:
 class Pool:
     """With `url` each address is a replica. Otherwise the gateway chooses, and all count as one."""
 
-    def __init__(self, name: str, headcount: Headcount, tasks: Tasks) -> None:
-        self.name, self._tasks = name or "default", tasks
+    def __init__(self, headcount: Headcount, tasks: Tasks, on_listing: Callable[[], None]) -> None:
+        self.group, self._tasks, self._on_listing = EngineGroup({}), tasks, on_listing
         self.section: EngineSection | None = None
         self.key = EngineKey()
         self._whole = Replica(ENDLESS)
@@ -60,15 +63,26 @@ class Pool:
         return bool(self.section and self.section.url)
 
     @property
-    def down(self) -> bool:
-        return self.known.is_set() and not any(replica.up for replica in self.queue.replicas)
+    def name(self) -> str:
+        return next(iter(self.group.sections), "") or "default"
 
-    def configure(self, section: EngineSection | None) -> None:
-        """The queue outlives a change of its section, and with it every lease that it has given."""
-        if section == self.section:
+    def is_down(self, engine: str) -> bool:
+        return self.known.is_set() and not any(r.takes(engine) for r in self.queue.replicas)
+
+    def listing(self) -> Iterator[tuple[str, Any]]:
+        """What its replicas serve, each entry with the name of the section that it belongs to."""
+        for member in self.members.values():
+            names = [name for name in self.group.sections if name not in member.replica.foreign]
+            for entry in member.listing if names else ():
+                own = (name for name in names if name in (entry["id"], entry.get("parent")))
+                yield next(own, names[0]), entry
+
+    def configure(self, group: EngineGroup) -> None:
+        """The queue outlives a change of its sections, and with it every lease that it gave."""
+        unchanged, self.group, section = group.sections == self.group.sections, group, group.whole
+        if unchanged:
             return
-        if not section:
-            self.queue.turn_away_waiting()
+        self.queue.turn_away_waiting(but_for=group.sections)
         stated, restated = stated_room(section), stated_room(section) != stated_room(self.section)
         self.section, self.key.file = section, section.api_key_file if section else None
         self._stop_following()
@@ -116,8 +130,15 @@ class Pool:
                     found.setdefault(url, [])
             self._set_members({each: url for url in urls for each in found[url]}, restated)
             restated = False
+            for address, member in self.members.items():
+                member.replica.foreign = {
+                    name
+                    for name, section in self.group.sections.items()
+                    if not any(address in found[url] for url in section.url)
+                }
             for member in self.members.values():
                 await member.checked.wait()
+            self._on_listing()
             self.known.set()
             await asyncio.sleep(DNS_SECONDS * max(1, len(urls) / SMALL_FLEET))
 
@@ -135,7 +156,9 @@ class Pool:
             members[address] = Member(
                 self.queue, replica, urls[address], self.key, stated_room(self.section)
             )
-            self._member_tasks[address] = self._tasks.spawn(members[address].run())
+            if earlier := self.members.get(address):
+                members[address].listing = earlier.listing
+            self._member_tasks[address] = self._tasks.spawn(members[address].run(self._on_listing))
         self.members, self.followers = members, {a: each.follower for a, each in members.items()}
         chosen = [member.replica for member in members.values()]
         self.queue.replicas = chosen if self.chooses else [self._whole]

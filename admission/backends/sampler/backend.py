@@ -32,7 +32,7 @@ class Sampler(Backend):
         super().__init__(model)
         self._replica = Replica(exact=True)
         self._queue = FairQueue(self.headcount, [self._replica])
-        self.queues = {"": self._queue}
+        self.queues = [self._queue]
         self.client = SamplerClient(model, self._queue, silence_seconds)
 
     @property

@@ -63,7 +63,7 @@ class SamplerClient:
         request, outbox = RunRequest(job=lease.measured.job), self._outbox
         job_id = request.job.id = next(self._ids)
         # The caller's own name, so that unlisted tenants share no cached prompts.
-        request.job.tenant = lease.caller.tenant
+        request.job.tenant = lease.caller.tenant if lease.tenant.isolate_cache else ""
         cancel = RunRequest(cancel_job_id=job_id)
         outbox.put_nowait(request)
         lease.forget_input()

@@ -58,6 +58,10 @@ class SamplerRules:
             ),
         )
 
+    def check_fields(self, request: Request, config: ValidationConfig) -> Checks[None]:
+        """The sampler gets a Job, and never sees the body."""
+        yield from ()
+
     def ceiling(self, output: Output) -> int:
         return output.max_tokens
 

@@ -16,8 +16,9 @@ spec:
       automountServiceAccountToken: false
       # Otherwise each Service here adds variables, and this one's would begin with ADMISSION_.
       enableServiceLinks: false
-      # The preStop sleep, the drain, and five seconds to exit.
-      terminationGracePeriodSeconds: 75
+      # The preStop sleep, the default of --drain-seconds, and time to write the last bills. A pod
+      # leaves as soon as its last reply has ended.
+      terminationGracePeriodSeconds: 1825
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -31,7 +32,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: admission}
       containers:
         - name: admission
-          image: llm-admission:0.3.0
+          image: llm-admission:0.4.0
           command: [admission, serve]
           envFrom:
             - configMapRef: {name: admission-settings}
@@ -40,7 +41,6 @@ spec:
             - {name: ADMISSION_LISTEN, value: "0.0.0.0:50051"}
             - {name: ADMISSION_METRICS_LISTEN, value: "0.0.0.0:9464"}
             - {name: ADMISSION_POLICY, value: /etc/admission/policy/policy.yaml}
-            - {name: ADMISSION_DRAIN_SECONDS, value: "60"}
             - {name: HF_HOME, value: /cache}
           ports:
             - {name: grpc, containerPort: 50051}

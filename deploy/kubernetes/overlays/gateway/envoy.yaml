@@ -12,7 +12,8 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 125
+      # As long as a guard's. A pod leaves as soon as its last reply has ended.
+      terminationGracePeriodSeconds: 1825
       securityContext:
         runAsNonRoot: true
         runAsUser: 101
@@ -44,9 +45,8 @@ spec:
             tcpSocket: {port: http}
             periodSeconds: 2
           lifecycle:
-            # Envoy stops at once on SIGTERM, so its replies must end during this sleep.
             preStop:
-              sleep: {seconds: 120}
+              exec: {command: [sh, /etc/gateway/files/drain.sh]}
           resources:
             requests: {cpu: 500m, memory: 512Mi}
             # It holds each waiting request's body, and a copy on its way to the guard.

@@ -10,7 +10,6 @@ spec:
         - name: admission
           env:
             - {name: ADMISSION_KEYS, value: /etc/admission/keys}
-            # For isolate_cache. Without it, each guard salts a tenant's prompts in its own way.
             - name: ADMISSION_CACHE_SECRET
               valueFrom:
                 secretKeyRef: {name: admission-cache-secret, key: secret, optional: true}

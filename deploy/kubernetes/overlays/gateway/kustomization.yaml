@@ -17,7 +17,6 @@ configMapGenerator:
     literals:
       # The guard asks each engine's `url` for its model.
       - ADMISSION_MODEL=
-      - ADMISSION_FALLBACK_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
       - ADMISSION_REQUEST_LOG=-
   - name: admission-gateway-settings
     literals:

@@ -60,6 +60,8 @@ static_resources:
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED
       lb_policy: LEAST_REQUEST
+      # By default Envoy sends calls to dead replicas too, once fewer than half are healthy.
+      common_lb_config: {healthy_panic_threshold: {value: 0}}
       # A replica that drains turns its whole queue away at once. By default only 3 are retried.
       circuit_breakers:
         thresholds:

@@ -1,4 +1,4 @@
-# Every key that the release read.
+# Policy file, format 1.
 profile: vllm-0.35
 mode: observe
 default_max_tokens: 77
@@ -46,3 +46,9 @@ models:
     revision: main
     aliases: [coder-lora]
     context_tokens: 4096
+unknown_models: pass
+unknown_paths: refuse
+refused_fields: [priority]
+cached_token_price: 0.1
+user_limits: {tokens_per_day: 2000000}
+engine: {max_sequences: 64}

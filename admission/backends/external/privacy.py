@@ -1,0 +1,39 @@
+"""Keeping apart what tenants leave in an engine: cached prompts and stored responses.
+
+Neither needs a secret or a record, so both hold across restarts and guards. A client may work out
+another tenant's salt or mark, but a guard writes its own over whatever a client sends.
+"""
+
+import hmac
+import re
+import secrets
+
+from admission.bounds.findings import violation
+from admission.v1 import verdict_pb2 as pb
+
+# A random part, and then its owner's mark.
+MARKED = re.compile(r"resp_([0-9a-f]{32})m[0-9a-f]{24}")
+
+
+def cache_salt(owner: str, own: str, secret: str) -> str:
+    """A caller's `own` salt goes on dividing its owner's cache, and can't name another's."""
+    return hmac.digest(secret.encode(), repr((owner, own)).encode(), "sha256").hex()
+
+
+def response_id(owner: str, random: str = "") -> str:
+    random = random or secrets.token_hex(16)
+    mark = hmac.digest(random.encode(), repr(owner).encode(), "sha256").hex()[:24]
+    return f"resp_{random}m{mark}"
+
+
+def is_anothers(id_: str, owner: str, marks: bool) -> bool:
+    """`marks` says that the guard has given its own id to each of this owner's responses."""
+    if found := MARKED.fullmatch(id_):
+        return id_ != response_id(owner, found[1])
+    return marks and bool(id_)
+
+
+def not_found(field: str) -> pb.Violation:
+    """It doesn't tell whether the response exists."""
+    message = "This tenant has no stored response with that id."
+    return violation(pb.REASON_INVALID_VALUE, pb.BOUND_STORED_RESPONSE, field, message)

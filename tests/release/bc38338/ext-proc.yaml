@@ -1,0 +1,806 @@
+# Envoy before an engine, with a guard that judges each request, queues it, and charges for it.
+#
+#   client -> :8080 Envoy -> :8000 engine, or the replica that the guard chooses
+#                     \-> :50051 admission serve --sampler none
+#
+# Written by `make envoy` from admission/envoy, which gives the reason for each setting.
+# docs/envoy.md says how the parts work together. It runs as it is. start.sh sets its addresses,
+# and switches on the lines that begin with "#keys", "#tls" or "#record".
+node: {id: admission, cluster: admission-gateway}
+bootstrap_extensions:
+  - name: envoy.bootstrap.internal_listener
+    typed_config:
+      "@type": type.googleapis.com/envoy.extensions.bootstrap.internal_listener.v3.InternalListener
+overload_manager:
+  refresh_interval: 0.1s
+  resource_monitors:
+    - name: envoy.resource_monitors.fixed_heap
+      typed_config:
+        "@type": type.googleapis.com/envoy.extensions.resource_monitors.fixed_heap.v3.FixedHeapConfig
+        max_heap_size_bytes: 3221225472
+  actions:
+    - name: envoy.overload_actions.shrink_heap
+      triggers:
+        - name: envoy.resource_monitors.fixed_heap
+          threshold: {value: 0.8}
+    - name: envoy.overload_actions.stop_accepting_requests
+      triggers:
+        - name: envoy.resource_monitors.fixed_heap
+          threshold: {value: 0.9}
+static_resources:
+  listeners:
+    - name: openai
+      address:
+        socket_address: {address: 127.0.0.1, port_value: 8080}
+      traffic_direction: INBOUND
+      per_connection_buffer_limit_bytes: 34603008
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: openai
+                stream_idle_timeout: 3600s
+                request_timeout: 190s
+                common_http_protocol_options: {max_connection_duration: 20s}
+                http1_safe_max_connection_duration: true
+                always_set_request_id_in_response: true
+#record         access_log:
+#record           - name: envoy.access_loggers.file
+#record             filter:
+#record               extension_filter:
+#record                 name: envoy.access_loggers.extension_filters.cel
+#record                 typed_config:
+#record                   "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+#record                   expression: "\"record\" in metadata.filter_metadata"
+#record             typed_config:
+#record               "@type": type.googleapis.com/envoy.extensions.access_loggers.file.v3.FileAccessLog
+#record               path: "<RECORD>"
+#record               log_format:
+#record                 json_format:
+#record                   method: "%REQ(:METHOD)%"
+#record                   path: "%REQ(:PATH)%"
+#record                   tenant: "%REQ(x-tenant)%"
+#record                   body: "%DYNAMIC_METADATA(record:body)%"
+                local_reply_config:
+                  mappers:
+                    - status_code: 426
+                      filter:
+                        extension_filter:
+                          name: envoy.access_loggers.extension_filters.cel
+                          typed_config:
+                            "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                            expression: "response.code_details == \"upgrade_failed\""
+                      body_format_override:
+                        json_format:
+                          type: error
+                          error:
+                            message: "WebSockets are not served here. Use HTTP."
+                            type: invalid_request_error
+                            param: null
+                            code: upgrade_unsupported
+                    - filter:
+                        extension_filter:
+                          name: envoy.access_loggers.extension_filters.cel
+                          typed_config:
+                            "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                            expression: "response.code_details == \"request_payload_too_large\""
+                      body_format_override:
+                        json_format:
+                          type: error
+                          error:
+                            message: "The request has more bytes than are allowed."
+                            type: invalid_request_error
+                            param: null
+                            code: request_bytes
+                    - filter:
+#keys                   extension_filter:
+#keys                     name: envoy.access_loggers.extension_filters.cel
+#keys                     typed_config:
+#keys                       "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+#keys                       expression: "response.code_details.endsWith(\"_api_key\")"
+#keys                 body_format_override:
+#keys                   json_format:
+#keys                     type: error
+#keys                     error:
+#keys                       message: "The API key is missing or unknown."
+#keys                       type: authentication_error
+#keys                       param: null
+#keys                       code: invalid_api_key
+#keys               - filter:
+                        response_flag_filter:
+                          flags: [UF, UH, UC]
+                      body_format_override:
+                        json_format:
+                          type: error
+                          error:
+                            message: "The engine could not be reached. Try again."
+                            type: server_error
+                            param: null
+                            code: engine_unavailable
+                    - filter:
+                        not_health_check_filter: {}
+                      headers_to_add:
+                        - header: {key: x-request-id, value: "%UNIQUE_ID%"}
+                route_config:
+                  virtual_hosts:
+                    - name: inner
+                      domains: ["*"]
+                      include_request_attempt_count: true
+                      routes:
+                        - match: {prefix: /}
+                          route:
+                            cluster: inner
+                            timeout: 0s
+                            retry_policy:
+                              retry_on: retriable-headers
+                              retriable_headers:
+                                - {name: x-admission-retry, present_match: true}
+                              num_retries: 20
+                              retry_back_off: {base_interval: 0.025s, max_interval: 0.25s}
+                          response_headers_to_remove: [x-admission-retry]
+                http_filters:
+                  - name: envoy.filters.http.header_mutation
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+                      mutations:
+                        request_mutations:
+                          - remove: x-tenant
+                          - remove: x-user
+                          - remove: x-vllm-priority
+                          - remove: x-override-priority
+                          - remove: x-data-parallel-rank
+                          - remove_on_match:
+                              key_matcher: {prefix: x-envoy-}
+                          - remove_on_match:
+                              key_matcher: {prefix: x-admission-}
+#keys             - name: envoy.filters.http.api_key_auth
+#keys               typed_config:
+#keys                 "@type": type.googleapis.com/envoy.extensions.filters.http.api_key_auth.v3.ApiKeyAuth
+#keys                 key_sources:
+#keys                   - header: authorization
+#keys                   - header: x-api-key
+#keys                 forwarding: {header: x-tenant, hide_credentials: true}
+#keys                 credentials: []
+#record           - name: record
+#record             typed_config:
+#record               "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+#record               default_source_code:
+#record                 inline_string: |
+#record                   function envoy_on_request(request)
+#record                     if (request:headers():get("content-type") or ""):find("^multipart") then return end
+#record                     local body = request:body()
+#record                     if not body then return end
+#record                     request:streamInfo():dynamicMetadata():set("record", "body", body:getBytes(0, body:length()))
+#record                   end
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+#tls      transport_socket:
+#tls        name: envoy.transport_sockets.tls
+#tls        typed_config:
+#tls          "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext
+#tls          common_tls_context:
+#tls            alpn_protocols: [h2, http/1.1]
+#tls            tls_certificate_sds_secret_configs:
+#tls              - name: identity
+#tls                sds_config:
+#tls                  path_config_source: {path: "<SECRETS>/identity.yaml"}
+    - name: inner
+      internal_listener: {}
+      per_connection_buffer_limit_bytes: 34603008
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: inner
+                codec_type: HTTP1
+                stream_idle_timeout: 600s
+                request_timeout: 180s
+                delayed_close_timeout: 0.1s
+                local_reply_config:
+                  mappers:
+                    - status_code: 503
+                      filter:
+                        extension_filter:
+                          name: envoy.access_loggers.extension_filters.cel
+                          typed_config:
+                            "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                            expression: "response.code_details.startsWith(\"rbac_access_denied\")"
+                      body_format_override:
+                        json_format:
+                          type: error
+                          error:
+                            message: "The request could not be checked. Try again."
+                            type: server_error
+                            param: null
+                            code: guard_unavailable
+                    - filter:
+                        and_filter:
+                          filters:
+                            - response_flag_filter:
+                                flags: [UF]
+                            - extension_filter:
+                                name: envoy.access_loggers.extension_filters.cel
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                                  expression: "\"replica\" in metadata.filter_metadata.admission"
+                      body_format_override:
+                        json_format:
+                          type: error
+                          error:
+                            message: "The engine could not be reached. Try again."
+                            type: server_error
+                            param: null
+                            code: engine_unavailable
+                      headers_to_add:
+                        - header: {key: x-admission-retry, value: unreached}
+                    - filter:
+                        response_flag_filter:
+                          flags: [UF, UH, UC]
+                      body_format_override:
+                        json_format:
+                          type: error
+                          error:
+                            message: "The engine could not be reached. Try again."
+                            type: server_error
+                            param: null
+                            code: engine_unavailable
+                    - status_code: 503
+                      filter:
+                        response_flag_filter:
+                          flags: [NR]
+                      body_format_override:
+                        json_format:
+                          type: error
+                          error:
+                            message: "The engine could not be reached. Try again."
+                            type: server_error
+                            param: null
+                            code: engine_unavailable
+                    - filter:
+                        extension_filter:
+                          name: envoy.access_loggers.extension_filters.cel
+                          typed_config:
+                            "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                            expression: "response.code_details == \"request_payload_too_large\""
+                      body_format_override:
+                        json_format:
+                          type: error
+                          error:
+                            message: "The request has more bytes than are allowed."
+                            type: invalid_request_error
+                            param: null
+                            code: request_bytes
+                route_config:
+                  virtual_hosts:
+                    - name: engine
+                      domains: ["*"]
+                      request_headers_to_remove: [accept-encoding]
+                      response_headers_to_remove: [x-admission-retry]
+                      routes:
+                        - match:
+                            prefix: /
+                            dynamic_metadata:
+                              - filter: admission
+                                path:
+                                  - key: replica
+                                value: {present_match: true}
+                          route: {cluster: replica, timeout: 0s}
+                        - match: {prefix: /}
+                          route:
+                            cluster: engine
+                            timeout: 0s
+                            retry_policy:
+                              retry_on: connect-failure
+                              num_retries: 3
+                              host_selection_retry_max_attempts: 10
+                              retry_host_predicate:
+                                - name: envoy.retry_host_predicates.previous_hosts
+                                  typed_config:
+                                    "@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
+                http_filters:
+                  - name: envoy.filters.http.ext_proc
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
+                      grpc_service:
+                        envoy_grpc: {cluster_name: guard}
+                        initial_metadata:
+                          - {key: x-admission-lease, value: "115"}
+                          - {key: x-admission-protocol, value: "2"}
+                          - {key: x-admission-route, value: "%STREAM_ID%"}
+                      message_timeout: 120s
+                      failure_mode_allow: true
+                      metadata_options:
+                        receiving_namespaces:
+                          untyped: [admission]
+                      processing_mode:
+                        request_header_mode: SEND
+                        request_body_mode: BUFFERED
+                        response_header_mode: SKIP
+                        response_trailer_mode: SEND
+                  - name: envoy.filters.http.rbac
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC
+                      rules:
+                        policies:
+                          stamped:
+                            principals:
+                              - any: true
+                            permissions:
+                              - sourced_metadata:
+                                  metadata_matcher:
+                                    filter: admission
+                                    path:
+                                      - key: judged
+                                    value: {bool_match: true}
+                  - name: envoy.filters.http.set_filter_state
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.set_filter_state.v3.Config
+                      clear_route_cache: true
+                  - name: envoy.filters.http.lua
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+                      default_source_code:
+                        inline_string: |
+                          -- The meter. It reads an engine's reply as it passes, and keeps a note of it in the request's
+                          -- metadata, which Envoy reports to the guard however the request ends. The note holds the
+                          -- engine's usage objects as they came. admission/dialects/usage.py knows what they mean.
+                          --
+                          -- LuaJIT compiles loops over bytes and plain searches, but not patterns. So no pattern runs over
+                          -- the text of a reply, and no part of a reply is searched again when more of it arrives.
+
+                          local byte, find, sub, concat = string.byte, string.find, string.sub, table.concat
+                          local QUOTE, BACKSLASH, COLON, COMMA, OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY =
+                            byte('"\\:,{}[]', 1, -1)
+
+                          -- No key that matters here is longer, and no usage object or event that carries only one.
+                          local KEY_BYTES, USAGE_BYTES = 32, 8192
+                          -- The note is written for each piece of a reply, so it must stay small. Events of further
+                          -- choices are estimated.
+                          local MOST_CHOICES = 256
+
+                          -- Estimating tokens ------------------------------------------------------------------------------
+
+                          -- The keys under which the three APIs stream what a model has written.
+                          local TEXT_KEYS = {
+                            content = true, text = true, delta = true, refusal = true, reasoning = true,
+                            reasoning_content = true, thinking = true, arguments = true, partial_json = true,
+                          }
+                          local SPACE, LETTER, FOREIGN, SIGN = 1, 2, 3, 4
+                          local KINDS = {}
+                          for code = 0, 255 do
+                            local char = string.char(code)
+                            KINDS[code] = code > 127 and FOREIGN or find(char, "%w") and LETTER
+                              or find(char, "%p") and SIGN or SPACE
+                          end
+                          -- A longer text is judged by this much of its beginning.
+                          local SAMPLE_BYTES = 65536
+
+                          -- A text is one token, unless the engine has joined several. Then each word counts, and so does
+                          -- punctuation that ends a word.
+                          local function tokens_in(text, from, to)
+                            local last = math.min(to, from + SAMPLE_BYTES - 1)
+                            local words, visible, previous, ends_word, escaped = 0, 0, SPACE, false, false
+                            for at = from, last do
+                              local code = byte(text, at)
+                              local kind = (escaped or code == BACKSLASH) and SPACE or KINDS[code]
+                              escaped = code == BACKSLASH and not escaped
+                              if kind == SPACE then
+                                if ends_word then words = words + 1 end
+                              else
+                                visible = visible + 1
+                                if kind ~= SIGN and (previous == SPACE or previous == SIGN) then words = words + 1 end
+                              end
+                              ends_word = kind == SIGN and (ends_word or previous == LETTER)
+                              previous = kind
+                            end
+                            if ends_word then words = words + 1 end
+                            -- Some scripts have no spaces, and few tokens are over 16 bytes.
+                            local tokens = math.max(words, visible > 16 and math.floor(visible / 4.5) or 1)
+                            return math.floor(tokens * (to - from + 1) / (last - from + 1))
+                          end
+
+                          -- Reading JSON -----------------------------------------------------------------------------------
+
+                          local function is_escaped(text, at)
+                            local before = at - 1
+                            while byte(text, before) == BACKSLASH do before = before - 1 end
+                            return (at - before) % 2 == 0
+                          end
+
+                          local function closing_quote(text, at)
+                            repeat at = find(text, '"', at + 1, true) until not (at and is_escaped(text, at))
+                            return at
+                          end
+
+                          -- A document is a whole reply or one event. `keys` has, for each open object, the key whose value
+                          -- is being read. `rest` is the end of the last piece, which must be read again with the next.
+                          local function new_document(is_event)
+                            return {is_event = is_event, keys = {}, depth = 0, rest = "", name = "", tokens = 0}
+                          end
+
+                          local function read_string(document, key, depth, text, from, to)
+                            if TEXT_KEYS[key] then
+                              if from <= to then document.tokens = document.tokens + tokens_in(text, from, to) end
+                            elseif key == "finish_reason" then
+                              document.finishes = true
+                            elseif depth == 1 and key == "error" then
+                              document.failed = true
+                            elseif depth == 1 and key == "system_fingerprint" then
+                              document.fingerprint = sub(text, from, to)
+                            end
+                          end
+
+                          -- A client can put the word "usage" into tools and their inputs, but never into these places.
+                          local function is_usage(document, keys, depth)
+                            return keys[depth] == "usage" and (depth == 1
+                              or depth == 2 and document.is_event and (keys[1] == "message" or keys[1] == "response"))
+                          end
+
+                          -- Reads the next piece of a document, which may be cut anywhere.
+                          local function read_json(document, text, at)
+                            local keys, depth, size = document.keys, document.depth, #text
+                            local usage_at, usage_depth
+                            document.rest = ""
+                            while at <= size do
+                              local code = byte(text, at)
+                              if code == QUOTE then
+                                local close = closing_quote(text, at)
+                                if not close then
+                                  -- Of a long string it matters only that it is open, and whether an escape is.
+                                  document.rest = size - at <= KEY_BYTES and sub(text, at)
+                                    or is_escaped(text, size + 1) and '"?\\' or '"?'
+                                  break
+                                elseif not keys[depth] then
+                                  document.name = close - at <= KEY_BYTES and sub(text, at + 1, close - 1) or "?"
+                                elseif document.is_event then
+                                  read_string(document, keys[depth], depth, text, at + 1, close - 1)
+                                end
+                                at = close
+                              elseif code == COLON then
+                                keys[depth] = document.name
+                                if depth == 3 and keys[3] == "index" and keys[1] == "choices" then document.index_at = at end
+                              elseif code == COMMA then
+                                keys[depth] = false
+                              elseif code == OPEN_OBJECT or code == OPEN_ARRAY then
+                                if code == OPEN_OBJECT then
+                                  if is_usage(document, keys, depth) then usage_at, usage_depth = at, depth end
+                                  if depth == 1 and keys[1] == "error" then document.failed = true end
+                                  if depth == 2 and keys[1] == "choices" then document.has_choice = true end
+                                end
+                                depth = depth + 1
+                                keys[depth] = false
+                              elseif code == CLOSE_OBJECT or code == CLOSE_ARRAY then
+                                depth = depth - 1
+                                if usage_at and depth == usage_depth then
+                                  if at - usage_at < USAGE_BYTES then
+                                    document.usage, document.opens = sub(text, usage_at, at), keys[1] == "message"
+                                  end
+                                  usage_at = nil
+                                end
+                              end
+                              at = at + 1
+                            end
+                            if usage_at and size - usage_at < USAGE_BYTES then
+                              document.rest, depth = sub(text, usage_at), usage_depth
+                            end
+                            document.depth = depth
+                          end
+
+                          -- The note ---------------------------------------------------------------------------------------
+
+                          -- `estimate` is for the whole stream, and `unreported` for its events since the last usage.
+                          -- `choices` holds a JSON member for each choice with usage of its own, and `places` says where.
+                          local function new_note(status, streamed)
+                            return {
+                              status = status, streamed = streamed, failed = status >= 300, done = false,
+                              estimate = 0, unreported = 0, opening = "null", closing = "null", choices = {}, places = {},
+                            }
+                          end
+
+                          local function write_note(reply, note)
+                            local text = string.format(
+                              '{"status":%d,"streamed":%s,"failed":%s,"done":%s,"estimate":%d,"unreported":%d,'
+                                .. '"opening":%s,"closing":%s,"choices":{%s}}',
+                              note.status, note.streamed, note.failed, note.done, note.estimate, note.unreported,
+                              note.opening, note.closing, concat(note.choices, ","))
+                            reply:streamInfo():dynamicMetadata():set("admission", "metered", text)
+                          end
+
+                          local function note_usage(note, event, line)
+                            if event.has_choice then
+                              local index = event.index_at and line:match("^: ?(%d+)", event.index_at) or "0"
+                              local place = note.places[index] or #note.choices + 1
+                              if place > MOST_CHOICES then return end
+                              note.places[index], note.choices[place] = place, '"' .. index .. '":' .. event.usage
+                            elseif event.opens then
+                              note.opening = event.usage
+                            else
+                              note.closing = event.usage
+                            end
+                            note.unreported = 0
+                          end
+
+                          -- Notes one line of a stream. If the line has data, this returns the event that it holds.
+                          local function note_line(note, line)
+                            if sub(line, 1, 5) == "data:" then
+                              local event = new_document(true)
+                              read_json(event, line, 6)
+                              if not note.repeats then
+                                note.estimate, note.unreported = note.estimate + event.tokens, note.unreported + event.tokens
+                              end
+                              if event.usage then note_usage(note, event, line) end
+                              if event.failed then note.failed = true end
+                              if #line < KEY_BYTES and find(line, "[DONE]", 1, true) then note.done = true end
+                              return event
+                            elseif sub(line, 1, 6) == "event:" then
+                              local name = line:match("^event: ?(%S*)")
+                              -- Responses repeats its text in every event that is no delta.
+                              note.repeats = sub(name, 1, 9) == "response." and sub(name, -5) ~= "delta"
+                              if name == "error" or name == "response.failed" then note.failed = true end
+                            end
+                          end
+
+                          -- Hiding usage that the client didn't ask for ----------------------------------------------------
+
+                          -- `ready` can go to the client. `held` is the finishing event of a stream with one choice.
+                          local function new_sieve(one_choice)
+                            return {one_choice = one_choice, ready = {}}
+                          end
+
+                          local function release(sieve, fingerprint)
+                            local held = sieve.held
+                            if held and fingerprint then
+                              local start, ending = held:match("^(.*)(}%s*)$")
+                              if start then held = start .. ',"system_fingerprint":"' .. fingerprint .. '"' .. ending end
+                            end
+                            sieve.ready[#sieve.ready + 1], sieve.held = held, nil
+                          end
+
+                          -- Asked for usage, vLLM moves its fingerprint from the event that finishes a choice to the usage
+                          -- event. With one choice that event comes next and at once, so the fingerprint can be moved back.
+                          -- With several it may come minutes later, and no event is kept waiting for it.
+                          local function sift(sieve, line, event)
+                            local is_blank, follows_usage = line == "\n" or line == "\r\n", sieve.follows_usage
+                            sieve.follows_usage = event and event.usage and not event.has_choice
+                            if sieve.follows_usage then
+                              release(sieve, event.fingerprint)
+                            elseif is_blank and sieve.held then
+                              sieve.held = sieve.held .. line
+                            elseif not (is_blank and follows_usage) then
+                              release(sieve)
+                              if sieve.one_choice and event and event.finishes and not event.fingerprint then
+                                sieve.held = line
+                              else
+                                sieve.ready[#sieve.ready + 1] = line
+                              end
+                            end
+                          end
+
+                          local function take_ready(sieve)
+                            local text = concat(sieve.ready)
+                            sieve.ready = {}
+                            return text
+                          end
+
+                          -- Following a reply ------------------------------------------------------------------------------
+
+                          local function follow_whole(reply, note)
+                            local document = new_document(false)
+                            for chunk in reply:bodyChunks() do
+                              read_json(document, document.rest .. chunk:getBytes(0, chunk:length()), 1)
+                              if document.usage then
+                                note.closing, document.usage = document.usage, nil
+                                write_note(reply, note)
+                              end
+                            end
+                          end
+
+                          -- With a sieve, the start of a line waits for its end, without which no client can use it.
+                          local function follow_stream(reply, note, sieve)
+                            local unfinished, last_chunk, last_sent = {}, nil, nil
+                            for chunk in reply:bodyChunks() do
+                              local text, from = chunk:getBytes(0, chunk:length()), 1
+                              local to = find(text, "\n", from, true)
+                              while to do
+                                local line = sub(text, from, to)
+                                if unfinished[1] then
+                                  unfinished[#unfinished + 1] = line
+                                  line, unfinished = concat(unfinished), {}
+                                end
+                                local event = note_line(note, line)
+                                if sieve then sift(sieve, line, event) end
+                                from, to = to + 1, find(text, "\n", to + 1, true)
+                              end
+                              if from <= #text then unfinished[#unfinished + 1] = sub(text, from) end
+                              if from > 1 then write_note(reply, note) end
+                              if sieve then
+                                last_chunk, last_sent = chunk, take_ready(sieve)
+                                if last_sent ~= text then chunk:setBytes(last_sent) end
+                              end
+                            end
+                            -- Envoy sends a reply's last chunk only when this returns, so what still waits can join it.
+                            if last_chunk and (sieve.held or unfinished[1]) then
+                              last_chunk:setBytes(last_sent .. (sieve.held or "") .. concat(unfinished))
+                            end
+                          end
+
+                          function envoy_on_response(reply)
+                            local stamp, headers = reply:streamInfo():dynamicMetadata():get("admission"), reply:headers()
+                            if not stamp then return end
+                            for name, value in pairs(stamp.headers or {}) do headers:replace(name, value) end
+                            local status = tonumber(headers:get(":status"))
+                            -- Only an engine's own reply has a service time. Envoy's 503 may follow a request that ran.
+                            if stamp.retry_if_full and status == 503 and headers:get("x-envoy-upstream-service-time") then
+                              headers:replace("x-admission-retry", "full")
+                            end
+                            if not stamp.lease then return end
+
+                            local streamed = find(headers:get("content-type") or "", "event-stream", 1, true) ~= nil
+                            local note = new_note(status, streamed)
+                            write_note(reply, note)
+                            if note.failed then return end
+                            if not streamed then return follow_whole(reply, note) end
+                            if stamp.hide_usage then headers:remove("content-length") end
+                            return follow_stream(reply, note, stamp.hide_usage and new_sieve(stamp.one_choice))
+                          end
+                  - name: envoy.filters.http.ratelimit
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
+                      domain: admission
+                      timeout: 60s
+                      rate_limit_service:
+                        transport_api_version: V3
+                        grpc_service:
+                          envoy_grpc: {cluster_name: guard}
+                          initial_metadata:
+                            - {key: x-admission-route, value: "%STREAM_ID%"}
+                      rate_limits:
+                        - apply_on_stream_done: true
+                          actions:
+                            - metadata:
+                                descriptor_key: lease
+                                metadata_key:
+                                  key: admission
+                                  path:
+                                    - key: lease
+                            - metadata:
+                                descriptor_key: metered
+                                metadata_key:
+                                  key: admission
+                                  path:
+                                    - key: metered
+                                skip_if_absent: true
+                            - extension:
+                                name: envoy.rate_limit_descriptors.expr
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: ending
+                                  text: response.code_details
+                                  skip_if_error: true
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+  clusters:
+    - name: inner
+      circuit_breakers:
+        thresholds:
+          - max_connections: 50000
+            max_pending_requests: 50000
+            max_requests: 50000
+            max_retries: 50000
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config:
+            http_protocol_options: {}
+          common_http_protocol_options: {idle_timeout: 10s}
+      load_assignment:
+        cluster_name: inner
+        endpoints:
+          - lb_endpoints:
+              - endpoint:
+                  address:
+                    envoy_internal_address: {server_listener_name: inner}
+    - name: guard
+      type: STRICT_DNS
+      dns_lookup_family: V4_PREFERRED
+      lb_policy: MAGLEV
+      common_lb_config:
+        healthy_panic_threshold: {value: 1}
+      circuit_breakers:
+        thresholds:
+          - max_connections: 50000
+            max_pending_requests: 50000
+            max_requests: 50000
+            max_retries: 50000
+      health_checks:
+        - grpc_health_check: {}
+          interval: 1s
+          no_traffic_interval: 1s
+          timeout: 5s
+          unhealthy_threshold: 1
+          healthy_threshold: 1
+      ignore_health_on_host_removal: true
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config:
+            http2_protocol_options:
+              max_outbound_frames: 200000
+              max_outbound_control_frames: 100000
+          hash_policy:
+            - header: {header_name: x-admission-route}
+#tls  transport_socket:
+#tls    name: envoy.transport_sockets.tls
+#tls    typed_config:
+#tls      "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
+#tls      common_tls_context:
+#tls        alpn_protocols: [h2]
+#tls        tls_certificate_sds_secret_configs:
+#tls          - name: identity
+#tls            sds_config:
+#tls              path_config_source: {path: "<SECRETS>/identity.yaml"}
+#tls        combined_validation_context:
+#tls          default_validation_context:
+#tls            match_typed_subject_alt_names:
+#tls              - san_type: IP_ADDRESS
+#tls                matcher: {exact: 127.0.0.1}
+#tls          validation_context_sds_secret_config:
+#tls            name: authority
+#tls            sds_config:
+#tls              path_config_source: {path: "<SECRETS>/authority.yaml"}
+      load_assignment:
+        cluster_name: guard
+        endpoints:
+          - lb_endpoints:
+              - endpoint:
+                  address:
+                    socket_address: {address: 127.0.0.1, port_value: 50051}
+    - name: replica
+      type: ORIGINAL_DST
+      lb_policy: CLUSTER_PROVIDED
+      original_dst_lb_config:
+        metadata_key:
+          key: admission
+          path:
+            - key: replica
+      connect_timeout: 2s
+      circuit_breakers:
+        thresholds:
+          - max_connections: 50000
+            max_pending_requests: 50000
+            max_requests: 50000
+            max_retries: 50000
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config:
+            http_protocol_options: {}
+          common_http_protocol_options: {max_requests_per_connection: 1}
+    - name: engine
+      type: STRICT_DNS
+      dns_lookup_family: V4_PREFERRED
+      lb_policy: LEAST_REQUEST
+      connect_timeout: 2s
+      circuit_breakers:
+        thresholds:
+          - max_connections: 50000
+            max_pending_requests: 50000
+            max_requests: 50000
+            max_retries: 50000
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config:
+            http_protocol_options: {}
+          common_http_protocol_options: {max_requests_per_connection: 1}
+      load_assignment:
+        cluster_name: engine
+        endpoints:
+          - lb_endpoints:
+              - endpoint:
+                  address:
+                    socket_address: {address: 127.0.0.1, port_value: 8000}
