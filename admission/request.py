@@ -174,6 +174,10 @@ class Delivery(NamedTuple):
     hides_output: bool = False
     # The id of a stored response that it continues, which only one replica has.
     continues: str = ""
+    # The engine puts at least so many tokens of that one before the prompt.
+    history_tokens: int = 0
+    # It asks to go below all ordinary requests.
+    flex: bool = False
 
 
 class Request(NamedTuple):
@@ -200,6 +204,8 @@ class Request(NamedTuple):
     other_prompts: Sequence[Tokens] = ()
     # Set where the request's format has its own default.
     default_max_tokens: int | None = None
+    # Its format has another number that max_tokens must stay above.
+    least_max_tokens: int = 1
     charge_quota: bool = False
     user: str = ""
     # The caller's own, or "". It is None in a format that has no place for one.

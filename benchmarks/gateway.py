@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from admission.checkpoint import locate
+from admission.model.checkpoint import locate
 from benchmarks.measure import cost, duration, in_turn, timed
 from benchmarks.rig import ROUNDS, Rig, cpu_per_call, wire
 from tests.support.gateway import begin, finish

@@ -1,27 +1,30 @@
 """A light tenant beside a heavy one on a simulated GPU engine: vLLM's own priority, and a guard.
 
 Start the engine with benchmarks/simulated/serve.sh. Each run gets a new guard, which is told
-nothing but the engine's metrics_url.
+nothing but the engine's url. If SIM_TIMES is set as it is for the engine, each tenant's engine time
+is given too.
 """
 
 import asyncio
 import json
+import os
 import time
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 
 import click
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.simulated.loads import LOADS, MODEL, Run
+from benchmarks.simulated.loads import LOADS, Run
 from benchmarks.streams import until_idle
-from tests.support.gateway import Guarded
+from tests.support.gateway import OwnEnvoy
 from tests.support.processes import http_get
 
 TABLE = {
     "short": "Short jobs",
     "reasoning": "Long outputs",
+    "overflow": "Outputs that\noutgrow the cache",
     "documents": "40,000-token\nprompts",
     "agents": "Agents' growing\nhistories",
 }
@@ -30,42 +33,49 @@ COUNTERS = {
     "output": "vllm:generation_tokens_total",
     "preemptions": "vllm:num_preemptions_total",
 }
-BELIEVES_TENANT = {"- remove: x-tenant": "- remove: x-unused"}
 
 
 def counters(port: int) -> dict[str, float]:
     page = text_string_to_metric_families(http_get(f"http://127.0.0.1:{port}/metrics")[1])
     values = {each.name: each.value for family in page for each in family.samples}
-    return {key: values[name] for key, name in COUNTERS.items()}
+    times = Path(os.environ.get("SIM_TIMES", ""))
+    seconds = json.loads(times.read_text()) if times.is_file() else {}
+    return {key: values[name] for key, name in COUNTERS.items()} | seconds
+
+
+def new_guard(ports: list[int], tenants: dict) -> OwnEnvoy:
+    policy = {
+        "engine": {"url": [f"http://127.0.0.1:{port}" for port in ports]},
+        "limits": {"queue_seconds": 600, "queued_requests": 1000},
+        "tenants": tenants,
+    }
+    guard = OwnEnvoy(policy, "--trust-headers")
+    # A guard is ready before its first judge is, and that is no part of the load.
+    time.sleep(3)
+    return guard
+
+
+def measure(run: Run, load, ports: list[int]) -> dict:
+    """The run's own figures, and under `engine` the rise of the engines' counters."""
+    before = [counters(port) for port in ports]
+    figures, rise = asyncio.run(run.run(load)), Counter()
+    for port, earlier in zip(ports, before, strict=True):
+        rise += Counter(
+            {key: round(n - earlier.get(key, 0), 1) for key, n in counters(port).items()}
+        )
+    return figures | {"engine": dict(rise)}
 
 
 def run_once(load: str, way: str, port: int, seconds: float, priority: int, tenants: dict) -> dict:
     asyncio.run(until_idle(port))
     with ExitStack() as stack:
         if way == "direct":
-            run = Run(
-                [port], seconds, {name: {"priority": -priority} for name in ("chat", "burst")}
-            )
+            run = Run([port], seconds, {name: {"priority": -1} for name in ("chat", "burst")})
         else:
             urgent = {name: {"priority": priority} for name in ("chat", "burst")}
-            policy = {
-                "engine": {"metrics_url": f"http://127.0.0.1:{port}/metrics"},
-                "limits": {"queue_seconds": 115},
-                "tenants": {"batch": {}, "reader": {}, "writer": {}} | urgent | tenants,
-            }
-            engine, flags = (
-                SimpleNamespace(server_port=port),
-                ("--model", MODEL, "--context-tokens", 131_072),
-            )
-            guarded = Guarded(
-                policy, *flags, engine=engine, edits=BELIEVES_TENANT, names_tenants=False
-            )
-            run = Run([stack.enter_context(guarded).envoy.port], seconds)
-            # A guard is ready before its first judge is, and that is no part of the load.
-            time.sleep(2)
-        before = counters(port)
-        figures = asyncio.run(run.run(LOADS[load]))
-        return figures | {"engine": {key: n - before[key] for key, n in counters(port).items()}}
+            tenants = {"batch": {}, "reader": {}, "writer": {}} | urgent | tenants
+            run = Run([stack.enter_context(new_guard([port], tenants)).http_port], seconds)
+        return measure(run, LOADS[load], [port])
 
 
 def draw(results: dict[str, dict[str, dict]], file: Path) -> None:
@@ -77,11 +87,11 @@ def draw(results: dict[str, dict[str, dict]], file: Path) -> None:
         (-0.2, "direct", "vLLM's own priority"),
         (0.2, "guard", "with the guard"),
     ):
-        waits = [results[load][way]["chat"]["first_token_p50"] for load in loads]
+        waits = [results[load][way]["chat"]["first_token_p90"] for load in loads]
         bars = panel.bar([at + shift for at in range(len(loads))], waits, 0.38, label=label)
         panel.bar_label(bars, fmt="%g s")
     panel.set_xticks(range(len(loads)), [TABLE[load] for load in loads])
-    panel.set(yscale="log", ylim=(0.03, 60), ylabel="median first token, seconds")
+    panel.set(yscale="log", ylim=(0.03, 60), ylabel="90th percentile of first tokens")
     panel.set_title("A short question beside another tenant's load (simulated 70B model)")
     panel.spines[["top", "right"]].set_visible(False)
     panel.legend(frameon=False)
@@ -91,9 +101,9 @@ def draw(results: dict[str, dict[str, dict]], file: Path) -> None:
 @click.command(help=__doc__)
 @click.argument("loads", nargs=-1, type=click.Choice(list(LOADS)))
 @click.option("--port", default=8000, help="Where the engine listens on loopback.")
-@click.option("--seconds", default=60.0)
+@click.option("--seconds", default=300.0)
 @click.option("--way", "ways", multiple=True, type=click.Choice(["direct", "guard"]))
-@click.option("--priority", default=1, help="That of the light tenants. The others have 0.")
+@click.option("--priority", default=0, help="That of the light tenants in the guard's policy.")
 @click.option("--tenants", default="{}", help="More of the policy's tenants, as JSON.")
 @click.option("--plot", type=Path, help="Draw the first tokens here.")
 def main(

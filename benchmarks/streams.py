@@ -7,7 +7,7 @@ import re
 import time
 from typing import NamedTuple
 
-from admission.backends.external.metrics_page import parse
+from admission.engines.external.metrics_page import parse
 from tests.support.processes import http_get
 
 choose = random.Random(0)

@@ -12,8 +12,8 @@ from typing import Any, TextIO, TypeVar
 
 import click
 
-from admission.errors import SetupError
-from admission.logs import FORMATS, HANDLER, start_logging
+from admission.process.errors import SetupError
+from admission.process.logs import FORMATS, HANDLER, start_logging
 from sampler.options import Options
 from sampler.server import Server, is_healthy
 from sampler.threads import Threads, most_threads

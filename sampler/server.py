@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from admission.errors import SetupError
 from admission.internal.v1 import sampler_pb2_grpc
 from admission.internal.v1.sampler_pb2 import Hello, Progress, RunRequest, RunResponse
+from admission.process.errors import SetupError
 from sampler.threads import Threads
 
 if TYPE_CHECKING:

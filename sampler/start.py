@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from admission.checkpoint import context_of, fingerprint, locate
-from admission.errors import SetupError
 from admission.internal.v1.sampler_pb2 import Hello
+from admission.model.checkpoint import context_of, fingerprint, locate
+from admission.process.errors import SetupError
 from sampler.decoding.text import TokenBytes
 from sampler.engine import Engine
 from sampler.model.cache import Cache

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import psutil
 
-from admission.machine import allowed_cores, usable_cpus
+from admission.process.machine import allowed_cores, usable_cpus
 
 # The kernel counts CPU time in hundredths of a second, so a shorter look would be noise.
 LOOK_SECONDS = 0.25

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, settings
 
-from admission.checkpoint import locate
 from admission.model import load_model
+from admission.model.checkpoint import locate
 from tests.support.models import SMOL, copy_tokenizer, make_tiny
 from tests.support.requests import ROOT
 

@@ -37,7 +37,7 @@ def test_there_is_one_road_to_the_sampler():
             if isinstance(node, ast.Call) and ast.unparse(node.func) != "pool.submit":
                 callers.get(ast.unparse(node.func).split(".")[-1], set()).add(file.name)
     assert callers == {
-        "Lease": {"pipeline.py"},
+        "Lease": {"road.py"},
         "Job": {"rules.py"},
         "submit": {"service.py", "http.py"},
     }

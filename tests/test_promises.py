@@ -5,8 +5,8 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from admission.capacity.room import Room
 from admission.model import load_model
+from admission.scheduler.room import Room
 from tests.support.engines import run_all, shared_engine
 from tests.support.models import VOCABULARY
 from tests.support.requests import judge, request

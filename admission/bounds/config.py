@@ -21,6 +21,8 @@ class Output(NamedTuple):
     # What is left of the context if the prompt's estimate is right, and within the request's limit
     # on tokens.
     likely_left: int
+    # Of all the prompts that come before.
+    prompt_tokens: int = 0
 
 
 class EngineRules(Protocol):
@@ -64,6 +66,8 @@ class ValidationConfig(NamedTuple):
     hides_usage: bool = False
     # It will wait in a queue that keeps track of what engines have cached.
     hashes_prefixes: bool = False
+    # Somebody will say what it used. Otherwise it pays for all its max_tokens.
+    settles: bool = False
     # The tenant as its key or gateway names it, even if the policy counts it as `other`.
     owner: str = ""
     priority: int = 0

@@ -21,7 +21,7 @@ MOST_SEQUENCES = 2**31
 BYTES_PER_CALL = 1024
 # Longer than the context of any model that we are not told of.
 UNKNOWN_CONTEXT = 2**21
-USEFUL_OUTPUT = 16
+USEFUL_OUTPUT, LONG_REPLY, PARTS_OF_A_BUDGET = 16, 4096, 4
 
 
 class Cost(NamedTuple):
@@ -97,26 +97,27 @@ def fitted_output(wanted: Output, lengths: list[Length], sequences: int, limits:
     likely = likely if likely > 1 else left
     allowed = min(limits.of(pb.BOUND_REQUEST_TOKENS), limits.of(pb.BOUND_CACHE_TOKENS))
     each = (allowed - sum(length.most for length in lengths)) // sequences
-    return Output(min(wanted.max_tokens, left), left, int(min(likely, max(each, 1))))
+    read = sum(length.most for length in lengths)
+    return Output(min(wanted.max_tokens, left), left, int(min(likely, max(each, 1))), read)
 
 
-def within_budget(
-    request: Request, output: Output, most: float, prompts: int, left: float
-) -> Iterator[Change]:
+def within_budget(request: Request, output: Output, most: float, left: float) -> Iterator[Change]:
     """Lowers max_tokens so that the output can't pass what is `left` of a budget.
 
     `most` is what each sequence could make as the request stands.
     """
+    if left == math.inf:
+        return
     sequences = sequences_of(request)
-    each = max(
-        (left - prompts) // sequences if left < math.inf else left,
-        request.params.min_tokens or 1,
-        # Many choices that all end at once are of no use, so such a request is left to be refused.
-        USEFUL_OUTPUT if sequences > 1 else 1,
-    )
-    if each < most:
+    each = (left - output.prompt_tokens) // sequences
+    if not request.largest("max_tokens"):
+        # It has asked for no long reply, so it leaves room for other requests beside it.
+        each = max(each // PARTS_OF_A_BUDGET, min(each, LONG_REPLY))
+    # Many choices that all end at once are of no use, so such a request is left to be refused.
+    useful = USEFUL_OUTPUT if sequences > 1 else request.least_max_tokens
+    if (each := max(each, useful, request.params.min_tokens or 0)) < most:
         value = int(min(each, output.likely_left))
-        says = f"is now {value}, which is what the budget has left"
+        says = f"is now {value}, which is what the budget leaves it"
         told = request.change(pb.ADJUSTMENT_KIND_CLAMPED, "max_tokens", says).told
         others = (each.field for each in request.synonyms if each.name == "max_tokens")
         yield Change(told, dict.fromkeys(("max_tokens", *others), value))

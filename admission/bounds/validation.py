@@ -12,7 +12,7 @@ from typing import NamedTuple
 from admission.bounds import bans, cost, estimates, grammar, images, lists, numbers, prompts, shape
 from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import Checks, Findings, Reading, judge
-from admission.bounds.limits import BYTES_PER_TOKEN, Limits
+from admission.bounds.limits import BYTES_PER_TOKEN, Limits, longest_prompt
 from admission.bounds.prefix import Block, opening_hash, prefix_blocks
 from admission.bounds.text import check_text
 from admission.internal.v1.sampler_pb2 import Job
@@ -192,16 +192,20 @@ def _price(
 ) -> Checks[Measured]:
     request, changes, model, limits, config = screened
     rules = config.rules
+    if history := request.delivery.history_tokens:
+        longest = max(lengths[0].most, min(lengths[0].most + history, longest_prompt(model, True)))
+        lengths = [lengths[0]._replace(most=int(longest))]
     wanted = cost.wanted_output(request, model, limits)
     output = cost.fitted_output(wanted, lengths, cost.sequences_of(request), limits)
     yield from numbers.check_min_tokens(request, rules.ceiling(output))
     changes = [] if config.observes else [*changes, *rules.fill_in(request, output, config)]
     if request.purpose is Purpose.GENERATE and not config.observes:
         stops = rules.takes_ids or request.params.max_tokens or request.default_max_tokens
-        most = output.max_tokens if stops else min(output.left, cost.UNKNOWN_CONTEXT)
+        # An engine refuses a max_tokens beyond its context, so without that only a low one is safe.
+        endless = output.left if model else cost.LONG_REPLY
+        most = endless if config.settles and not stops else output.max_tokens
         most = new_values(changes).get("max_tokens", most)
-        read = sum(length.most for length in lengths)
-        changes += cost.within_budget(request, output, most, read, budget_left)
+        changes += cost.within_budget(request, output, most, budget_left)
     values = new_values(changes)
     # The price is that of the request as it is sent on.
     output = output._replace(max_tokens=values.get("max_tokens", output.max_tokens))

@@ -13,7 +13,7 @@ from admission.cli.keys import keys
 from admission.cli.quota import quota
 from admission.cli.serve import serve
 from admission.cli.usage import usage
-from admission.errors import SetupError
+from admission.process.errors import SetupError
 
 
 class _Unusable(click.ClickException):

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
+from admission.accounts.keys import KeySource
 from admission.cli.options import model_and_policy, setting
-from admission.errors import SetupError
-from admission.policy.keys import KeySource
 from admission.policy.policy import engines_of
 from admission.policy.schema import PolicyFile, parse
+from admission.process.errors import SetupError
 from admission.server.settings import DEFAULT_ENGINE
 
 

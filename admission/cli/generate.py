@@ -12,7 +12,7 @@ import grpc
 from admission.bounds.table import NAMES
 from admission.cli.options import FILE, setting
 from admission.client import refusal_of
-from admission.errors import SetupError
+from admission.process.errors import SetupError
 from admission.server.settings import DEFAULT_LISTEN
 from admission.v1.admission_pb2 import GenerateRequest, GenerateResponse
 from admission.v1.admission_pb2_grpc import AdmissionServiceStub

@@ -13,11 +13,11 @@ from typing import Any
 import click
 from ruamel.yaml import YAML
 
+from admission.accounts.keys import KeySource, digest, key_file, new_key
+from admission.accounts.plain_keys import read_folder
 from admission.cli.options import setting
 from admission.cli.tables import print_table
-from admission.errors import SetupError
-from admission.policy.keys import KeySource, digest, key_file, new_key
-from admission.policy.plain_keys import read_folder
+from admission.process.errors import SetupError
 
 keys_option = setting("--keys", "The key file.", type=click.Path(path_type=Path), required=True)
 

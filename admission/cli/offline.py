@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from admission.backends import External, Sampler
-from admission.backends.external.backend import stated_rooms
 from admission.bounds.config import ValidationConfig
-from admission.errors import SetupError
+from admission.engines import External, Sampler
+from admission.engines.external.backend import stated_rooms
 from admission.model import Catalog, Model, load_model
 from admission.policy.policy import Policy, Tenant
 from admission.policy.source import PolicySource
+from admission.process.errors import SetupError
 from admission.server.settings import DEFAULT_MODEL
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
+from admission.accounts.quota import quotas_of
+from admission.accounts.shared_buckets import SharedBuckets, StoreDown
 from admission.bounds.table import NAMES
-from admission.capacity.quota import quotas_of
-from admission.capacity.shared_buckets import SharedBuckets, StoreDown
 from admission.cli.offline import require_tenant
 from admission.cli.options import FILE, setting
 from admission.cli.tables import print_table
-from admission.errors import SetupError
 from admission.policy.policy import Tenant, tenants_of
 from admission.policy.schema import parse
+from admission.process.errors import SetupError
 
 TIMEOUT_SECONDS = 5.0
 

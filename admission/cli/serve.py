@@ -21,8 +21,8 @@ from admission.cli.options import (
     setting,
     usage_store,
 )
-from admission.errors import SetupError
-from admission.logs import FORMATS, start_logging
+from admission.process.errors import SetupError
+from admission.process.logs import FORMATS, start_logging
 from admission.server.settings import DEFAULT_LISTEN, DEFAULT_MODEL, Settings, reachable
 
 log = logging.getLogger(__name__)

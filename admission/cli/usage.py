@@ -10,13 +10,13 @@ from typing import Any
 
 import click
 
-from admission.capacity.budgets import month_after
+from admission.accounts.budgets import month_after
+from admission.accounts.place import default_store
+from admission.accounts.record import today
+from admission.accounts.totals import StoreError, Totals, UsageKey
 from admission.cli.options import setting, usage_store
 from admission.cli.tables import print_table
-from admission.errors import SetupError
-from admission.usage.place import default_store
-from admission.usage.record import today
-from admission.usage.totals import StoreError, Totals, UsageKey
+from admission.process.errors import SetupError
 
 # A spreadsheet takes a cell that begins so for a formula, a number or a date.
 NOT_TEXT = re.compile(r"\s*[=+\-@'\d]|[\t\r]")
@@ -58,7 +58,7 @@ def usage(
     The prompt tokens include the cached ones.
     """
     # Imported here so that the other commands start quickly.
-    from admission.usage.store import UsageStore
+    from admission.accounts.store import UsageStore
 
     if as_csv and as_json:
         raise click.UsageError("Give --csv or --json, not both.")

@@ -1,15 +1,19 @@
 """Anthropic's Messages, turned into a chat as vLLM turns it."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from admission.dialects import reading, values
 from admission.dialects.document import Document
 from admission.model.messages import BILLING_LINE
 from admission.request import Lazy, Malformed, Media, Message, Request
+from admission.v1.generation_pb2 import GenerationRequest
 
 # Blocks that reach no model.
 SILENT = ("redacted_thinking",)
+# A thinking budget is at least this, and less than max_tokens.
+LEAST_THINKING = 1024
 
 
 def read(document: Document) -> Request:
@@ -29,7 +33,16 @@ def read(document: Document) -> Request:
     }
     sent = {key: value for key, value in sent.items() if value is not None}
     chat = reading.chat("messages", Lazy(turns, lambda: _messages(body.get("system"), turns)), sent)
-    return reading.request(document, sent, [chat], prompts="messages", stop="stop_sequences")
+    request = reading.request(document, sent, [chat], prompts="messages", stop="stop_sequences")
+    if not isinstance(thinks := thinking.get("budget_tokens"), int):
+        return request
+
+    def rewrite(new: Mapping[str, Any]) -> GenerationRequest | bytes:
+        if (most := new.get("max_tokens", math.inf)) <= thinks:
+            new = {**new, "thinking": thinking | {"budget_tokens": most - 1}}
+        return request.rewrite(new)
+
+    return request._replace(rewrite=rewrite, least_max_tokens=LEAST_THINKING + 1)
 
 
 def _tool(tool: Any) -> Any:

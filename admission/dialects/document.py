@@ -1,8 +1,9 @@
 """A body's bytes as a JSON object that is safe to read, and back again."""
 
 import json
-import re
-from collections.abc import Iterable, Mapping
+from codecs import BOM_UTF8
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
@@ -13,8 +14,14 @@ from admission.bounds.limits import Limits
 from admission.dialects.fields import KNOWN, NUMERIC
 from admission.request import Malformed
 
-SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
-SURROGATE_PAIR = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]")
+HALF_A_PAIR = "holds half of a surrogate pair, as when an emoji is cut in two"
+# Plainer words for some of the parser's.
+PROBLEMS = {
+    "unexpected end of hex escape": HALF_A_PAIR,
+    "lone leading surrogate in hex escape": HALF_A_PAIR,
+    "invalid unicode code point": "is not UTF-8",
+    "number out of range": "holds a number with too many digits",
+}
 
 
 class Document(NamedTuple):
@@ -38,46 +45,40 @@ def parse(body: bytes, limits: Limits) -> Checks[Document | None]:
     """None if it nests too deeply."""
     if not (yield from check_structure("", body, limits)):
         return None
+    body = body.removeprefix(BOM_UTF8)
     try:
         # It reads bytes. `json` first makes a string of them, which takes up to 4 times as much.
-        fields = from_json(body, allow_inf_nan=False, cache_strings="keys")
-    except ValueError:
-        fields = _parse_to_explain(body)
+        fields = from_json(body, cache_strings="keys")
+    except ValueError as error:
+        raise _explained(body, str(error)) from error
     if not isinstance(fields, dict):
         raise Malformed("", "must be a JSON object")
+    if b"NaN" in body or b"Infinity" in body:
+        _refuse_constants(fields)
     return Document(body, fields)
 
 
-def _parse_to_explain(body: bytes) -> Any:
-    """Takes NaN and lone surrogates, so that a refusal can say which field holds one.
+def _explained(body: bytes, error: str) -> Malformed:
+    problem, *_, line, _, column = error.rsplit(" ", 5)
+    problem, field = PROBLEMS.get(problem, f"is not JSON: {problem}"), ""
+    if problem == HALF_A_PAIR:
+        # The field is the last of those that begin before it.
+        offset = len(body) - len(body.split(b"\n", int(line) - 1)[-1]) + int(column)
+        before = body[: body.rindex(b"\\u", 0, offset) + 1]
+        with suppress(ValueError, TypeError):
+            *_, field = from_json(before, allow_partial="trailing-strings")
+    place = f"at line {line}, column {column}"
+    return Malformed(field if str(field) in KNOWN else "", f"{problem}, {place}")
 
-    A NaN in a numeric field is left to that field's bound, and a byte order mark is no fault.
-    """
-    constants: list[str] = []
 
-    def note_constant(name: str) -> float:
-        constants.append(name)
-        return float(name)
-
-    try:
-        document = json.loads(body.decode("utf-8-sig"), parse_constant=note_constant)
-    except UnicodeDecodeError as error:
-        raise Malformed("", f"is not UTF-8, at byte {error.start}") from error
-    except json.JSONDecodeError as error:
-        problem = error.msg.removesuffix(" at")
-        raise Malformed("", f"is not JSON: {problem} at character {error.pos}") from error
-    except ValueError as error:
-        raise Malformed("", "holds a number with too many digits") from error
-    if not isinstance(document, dict):
-        return document
-
-    if SURROGATE.search(SURROGATE_PAIR.sub(b"", body.replace(b"\\\\", b"__"))):
-        problem = "holds half of a surrogate pair, as when an emoji is cut in two"
-        raise Malformed(_culprit(document, KNOWN, UnicodeEncodeError), problem)
-    if constants and not _culprit(document, NUMERIC, ValueError):
-        problem = "holds NaN or Infinity, which JSON does not allow"
-        raise Malformed(_culprit(document, KNOWN, ValueError), problem)
-    return document
+def _refuse_constants(fields: dict[str, Any]) -> None:
+    """A NaN in a numeric field is left to that field's bound."""
+    for key in (key for key in fields if key not in NUMERIC):
+        try:
+            json.dumps(fields[key], allow_nan=False)
+        except ValueError as error:
+            problem = "holds NaN or Infinity, which JSON does not allow"
+            raise Malformed(key if key in KNOWN else "", problem) from error
 
 
 def _dump(fields: dict[str, Any]) -> bytes:
@@ -86,14 +87,3 @@ def _dump(fields: dict[str, Any]) -> bytes:
     except ValueError as error:
         raise Malformed("", "holds a number that is too large, such as 1e400") from error
     return text.encode()
-
-
-def _culprit(document: dict[str, Any], keys: Iterable[str], fault: type[ValueError]) -> str:
-    for key in keys:
-        try:
-            json.dumps(
-                document.get(key), ensure_ascii=False, allow_nan=fault is not ValueError
-            ).encode()
-        except fault:
-            return key
-    return ""

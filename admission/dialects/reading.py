@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from admission.caller import user_name
+from admission.accounts.caller import user_name
 from admission.dialects import fields, values
 from admission.dialects.document import Document
 from admission.dialects.engine_fields import refused_in

@@ -5,17 +5,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from admission.backends.external.client import addresses_of
-from admission.backends.external.metrics_page import Load, PageLost, parse
+from admission.accounts.keys import Key
 from admission.doctor.probe import NoReply, Probe
 from admission.doctor.problem import Problem
 from admission.doctor.trials import Trials
-from admission.errors import SetupError
+from admission.engines.external.client import addresses_of
+from admission.engines.external.metrics_page import PageLost, parse
 from admission.model import Model
 from admission.model.served import Served, load_served
-from admission.policy.keys import Key
 from admission.policy.policy import OTHER, engines_of
 from admission.policy.schema import EngineSection, PolicyFile, authorization
+from admission.process.errors import SetupError
+from admission.scheduler.load import Load
 
 
 @dataclass

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from admission.backends import External
 from admission.bounds.config import ValidationConfig
 from admission.bounds.limits import Limits
 from admission.bounds.validation import measure, screen
 from admission.dialects.table import CHAT, COMPLETIONS
 from admission.doctor.probe import Probe, PromptUsage, new_text
 from admission.doctor.problem import Problem
+from admission.engines import External
 from admission.model import Catalog, Model
 
 # Scripts and layouts on which tokenizers differ.

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from admission.errors import SetupError
+from admission.process.errors import SetupError
 
 
 @dataclass(frozen=True)

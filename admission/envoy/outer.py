@@ -46,7 +46,7 @@ def listener(options: EnvoyOptions) -> Config:
         http2_protocol_options={"initial_stream_window_size": 2 * REPLY_BYTES},
         stream_flush_timeout=f"{max(options.slow_reader_seconds, 0.001):g}s",
         # Clients then leave an Envoy that is stopping. No request is cut.
-        common_http_protocol_options={"max_connection_duration": "20s"},
+        common_http_protocol_options={"max_connection_duration": "20s", "idle_timeout": "120s"},
         http1_safe_max_connection_duration=True,
         always_set_request_id_in_response=True,
         **({"access_log": [_record_log(options)]} if options.record else {}),

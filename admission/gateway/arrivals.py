@@ -11,8 +11,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from admission.tasks import Tasks
-from admission.turns import FairTurns
+from admission.process.tasks import Tasks
+from admission.scheduler.turns import FairTurns
 
 # Every STRIDE-th call of a tenant waits for a pause in arrivals. If more than STRIDE calls wait
 # behind it, the tenant is bursting.

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from admission.accounts.caller import Caller, user_name
+from admission.accounts.keys import Key, KeySource, digest
 from admission.bounds.findings import Findings, refusing, violation
-from admission.caller import Caller, user_name
-from admission.policy.keys import Key, KeySource, digest
 from admission.policy.policy import Policy
 from admission.v1 import verdict_pb2 as pb
 

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from admission.backends.external.backend import Route
-from admission.caller import Caller
-from admission.capacity.bill import PREEMPTED
+from admission.accounts.bill import PREEMPTED
+from admission.accounts.caller import Caller
 from admission.dialects.errors import QUEUE_HEADER, HttpAnswer, other_error, verdict_headers
+from admission.engines.external.backend import Route
 from admission.envoy.parts import RETRY_HEADER, STAMP, STEERING_HEADERS, TENANT_HEADER
 from admission.internal.v1 import ext_proc_pb2 as pb
+from admission.scheduler.ticket import Ticket
 from admission.v1.verdict_pb2 import Admission
 
 PRIORITY_HEADER = "x-vllm-priority"
@@ -36,9 +37,13 @@ def set_length(answer: pb.PhaseResponse, size: int) -> None:
     answer.response.header_mutation.MergeFrom(_set({"content-length": str(size)}))
 
 
-def priority_header(priority: int) -> dict[str, str]:
-    """vLLM takes the lowest number first, and the header over the body."""
-    return {PRIORITY_HEADER: str(-priority)}
+def priority_header(ticket: Ticket) -> dict[str, str]:
+    """vLLM takes the lowest number first, and the header over the body.
+
+    Within a priority, a tenant that is below its share gets ahead of what vLLM has preempted.
+    """
+    rank = -2 * ticket.terms.priority + (not ticket.light)
+    return {PRIORITY_HEADER: str(rank)} if rank else {}
 
 
 def after_reply_phase(message: pb.ProcessingRequest) -> pb.ProcessingResponse | None:

@@ -15,14 +15,12 @@ from urllib.parse import unquote
 
 import grpc
 
-from admission.backends import External
-from admission.backends.external import privacy
+from admission.accounts.bill import Ending, Outcome
+from admission.accounts.caller import Caller, Want
+from admission.accounts.lease import Lease
 from admission.bounds.findings import refusing
 from admission.bounds.table import TRANSPORT_BYTES
 from admission.bounds.validation import Submission
-from admission.caller import Caller, Want
-from admission.capacity.bill import Ending, Outcome
-from admission.capacity.lease import Lease
 from admission.dialects.errors import (
     HttpAnswer,
     model_listing,
@@ -39,6 +37,8 @@ from admission.dialects.table import (
     response_named,
     unknown_path,
 )
+from admission.engines import External
+from admission.engines.external import privacy
 from admission.gateway import envoy
 from admission.gateway.authentication import KEY_HEADERS
 from admission.gateway.bodies import MODES, Buffered, CannotRelease, StreamClosed
@@ -227,10 +227,9 @@ class ExternalProcessor:
         try:
             route = await self._engines.route(lease)
             own = "priority" in tenant.limits.allowed_fields
-            if tenant.takes_turns and tenant.priority and not own:
-                route = route._replace(
-                    headers={**route.headers, **envoy.priority_header(tenant.priority)}
-                )
+            if tenant.takes_turns and not own:
+                headers = {**route.headers, **envoy.priority_header(lease.ticket)}
+                route = route._replace(headers=headers)
             envoy.stamp(
                 answers[0],
                 caller,

@@ -7,17 +7,17 @@ import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
+from admission.accounts.caller import Caller, user_name
+from admission.accounts.lease import Lease
+from admission.accounts.totals import Payer
 from admission.bounds.validation import Submission
-from admission.caller import Caller, user_name
-from admission.capacity.backlog import crowded_out
-from admission.capacity.lease import Lease
 from admission.dialects.errors import HttpAnswer, other_error, usage_report
 from admission.gateway.arrivals import Arrivals
 from admission.gateway.authentication import Authentication
 from admission.gateway.intake import CrowdedOut, Intake
-from admission.pipeline import Pipeline
+from admission.pipeline.backlog import crowded_out
+from admission.pipeline.road import Pipeline
 from admission.telemetry.tracing import TRACE_KEYS
-from admission.usage.totals import Payer
 from admission.v1 import verdict_pb2 as pb
 
 REQUEST_ID_CHARACTERS = 128
@@ -103,8 +103,8 @@ def caller_of(rpc: str, headers: Mapping[str, str]) -> Caller:
 
 async def until_preempted(lease: Lease) -> None:
     changed = asyncio.Event()
-    lease.notify = changed.set
-    if not lease.preempted:
+    lease.ticket.notify = changed.set
+    if not lease.ticket.preempted:
         await changed.wait()
 
 

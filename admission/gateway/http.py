@@ -10,12 +10,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic_core import to_json
 
-from admission.backends import Sampler
-from admission.backends.sampler.generation import FAULTS, Generation
+from admission.accounts.bill import Ending, Outcome
+from admission.accounts.caller import Caller, Want
+from admission.accounts.lease import Lease
 from admission.bounds.validation import Submission
-from admission.caller import Caller, Want
-from admission.capacity.bill import Ending, Outcome
-from admission.capacity.lease import Lease
 from admission.dialects.errors import (
     QUEUE_HEADER,
     HttpAnswer,
@@ -26,6 +24,8 @@ from admission.dialects.errors import (
 )
 from admission.dialects.replies import ChatCompletion, Completion, Json, Reply
 from admission.dialects.table import CHAT, COMPLETIONS, Dialect
+from admission.engines import Sampler
+from admission.engines.sampler.generation import FAULTS, Generation
 from admission.gateway.frontend import Frontend
 from admission.gateway.responses import by_choice
 from admission.v1 import verdict_pb2 as pb

@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 import grpc
 
 from admission.bounds.table import MIB, TRANSPORT_BYTES
-from admission.capacity.backlog import POOL_BYTES
-from admission.capacity.headcount import add_or_drop
-from admission.tasks import Tasks
-from admission.turns import FairTurns
-from admission.watchdog import MemoryWatchdog
+from admission.pipeline.backlog import POOL_BYTES
+from admission.process.tasks import Tasks
+from admission.process.watchdog import MemoryWatchdog
+from admission.scheduler.headcount import add_or_drop
+from admission.scheduler.turns import FairTurns
 
 T = TypeVar("T")
 

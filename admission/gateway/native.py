@@ -10,10 +10,10 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from admission.accounts.bill import Ending, Outcome
 from admission.bounds.findings import Checks
 from admission.bounds.limits import Limits
 from admission.bounds.validation import Submission
-from admission.capacity.bill import Ending, Outcome
 from admission.dialects.table import CHAT, COMPLETIONS, dialect_of, is_barred, unknown_path
 from admission.request import (
     Chat,

@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 
 import grpc
 
+from admission.accounts.bill import Ending, Outcome
+from admission.accounts.caller import Caller
+from admission.accounts.lease import Lease
 from admission.bounds.cost import Cost
 from admission.bounds.validation import Measured
-from admission.caller import Caller
-from admission.capacity.bill import Ending, Outcome
-from admission.capacity.lease import Lease
 from admission.dialects.usage import Metered, read_report
 from admission.envoy.parts import MOST_RETRIES
 from admission.gateway.envoy import PREEMPTED_DETAILS
 from admission.internal.v1.rate_limit_pb2 import RateLimitRequest
-from admission.pipeline import Pipeline
+from admission.pipeline.road import Pipeline
 from admission.request import Delivery
 
 SERVICE = "envoy.service.ratelimit.v3.RateLimitService"
@@ -65,6 +65,7 @@ class Stamp(NamedTuple):
     # The guard follows the engine's page, and will send less after a refusal.
     retry_if_full: bool = False
     only_counts: bool = False
+    # The part of its prompt that the engine would report as cached, if it ran to its end.
     likely_cached: int = 0
 
     def caller(self) -> Caller:
@@ -92,13 +93,19 @@ def outcome_of(metered: Metered, details: str, stamp: Stamp) -> Outcome:
     if prompt and not metered.final and stamp.sequences > 1:
         # Running usage is for each choice, and may have shown only some of several prompts.
         prompt = max(prompt, stamp.prompt_tokens)
-    return Outcome(ending, prompt, metered.output_tokens, metered.cached_tokens)
+    cached = metered.cached_tokens
+    if cached is None and ending is Ending.ABANDONED:
+        # vLLM gives this figure only at a reply's end.
+        cached = stamp.likely_cached
+    return Outcome(ending, prompt, metered.output_tokens, cached)
 
 
 class Reports:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._settlement = pipeline, pipeline.settlement
         self._awaited: dict[str, Lease] = {}
+        # By model and API: whether the last reply said what was cached, as a flag may decide.
+        self._tells_cached: dict[tuple[str, str], bool] = {}
 
     @property
     def busy(self) -> bool:
@@ -113,6 +120,8 @@ class Reports:
     def expect(self, lease: Lease, api: str) -> Stamp:
         cost, model, *_ = measured = lease.measured
         self._awaited[id_ := secrets.token_hex(8)] = lease
+        replica = lease.queue.replica_of(lease.ticket) if lease.queue else None
+        cached = lease.ticket.cached_tokens + measured.delivery.history_tokens
         return Stamp(
             id=id_,
             tenant=lease.tenant.name,
@@ -128,9 +137,9 @@ class Reports:
             user=lease.user,
             request_id=lease.caller.request_id,
             key_id=lease.caller.key_id,
-            retry_if_full=bool(lease.replica and lease.replica.pace.followed),
+            retry_if_full=bool(replica and replica.followed),
             only_counts=cost.only_counts,
-            likely_cached=lease.likely_cached,
+            likely_cached=cached * self._tells_cached.get((model, api), True),
         )
 
     def release(self, stamp: Stamp) -> None:
@@ -157,14 +166,15 @@ class Reports:
         if not (lease := self._awaited.pop(stamp.id, None)):
             seconds = max(0, time.time() - stamp.started_at)
             lease = self._pipeline.restore(stamp.caller(), stamp.measured(), seconds)
-            lease.likely_cached = stamp.likely_cached
+        if metered.final and metered.output_tokens:
+            self._tells_cached[stamp.model, stamp.api] = metered.cached_tokens is not None
         outcome = outcome_of(metered, details := entries.get("ending", ""), stamp)
         if UNREAD in details:
             self._pipeline.note_slow_reader(lease)
         # These are the cases in which our own Envoy configuration sends the request again.
         again = {
             Ending.PREEMPTED: not metered.streamed,
-            Ending.UNREACHED: bool(lease.replica and lease.replica.address),
+            Ending.UNREACHED: bool(lease.ticket.address),
             Ending.ENGINE_FULL: stamp.retry_if_full and metered.status == 503,
         }.get(outcome.ending, False)
         again &= lease.caller.through_envoy and lease.caller.attempt <= MOST_RETRIES

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import grpc
 from google.protobuf.message import DecodeError
 
-from admission.backends.sampler.client import SamplerClient
-from admission.backends.sampler.generation import FAULTS, Generation
+from admission.accounts.bill import PREEMPTED, Ending, Outcome
+from admission.accounts.caller import Caller, Want
+from admission.accounts.lease import Lease
 from admission.bounds.table import TABLE
 from admission.bounds.validation import Submission
-from admission.caller import Caller, Want
-from admission.capacity.bill import PREEMPTED, Ending, Outcome
-from admission.capacity.lease import Lease
+from admission.engines.sampler.client import SamplerClient
+from admission.engines.sampler.generation import FAULTS, Generation
 from admission.gateway import native, responses, status
 from admission.gateway.frontend import Frontend, caller_of, until_preempted
 from admission.gateway.intake import CrowdedOut, next_message
@@ -136,7 +136,7 @@ class AdmissionService:
         return wire
 
     async def _hold(self, lease: Lease, context: Context) -> None:
-        outcome, replica = Outcome(Ending.NEVER_RAN), lease.replica.address if lease.replica else ""
+        outcome, replica = Outcome(Ending.NEVER_RAN), lease.ticket.address or ""
         try:
             await context.write(api.AcquireResponse(**_fields(lease), replica=replica))
             lease.forget_input()

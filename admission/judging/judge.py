@@ -20,7 +20,7 @@ from admission.bounds.table import MIB
 from admission.bounds.validation import Submission, Validation
 from admission.judging.executor import LENGTH, Arguments, JudgingFailed, T, TooLarge, TooSlow
 from admission.model import Model
-from admission.watchdog import MemoryWatchdog
+from admission.process.watchdog import MemoryWatchdog
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from admission.judging.executor import Executor, InlineExecutor, TooSlow
 from admission.judging.judge import Judge
 from admission.model import Model
 from admission.policy.policy import Tenant
-from admission.tasks import Tasks
-from admission.turns import FairTurns
+from admission.process.tasks import Tasks
+from admission.scheduler.turns import FairTurns
 from admission.v1.verdict_pb2 import BOUND_JUDGING_SECONDS
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from admission.checkpoint import read_json
-from admission.errors import SetupError
+from admission.model.checkpoint import read_json
+from admission.process.errors import SetupError
 
 # Shows where the last message ends, so that the prompt can stop there and the model go on.
 END_MARK = "END_OF_THE_LAST_MESSAGE"

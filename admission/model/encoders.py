@@ -1,5 +1,6 @@
 """The two libraries that turn text into ids. Both release the GIL while they work."""
 
+from functools import cached_property
 from typing import Protocol
 
 import fastokens
@@ -26,8 +27,13 @@ class FastEncoder:
             ids: list[int] = self._tokenizer.encode(text, framed, literal).ids
         except ValueError:
             # Its regular expressions give up on a run of about a million spaces.
-            return ReferenceEncoder(self._spec).encode(text, framed, literal)
+            return self._reference.encode(text, framed, literal)
         return ids
+
+    @cached_property
+    def _reference(self) -> "ReferenceEncoder":
+        """It is built only if it is needed, since it would double the memory."""
+        return ReferenceEncoder(self._spec)
 
 
 class ReferenceEncoder:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from admission.checkpoint import read_json
-from admission.errors import SetupError
+from admission.model.checkpoint import read_json
 from admission.model.controls import ControlTokens
 from admission.model.encoders import Encoder, ReferenceEncoder, fastest_encoder
+from admission.process.errors import SetupError
 
 # A tiktoken file has no pattern of its own. Kimi's stands in its Python code, which we never run.
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

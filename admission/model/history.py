@@ -8,8 +8,9 @@ only its own, since a hit shows in the timing.
 import hashlib
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Collection, Iterator
+
+from cachetools import LRUCache
 
 from admission.model.controls import any_of
 
@@ -22,7 +23,7 @@ MOST_STRETCHES = 65_536
 class History:
     def __init__(self, boundaries: Collection[str]) -> None:
         self._boundary = re.compile(any_of(boundaries))
-        self._counts: OrderedDict[bytes, int] = OrderedDict()
+        self._counts: LRUCache[bytes, int] = LRUCache(MOST_STRETCHES)
         self._lock = threading.Lock()
 
     def stretches(self, text: str) -> Iterator[str]:
@@ -40,12 +41,8 @@ class History:
 
     def recall(self, key: bytes) -> int | None:
         with self._lock:
-            if key in self._counts:
-                self._counts.move_to_end(key)
             return self._counts.get(key)
 
     def remember(self, key: bytes, tokens: int) -> None:
         with self._lock:
             self._counts[key] = tokens
-            if len(self._counts) > MOST_STRETCHES:
-                self._counts.popitem(last=False)

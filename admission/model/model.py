@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from admission.checkpoint import context_of, fingerprint, locate, read_json
-from admission.errors import SetupError
 from admission.model.chat import ChatTemplate, load_template, special_tokens
+from admission.model.checkpoint import context_of, fingerprint, locate, read_json
 from admission.model.tokenizer import Tokenizer
+from admission.process.errors import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from pydantic import BaseModel
 
-from admission.errors import SetupError
 from admission.model.model import Model, load_model
+from admission.process.errors import SetupError
 
 TIMEOUT_SECONDS = 3.0
 

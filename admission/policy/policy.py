@@ -4,15 +4,17 @@ import hashlib
 import heapq
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 from admission.bounds.limits import EMBEDDING_INPUTS, Limits
 from admission.bounds.table import Bound
-from admission.errors import SetupError
 from admission.model import Model
 from admission.policy.profiles import PROFILES
 from admission.policy.schema import EngineSection, ModelSection, PolicyFile, TenantSection, parse
-from admission.v1.verdict_pb2 import BOUND_PROMPTS, BOUND_TEXT_BYTES
+from admission.process.errors import SetupError
+from admission.scheduler.ticket import Terms
+from admission.v1.verdict_pb2 import BOUND_PROMPTS, BOUND_RUNNING_REQUESTS, BOUND_TEXT_BYTES
 
 # Callers that the policy doesn't list are one tenant, so no caller can mint a label or a quota.
 OTHER = "other"
@@ -40,6 +42,13 @@ class Tenant:
     user_limits: Limits = NO_LIMITS
     # Its prompts are kept apart from others' in an engine's prefix cache.
     isolate_cache: bool = True
+
+    @cached_property
+    def terms(self) -> Terms:
+        most = (each.of(BOUND_RUNNING_REQUESTS) for each in (self.limits, self.user_limits))
+        return Terms(
+            self.name, self.weight, self.priority, self.preemptible, self.has_rivals, *most
+        )
 
 
 class BackendKind(Protocol):

@@ -24,8 +24,8 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from admission.bounds.findings import show
 from admission.bounds.limits import DEFAULT_MAX_TOKENS
 from admission.bounds.table import NAMES, OF_USERS, TABLE, Bound, Rule
-from admission.errors import SetupError
 from admission.policy.profiles import PROFILES
+from admission.process.errors import SetupError
 
 RULES_BY_NAME = {rule.name: rule for rule in TABLE}
 
@@ -224,9 +224,7 @@ def load_yaml(content: bytes) -> Any:
     # Collecting among the nodes of 10,000 tenants would pause every call for up to half a second.
     gc.disable()
     try:
-        return YAML(typ="safe").load(content)
-    except YAMLError:
-        # The C parser is five times as fast, but refuses some YAML 1.2, such as {url: http://a}.
+        # The C parser refuses some YAML 1.2, such as {url: http://a}.
         return YAML(typ="safe", pure=True).load(content)
     except ValueError as error:
         raise SetupError(f"a date or number is wrong: {error}") from error

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from admission.errors import SetupError
 from admission.model import Model
 from admission.model.served import NoAnswer, ask_engine, load_served
 from admission.policy.changes import describe_change
 from admission.policy.policy import BackendKind, Policy, build_policy
 from admission.policy.schema import ModelSection, authorization
-from admission.reloading import Reloaded
+from admission.process.errors import SetupError
+from admission.process.reloading import Reloaded
 
 log = logging.getLogger(__name__)
 

@@ -16,18 +16,18 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from admission.backends.sampler.client import SamplerClient
-from admission.backends.sampler.supervisor import follow_sidecar, supervise_embedded
+from admission.engines.sampler.client import SamplerClient
+from admission.engines.sampler.supervisor import follow_sidecar, supervise_embedded
 from admission.gateway.ext_proc import ExternalProcessor
 from admission.gateway.frontend import Frontend
 from admission.gateway.reports import Reports
 from admission.gateway.service import SERVICE, AdmissionService
-from admission.pipeline import Pipeline
+from admission.pipeline.road import Pipeline
+from admission.process.tasks import Tasks
 from admission.server import port
 from admission.server.assembly import Assembly
 from admission.server.settings import Settings
 from admission.server.tuning import tune_interpreter
-from admission.tasks import Tasks
 from admission.telemetry.http import StatusServer
 from admission.telemetry.metrics import Metrics
 from admission.telemetry.tracing import start_tracing

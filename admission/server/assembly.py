@@ -4,37 +4,37 @@ import asyncio
 import logging
 from pathlib import Path
 
-from admission.backends import Backend, External, Sampler
+from admission.accounts.buckets import LocalBuckets
+from admission.accounts.budgets import Budgets, budgets_of
+from admission.accounts.keys import KeySource, other_files
+from admission.accounts.place import adopt_earlier, can_keep, default_store
+from admission.accounts.quota import Quotas
+from admission.accounts.record import UsageRecord
+from admission.accounts.shared_buckets import SharedBuckets
+from admission.accounts.totals import StoreError
 from admission.bounds.table import BUDGETS
-from admission.capacity.backlog import Backlog
-from admission.capacity.buckets import LocalBuckets
-from admission.capacity.budgets import Budgets, budgets_of
-from admission.capacity.quota import Quotas
-from admission.capacity.shared_buckets import SharedBuckets
+from admission.engines import Backend, External, Sampler
 from admission.envoy.parts import LONGEST_WAIT
-from admission.errors import SetupError
 from admission.gateway import native
 from admission.gateway.arrivals import Arrivals
 from admission.gateway.authentication import Authentication
 from admission.gateway.frontend import Frontend
 from admission.gateway.intake import Intake
 from admission.judging.judges import Judges
-from admission.machine import usable_cpus
 from admission.model import Model, load_model
-from admission.pipeline import Pipeline
-from admission.policy.keys import KeySource, other_files
+from admission.pipeline.backlog import Backlog
+from admission.pipeline.road import Pipeline
+from admission.pipeline.settlement import Settlement
 from admission.policy.policy import Policy
 from admission.policy.source import PolicySource
+from admission.process.errors import SetupError
+from admission.process.machine import usable_cpus
+from admission.process.tasks import Tasks
 from admission.server.guard import chosen_by_envoy, learn_model, load_policy
 from admission.server.settings import Settings
-from admission.settlement import Settlement
-from admission.tasks import Tasks
 from admission.telemetry.metrics import Metrics, with_series
 from admission.telemetry.request_log import RequestLog
 from admission.telemetry.state import StateCollector
-from admission.usage.place import adopt_earlier, can_keep, default_store
-from admission.usage.record import UsageRecord
-from admission.usage.totals import StoreError
 from admission.v1.verdict_pb2 import BOUND_QUEUE_SECONDS
 
 log = logging.getLogger(__name__)
@@ -59,10 +59,10 @@ class Assembly:
         policies.vet = self._vet
         self._vet(policies.current)
 
-        backlog, quotas = Backlog(backend.headcount), Quotas(LocalBuckets(), self._buckets)
+        backlog, quotas = Backlog(backend), Quotas(LocalBuckets(), self._buckets)
         most = settings.judges or min(usable_cpus() + 1, USUAL_MOST_JUDGES)
         judges = Judges(most, tasks, preloaded=(native.submission, backend.rules))
-        settlement = Settlement(quotas, Budgets(self._record), metrics, request_log)
+        settlement = Settlement(backend, quotas, Budgets(self._record), metrics, request_log)
         self.pipeline = Pipeline(policies, backend, backlog, judges, settlement)
         authentication = None
         if self._keys:
@@ -71,7 +71,13 @@ class Assembly:
         self.frontend = Frontend(self.pipeline, Arrivals(tasks), Intake(tasks), authentication)
         metrics.registry.register(
             StateCollector(
-                policies, backend, backlog, self._buckets, self._record, self._keys, request_log
+                policies,
+                backend,
+                backlog.bytes_held,
+                self._buckets,
+                self._record,
+                self._keys,
+                request_log,
             )
         )
 
@@ -140,7 +146,12 @@ class Assembly:
         pipeline.backlog.configure(policy)
         self.frontend.intake.queued_bytes = pipeline.backlog.pool_bytes
         for queue in backend.queues:
-            queue.follow(policy)
+            queue.follow(
+                {
+                    name: policy.tenant(name).terms
+                    for name in queue.workloads.keys() & policy.tenants
+                }
+            )
         self._record.budgeted = [
             name for name, each in policy.tenants.items() if any(budgets_of(each))
         ]
@@ -189,7 +200,7 @@ def _open_record(place: str | None) -> UsageRecord:
     if not place:
         return UsageRecord()
     # Imported here, since the library takes memory and time to load.
-    from admission.usage.store import UsageStore
+    from admission.accounts.store import UsageStore
 
     store = UsageStore(place)
     try:

@@ -3,13 +3,13 @@
 import logging
 import time
 
-from admission.backends import External
-from admission.errors import SetupError
+from admission.engines import External
 from admission.model import Model
 from admission.model.served import NoAnswer, Served, ask_engine, load_served
 from admission.policy.policy import Policy
 from admission.policy.schema import EngineSection, authorization
 from admission.policy.source import PolicySource
+from admission.process.errors import SetupError
 from admission.server.settings import DEFAULT_ENGINE, Settings
 
 log = logging.getLogger(__name__)

@@ -14,9 +14,9 @@ from pathlib import Path
 import httpx2
 
 from admission.envoy import EnvoyOptions, as_yaml, configuration, write_tls_secrets
-from admission.errors import SetupError
-from admission.machine import usable_cpus
 from admission.policy.policy import Policy
+from admission.process.errors import SetupError
+from admission.process.machine import usable_cpus
 from admission.server.guard import chosen_by_envoy
 from admission.server.settings import Settings
 

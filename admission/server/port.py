@@ -6,8 +6,8 @@ import socket
 import grpc
 
 from admission.bounds.table import TRANSPORT_BYTES
-from admission.errors import SetupError
 from admission.gateway.intake import FLOW_CONTROL_OPTIONS
+from admission.process.errors import SetupError
 from admission.server.settings import Settings
 from admission.server.tls import server_credentials
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from admission.errors import SetupError
+from admission.process.errors import SetupError
 from admission.server.settings import Settings
 
 log = logging.getLogger(__name__)

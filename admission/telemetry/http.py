@@ -10,7 +10,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
-from admission.errors import SetupError
+from admission.process.errors import SetupError
 
 
 class StatusServer:

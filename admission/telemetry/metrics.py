@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
+from admission.accounts.bill import Bill, Ending
 from admission.bounds.findings import Findings
 from admission.bounds.table import NAMES, TABLE
-from admission.capacity.bill import Bill, Ending
 from admission.policy.policy import OTHER
 
 RPCS = ("Check", "Generate", "ExtProc", "Acquire", "Http")

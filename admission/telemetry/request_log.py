@@ -10,9 +10,9 @@ from pathlib import Path
 from time import sleep
 from typing import Any
 
-from admission.capacity.bill import Bill
-from admission.capacity.lease import Lease
-from admission.errors import SetupError
+from admission.accounts.bill import Bill
+from admission.accounts.lease import Lease
+from admission.process.errors import SetupError
 
 # A disk that falls further behind than this costs lines, and never a request's time.
 LINES_KEPT = 50_000
@@ -48,10 +48,10 @@ class RequestLog:
                 "user": lease.user or None,
                 "key_id": lease.caller.key_id or None,
                 "model": lease.measured.model or None,
-                "replica": (lease.replica.address if lease.replica else None) or None,
-                "waited_for": lease.lack,
+                "replica": lease.ticket.address or None,
+                "waited_for": lease.ticket.lack,
                 "queue_seconds": round(lease.queue_seconds, 3),
-                "engine_seconds": round(lease.seconds_run, 3),
+                "engine_seconds": round(lease.ticket.seconds_run, 3),
                 "prompt_tokens": bill.prompt_tokens if bill else 0,
                 "cached_tokens": bill.cached_tokens if bill else 0,
                 "output_tokens": bill.output_tokens if bill else 0,

@@ -1,32 +1,32 @@
 """Gauges that are read from the service's own state at each scrape, so they can't drift."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from admission.backends import Backend
+from admission.accounts.budgets import budgets_of
+from admission.accounts.keys import KeySource
+from admission.accounts.record import UsageRecord
+from admission.accounts.shared_buckets import SharedBuckets
 from admission.bounds.table import NAMES
-from admission.capacity.backlog import Backlog
-from admission.capacity.budgets import budgets_of
-from admission.capacity.shared_buckets import SharedBuckets
-from admission.gauges import gauge, gauge_by
-from admission.logs import HANDLER
-from admission.policy.keys import KeySource
+from admission.engines import Backend
 from admission.policy.policy import OTHER, Policy
 from admission.policy.source import PolicySource
+from admission.process.gauges import gauge, gauge_by
+from admission.process.logs import HANDLER
 from admission.telemetry.metrics import with_series
 from admission.telemetry.request_log import RequestLog
-from admission.usage.record import UsageRecord
 
 
 @dataclass(eq=False)
 class StateCollector(Collector):
     policies: PolicySource
     backend: Backend
-    backlog: Backlog
+    # Each tenant's bytes that wait.
+    bytes_held: Mapping[str, int]
     store: SharedBuckets | None
     record: UsageRecord
     keys: KeySource | None
@@ -49,7 +49,7 @@ class StateCollector(Collector):
             (
                 "queued_bytes",
                 "Bytes that wait for a decision or for room.",
-                self.backlog.bytes_held,
+                self.bytes_held,
             ),
             ("queued_requests", "Requests that wait for room.", self.backend.headcount.waiting),
             ("running_requests", "Requests that hold room.", self.backend.headcount.running),
@@ -62,6 +62,11 @@ class StateCollector(Collector):
             "admission_log_lines_dropped_total",
             "Lines that nobody read in time.",
             HANDLER.dropped + (self.request_log.dropped if self.request_log else 0),
+        )
+        yield CounterMetricFamily(
+            "admission_scheduler_faults_total",
+            "Errors in the scheduler's own work.",
+            self.backend.scheduler_faults,
         )
         if self.store:
             yield gauge("quota_store_up", "0 while quotas are this replica's own.", self.store.up)
@@ -87,9 +92,9 @@ class StateCollector(Collector):
     def _oldest_leases(self) -> Metric:
         ages = dict.fromkeys(with_series(self.policies.current.tenants), 0.0)
         for queue in self.backend.queues:
-            for lease in [each for replica in queue.replicas for each in list(replica.running)]:
-                name = lease.tenant.name
-                ages[name] = max(ages.get(name, 0), queue.clock() - lease.started_at)
+            for ticket in queue.running():
+                name = ticket.terms.tenant
+                ages[name] = max(ages.get(name, 0), queue.clock() - ticket.started_at)
         meaning = "How long the tenant's oldest running request has held its room."
         return gauge_by("tenant", "oldest_lease_seconds", meaning, ages)
 
@@ -98,7 +103,7 @@ class StateCollector(Collector):
         for queue in self.backend.queues:
             for tenant, workload in dict(queue.workloads).items():
                 requests[tenant, workload.lack] += len(workload.waiting)
-                for lack, waited in dict(workload.seconds_waited).items():
+                for lack, waited in workload.seconds_waited(queue.clock()).items():
                     seconds[tenant, lack] += waited
         yield gauge_by("tenant reason", "waiting_for", "Requests that wait, by why.", +requests)
         total = CounterMetricFamily(

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from admission.accounts.lease import Lease
 from admission.bounds.table import NAMES
-from admission.capacity.lease import Lease
 from admission.v1 import verdict_pb2 as pb
 
 if TYPE_CHECKING:

@@ -1,18 +1,63 @@
-"""Seconds that a 70B model in 16 bits takes on four H100s, as a roofline from data sheets.
+"""How long a step takes on H100s in 16 bits. SIM_SHAPE picks the model:
 
-They were never checked against that hardware, so trust ratios, and call them simulated.
+    dense     70B on four, as a roofline from data sheets
+    experts   30B on one, with 8 of 128 experts a token, so a step reads more weights as it widens.
+              It is fitted to the kernel times of NVIDIA's aiconfigurator, and stretched twice
+    windowed  `dense`, but five layers in six keep only the last 1,024 tokens
+
+SIM_RATES gives the four rates outright. No shape was checked against hardware, so trust ratios, and
+call them simulated.
 """
 
-READ_WEIGHTS = 14e-3  # 140 GB at 4 x 2.5 TB/s
-COMPUTE_TOKEN = 64e-6  # 140 GFLOP at 4 x 550 TFLOP/s
-READ_CACHED_TOKEN = 33e-9  # 320 KiB
-ATTEND_PAIR = 1.3e-9  # 2.6 MFLOP for each query and key
+import os
+from typing import NamedTuple
+
+WINDOW = 1024
 
 
-def step_seconds(scheduled):
-    """`scheduled` has, for each request, the tokens that it has computed and those it now does."""
-    compute = max(READ_WEIGHTS, sum(count for _, count in scheduled) * COMPUTE_TOKEN)
-    return compute + sum(
-        max(computed * READ_CACHED_TOKEN, count * (computed + count / 2) * ATTEND_PAIR)
-        for computed, count in scheduled
-    )
+class Shape(NamedTuple):
+    read_weights: float = 14e-3  # 140 GB at 4 x 2.5 TB/s
+    compute_token: float = 64e-6  # 140 GFLOP at 4 x 550 TFLOP/s
+    read_cached_token: float = 33e-9  # 320 KiB
+    attend_pair: float = 1.3e-9  # 2.6 MFLOP for each query and key
+    experts: bool = False
+    # For each layer that keeps the whole context.
+    windowed_layers: int = 0
+
+    def outside_attention(self, tokens):
+        if self.experts:
+            touched = 1 - (1 - 8 / 128) ** tokens
+            return self.read_weights * (0.11 + 0.89 * touched) + tokens * self.compute_token
+        return max(self.read_weights, tokens * self.compute_token)
+
+    def attended(self, context):
+        """How much of a context the average layer keeps."""
+        layers = self.windowed_layers
+        return (context + layers * min(context, WINDOW)) / (1 + layers) if layers else context
+
+    def seconds(self, scheduled):
+        """Each request's part of a step, given the tokens that it has computed and now does."""
+        tokens = sum(count for _, count in scheduled)
+        each = self.outside_attention(tokens) / tokens
+        return [
+            count * each
+            + max(
+                self.attended(computed) * self.read_cached_token,
+                count * self.attended(computed + count / 2) * self.attend_pair,
+            )
+            for computed, count in scheduled
+        ]
+
+
+SHAPES = {
+    "dense": Shape(),
+    "experts": Shape(41e-3, 18.4e-6, 70e-9, 2.6e-9, experts=True),
+    "windowed": Shape(windowed_layers=5),
+}
+
+
+def chosen_shape():
+    shape = SHAPES[os.environ.get("SIM_SHAPE", "dense")]
+    if given := os.environ.get("SIM_RATES"):
+        return Shape(*map(float, given.split(",")), *shape[4:])
+    return shape

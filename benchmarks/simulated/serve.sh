@@ -4,7 +4,8 @@
 #
 #   serve.sh PORT [flags of vllm serve]
 #
-# SIM_CACHE_TOKENS (450,000) sets the cache's size, and SIM_SLOWER (1) stretches every step.
+# SIM_CACHE_TOKENS (450,000) sets the cache's size, and SIM_SLOWER (1) stretches every step. rates.py
+# has the other models. SIM_TIMES names a file that gets each tenant's engine time.
 set -eu
 port=$1
 shift

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Returns once no client is connected to LISTEN. Envoy stops at once on SIGTERM, so run this first.
-# Envoy itself closes a connection after 20 seconds, or else when its reply has ended.
+# Envoy closes a connection with its first reply after 20 seconds, or once it has idled for 120.
 set -u
 : "${LISTEN:=127.0.0.1:8080}" "${SETTLE_SECONDS:=5}"
 established=$(printf '^ *[0-9]+: [0-9A-F]+:%04X [0-9A-F:]+ 01 ' "${LISTEN##*:}")

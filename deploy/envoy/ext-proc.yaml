@@ -52,7 +52,7 @@ static_resources:
                 request_timeout: 180s
                 http2_protocol_options: {initial_stream_window_size: 262144}
                 stream_flush_timeout: 30s
-                common_http_protocol_options: {max_connection_duration: 20s}
+                common_http_protocol_options: {max_connection_duration: 20s, idle_timeout: 120s}
                 http1_safe_max_connection_duration: true
                 always_set_request_id_in_response: true
 #record         access_log:
@@ -163,8 +163,7 @@ static_resources:
 #record                     request:streamInfo():dynamicMetadata():set("record", "body", body:getBytes(0, body:length()))
 #record                   end
                   - name: envoy.filters.http.router
-                    typed_config:
-                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                    typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router}
 #tls      transport_socket:
 #tls        name: envoy.transport_sockets.tls
 #tls        typed_config:
@@ -659,8 +658,7 @@ static_resources:
                                   text: response.code_details
                                   skip_if_error: true
                   - name: envoy.filters.http.router
-                    typed_config:
-                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                    typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router}
   clusters:
     - name: inner
       per_connection_buffer_limit_bytes: 66584576

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from admission.errors import SetupError
-from admission.logs import adopt_loggers
+from admission.process.errors import SetupError
+from admission.process.logs import adopt_loggers
 
 FILES = ["*.json", "model*.safetensors"]
 

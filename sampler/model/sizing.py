@@ -7,7 +7,7 @@ import psutil
 import torch
 from transformers import PretrainedConfig
 
-from admission.errors import SetupError
+from admission.process.errors import SetupError
 from sampler.model.attention.backend import Attention
 from sampler.model.cache import Layer
 from sampler.model.packing import HAS_MATRIX_UNIT

@@ -3,7 +3,7 @@
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
-from admission.errors import SetupError
+from admission.process.errors import SetupError
 from sampler.model.attention.flash import FlashAttention
 from sampler.model.attention.portable import PortableAttention
 from sampler.model.batch import Batch

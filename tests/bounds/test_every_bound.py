@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from admission.bounds.table import NAMES
-from admission.capacity.room import Room
+from admission.scheduler.room import Room
 from admission.v1.admission_pb2 import CheckRequest
-from tests.capacity.test_refusals import SCENARIOS
 from tests.cases.guard import asking, chat, image, png_header, shaped, tool
+from tests.scheduler.test_refusals import SCENARIOS
 from tests.support.models import CONTEXT, VOCABULARY
 from tests.support.requests import envelope, judge, request
 

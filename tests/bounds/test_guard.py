@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from admission.checkpoint import locate
 from admission.model.chat import ChatTemplate
+from admission.model.checkpoint import locate
 from admission.v1.verdict_pb2 import ADJUSTMENT_KIND_FILLED_IN
 from tests.support.models import CONTEXT, GPT2, VOCABULARY
 from tests.support.requests import judge

@@ -6,8 +6,8 @@ from unittest.mock import Mock
 import pytest
 
 from admission.bounds.table import NAMES
-from admission.capacity.room import Room
 from admission.model.chat import ChatTemplate
+from admission.scheduler.room import Room
 from admission.v1 import verdict_pb2 as pb
 from tests.support.models import CONTEXT, END
 from tests.support.requests import judge, request

@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from admission.cli import main
-from admission.errors import SetupError
 from admission.policy.schema import parse
+from admission.process.errors import SetupError
 from tests.support.models import SMOL
 from tests.support.processes import run
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from ruamel.yaml import YAML
 
-from admission.policy.keys import digest
+from admission.accounts.keys import digest
 from tests.support.models import SMOL
 from tests.support.pods import LocalPod, named, pod_of, tls_secret
 from tests.support.processes import (

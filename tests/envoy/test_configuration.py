@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 
 from admission.envoy import EnvoyOptions, as_yaml, configuration, write_tls_secrets
 from admission.envoy.shipped import shipped_file
-from admission.errors import SetupError
+from admission.process.errors import SetupError
 from tests.support.pods import tls_secret
 from tests.support.processes import run
 from tests.support.requests import ROOT

@@ -4,7 +4,7 @@ import pytest
 
 from admission.gateway import arrivals
 from admission.gateway.arrivals import BATCH, STRIDE, Arrivals
-from admission.tasks import Tasks
+from admission.process.tasks import Tasks
 
 
 @pytest.mark.parametrize("newcomer", [("chat", ""), ("batch", "ada")], ids=["tenant", "teammate"])

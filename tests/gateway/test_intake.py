@@ -6,8 +6,8 @@ import pytest
 
 from admission.gateway import intake
 from admission.gateway.intake import CrowdedOut, Intake
-from admission.tasks import Tasks
-from admission.watchdog import MemoryWatchdog
+from admission.process.tasks import Tasks
+from admission.process.watchdog import MemoryWatchdog
 from tests.support.pipelines import settle
 
 

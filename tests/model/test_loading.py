@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from admission.errors import SetupError
 from admission.model import load_model
+from admission.process.errors import SetupError
 from tests.support.models import SMOL, copy_tokenizer
 from tests.support.processes import run
 

@@ -8,8 +8,8 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from admission.checkpoint import locate
 from admission.model import load_model
+from admission.model.checkpoint import locate
 from admission.model.encoders import FastEncoder, ReferenceEncoder
 from admission.model.tokenizer import Tokenizer
 from tests.support.models import GPT2, SMOL

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from admission import reloading
-from admission.backends import External, Sampler
-from admission.errors import SetupError
+from admission.engines import External, Sampler
 from admission.policy import source
 from admission.policy.policy import build_policy
+from admission.process import reloading
+from admission.process.errors import SetupError
 from admission.v1 import verdict_pb2 as pb
 
 POLICY = """

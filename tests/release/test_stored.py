@@ -6,8 +6,8 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
+from admission.accounts.keys import KeySource, digest
 from admission.cli import main
-from admission.policy.keys import KeySource, digest
 from tests.support.processes import Valkey, guard
 from tests.support.requests import request
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from admission.checkpoint import locate
+from admission.model.checkpoint import locate
 from sampler.model.fused import FusedNetwork
 from tests.support.engines import DEVICE, job, run, run_all, shared_engine
 from tests.support.models import GPT2, SMOL, make_tiny

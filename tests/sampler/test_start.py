@@ -6,7 +6,7 @@ import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
-from admission.errors import SetupError
+from admission.process.errors import SetupError
 from sampler.model import fused, sizing
 from sampler.model.native import compiled
 from sampler.model.network import layers_of

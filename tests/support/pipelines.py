@@ -4,24 +4,24 @@ import asyncio
 from datetime import date
 from typing import NamedTuple
 
-from admission.backends import External, Sampler
-from admission.backends.sampler.generation import Generation
-from admission.caller import Caller, Want
-from admission.capacity.backlog import Backlog
-from admission.capacity.buckets import Bucket, LocalBuckets
-from admission.capacity.budgets import Budgets
-from admission.capacity.lease import Lease
-from admission.capacity.quota import Quotas
+from admission.accounts.buckets import Bucket, LocalBuckets
+from admission.accounts.budgets import Budgets
+from admission.accounts.caller import Caller, Want
+from admission.accounts.lease import Lease
+from admission.accounts.quota import Quotas
+from admission.accounts.record import UsageRecord
+from admission.engines import External, Sampler
+from admission.engines.sampler.generation import Generation
 from admission.gateway import native
 from admission.internal.v1.sampler_pb2 import Hello, Progress
 from admission.judging.judges import Judges
-from admission.pipeline import Pipeline
+from admission.pipeline.backlog import Backlog
+from admission.pipeline.road import Pipeline
+from admission.pipeline.settlement import Settlement
 from admission.policy.policy import build_policy
 from admission.policy.source import PolicySource
-from admission.settlement import Settlement
-from admission.tasks import Tasks
+from admission.process.tasks import Tasks
 from admission.telemetry.metrics import Metrics
-from admission.usage.record import UsageRecord
 from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest
 from admission.v1.verdict_pb2 import Admission
 from tests.support.requests import envelope
@@ -48,9 +48,9 @@ class Bench:
         engine.configure(policies.current)
         self.queue = engine.queue("")
         self.queue.clock, self.queue._reviewed_at = lambda: self.now, 0
-        quotas, backlog = Quotas(self.buckets), Backlog(engine.headcount)
+        quotas, backlog = Quotas(self.buckets), Backlog(engine)
         self.record = UsageRecord(clock=lambda: self.day)
-        settlement = Settlement(quotas, Budgets(self.record), Metrics())
+        settlement = Settlement(engine, quotas, Budgets(self.record), Metrics())
         self.pipeline = Pipeline(policies, engine, backlog, Judges(0, Tasks()), settlement)
         if not guard:
             self.sampler = engine.client

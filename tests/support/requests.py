@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from admission.backends import External, Sampler
 from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import Findings, in_order
 from admission.bounds.table import NAMES
 from admission.bounds.validation import Measured, measure, screen
+from admission.engines import External, Sampler
+from admission.engines.backend import as_limits
 from admission.gateway import native
 from admission.model import Catalog, load_model
 from admission.policy.policy import build_policy
@@ -62,7 +63,7 @@ class Judged(NamedTuple):
 def judge(sent, model, *, policy="", guard=False, room=None, wire=None, path=None):
     kind = External if guard else Sampler
     loaded = build_policy(policy.encode(), kind, lambda section: load_model(section.path))
-    rooms = {"": room.as_limits()} if room else {}
+    rooms = {"": as_limits(room)} if room else {}
     config = ValidationConfig(
         "other", loaded.tenant("").limits, Catalog(model, loaded.models), kind.rules, rooms
     )

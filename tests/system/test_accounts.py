@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from admission.policy.keys import digest
+from admission.accounts.keys import digest
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.admission_pb2 import CheckRequest
 from tests.support.gateway import OwnEnvoy, begin, finish

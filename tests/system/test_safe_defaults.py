@@ -12,7 +12,7 @@ import httpx2
 import pytest
 import trustme
 
-from admission.usage.store import UsageStore
+from admission.accounts.store import UsageStore
 from tests.support.gateway import OwnEnvoy, finish
 from tests.support.processes import eventually, run, write_identity
 from tests.support.upstream import Upstream

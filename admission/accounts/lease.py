@@ -1,0 +1,55 @@
+"""The record of one admitted request: whose it is, and what it holds."""
+
+from dataclasses import dataclass, field
+
+from admission.accounts.caller import Caller
+from admission.bounds.validation import Measured
+from admission.policy.policy import Tenant
+from admission.scheduler.fair_queue import FairQueue
+from admission.scheduler.ticket import Ticket
+from admission.v1 import verdict_pb2 as pb
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """Only the pipeline makes one, and only `Settlement.settle` ends it."""
+
+    tenant: Tenant
+    measured: Measured
+    caller: Caller
+    # Its place in a queue, which says where it ran and for how long.
+    ticket: Ticket
+    queue: FairQueue | None = None
+    admission: pb.Admission = field(default_factory=pb.Admission)
+    # When it arrived, by the wall clock.
+    arrived_at: float = 0
+    queue_seconds: float = 0
+    settled: bool = False
+
+    @property
+    def user(self) -> str:
+        return self.caller.user or self.measured.user
+
+    @property
+    def will_be_settled(self) -> bool:
+        return self.caller.waits and not self.measured.free
+
+    def new_ticket(self, engine: str, pinned: str | None) -> Ticket:
+        measured, cost = self.measured, self.measured.cost
+        return Ticket(
+            self.tenant.terms,
+            cost.prompt_tokens,
+            cost.sequences,
+            cost.most_output / max(cost.sequences, 1),
+            self.user,
+            measured.blocks,
+            measured.opening,
+            cost.surplus_bytes,
+            engine,
+            pinned,
+            self.caller.attempt,
+        )
+
+    def forget_input(self) -> None:
+        """Once the request is sent on, a long reply must not keep its megabytes in memory."""
+        self.measured = self.measured._replace(adjusted=None, job=None)

@@ -1,0 +1,210 @@
+"""The usage record in SQLite or PostgreSQL. Every method blocks, and may raise StoreError."""
+
+import logging
+import sqlite3
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sql
+from sqlalchemy.dialects import postgresql, sqlite
+
+from admission.accounts.totals import Payer, Spending, StoreError, Totals, UsageKey
+from admission.process.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+SCHEMA_VERSION = 1
+# A server that falls silent must end in an error, and not hold the writer for ever.
+POSTGRESQL_TIMEOUTS = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
+PAYERS_IN_A_QUERY = 400
+
+schema = sql.MetaData()
+
+
+def _totals_by(name: str, *keys: str) -> sql.Table:
+    return sql.Table(
+        name,
+        schema,
+        *(sql.Column(k, sql.Date if k == "day" else sql.Text, primary_key=True) for k in keys),
+        *(sql.Column(figure, sql.BigInteger, nullable=False) for figure in Totals._fields),
+    )
+
+
+usage = _totals_by("admission_usage", "tenant", "user", "day", "model")
+# The same without users and models, so that a tenant's month is at most 31 rows.
+tenant_usage = _totals_by("admission_tenant_usage", "tenant", "day")
+# The last batch of each running service, which keeps one that is sent twice from counting twice.
+writers = sql.Table(
+    "admission_writers",
+    schema,
+    sql.Column("id", sql.Text, primary_key=True),
+    sql.Column("batch", sql.BigInteger, nullable=False),
+)
+versions = sql.Table(
+    "admission_schema", schema, sql.Column("version", sql.Integer, primary_key=True)
+)
+
+
+class UsageStore:
+    def __init__(self, place: str) -> None:
+        """`place` is a file's path, or a postgresql:// URL. Nothing is opened yet."""
+        scheme, remote, rest = place.partition("://")
+        self.file = None if remote else Path(place).expanduser().resolve()
+        if self.file:
+            url = sql.URL.create("sqlite", database=str(self.file))
+            self._engine = sql.create_engine(url)
+        elif scheme in ("postgresql", "postgres"):
+            try:
+                url = sql.make_url(f"postgresql+psycopg://{rest}")
+            except (sql.exc.ArgumentError, ValueError):
+                raise SetupError("--usage-store is not a valid postgresql:// URL.") from None
+            self._engine = sql.create_engine(url, connect_args=POSTGRESQL_TIMEOUTS)
+        else:
+            raise SetupError("--usage-store must be a file's path or a postgresql:// URL.")
+        self._insert: Any = sqlite.insert if self.file else postgresql.insert
+        # Of the file that was opened.
+        self._inode: int | None = None
+
+    def prepare(self) -> None:
+        """Make the tables of a new store. Raises SetupError for one of a later release."""
+        with self._transaction() as connection:
+            if self.file:
+                # A report can then be read while the service writes.
+                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+            if sql.inspect(connection).has_table(versions.name):
+                _check_version(connection)
+            schema.create_all(connection)
+            connection.execute(
+                self._insert(versions).on_conflict_do_nothing(), {"version": SCHEMA_VERSION}
+            )
+        self._inode = _inode_of(self.file) if self.file else None
+
+    def follow_file(self) -> None:
+        """SQLite would go on writing to a file that has been deleted or replaced, and say nothing.
+
+        A deleted one is still open, so it can be written anew with nothing lost.
+        """
+        if not self.file or (inode := _inode_of(self.file)) == self._inode:
+            return
+        draft = self.file.with_name(f".{self.file.name}.new")
+        try:
+            with closing(self._engine.raw_connection()) as pooled:
+                old: Any = pooled.driver_connection
+                # Another file of this name must not meet this one's journal.
+                old.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                if inode is None:
+                    with closing(sqlite3.connect(draft)) as copy:
+                        old.backup(copy)
+            self._engine.dispose()
+            if inode is None:
+                draft.replace(self.file)
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"{self.file} is gone, and can't be written anew: {error}") from None
+        self.prepare()
+        done = "deleted, and has been written anew" if inode is None else "replaced"
+        log.warning("The usage store %s was %s.", self.file, done)
+
+    def write(self, writer: str, batch: int, rows: Mapping[UsageKey, Totals]) -> None:
+        """Add the rows, unless this writer's batch of that number has been added already."""
+        with self._transaction() as connection:
+            claim = self._insert(writers).values(id=writer, batch=batch)
+            claim = claim.on_conflict_do_update(
+                index_elements=["id"], set_={"batch": batch}, where=writers.c.batch < batch
+            )
+            if not connection.execute(claim.execution_options(preserve_rowcount=True)).rowcount:
+                return
+            for table in (usage, tenant_usage):
+                self._add(connection, table, rows)
+
+    def retire(self, writer: str) -> None:
+        with self._transaction() as connection:
+            connection.execute(writers.delete().where(writers.c.id == writer))
+
+    def spending(self, payers: Collection[Payer], day: date) -> dict[Payer, Spending]:
+        found = dict.fromkeys(payers, Spending(day))
+        tenants: list[tuple[Any, ...]] = [(each.tenant,) for each in payers if each.user is None]
+        users: list[tuple[Any, ...]] = [each for each in payers if each.user is not None]
+        with self._transaction() as connection:
+            for table, wanted in ((tenant_usage, tenants), (usage, users)):
+                owner = [table.c[name] for name in Payer._fields if name in table.c]
+                for start in range(0, len(wanted), PAYERS_IN_A_QUERY):
+                    some = set(wanted[start : start + PAYERS_IN_A_QUERY])
+                    query = sql.select(table).where(table.c.day >= day.replace(day=1))
+                    # A list for each column lets both databases use the index, as pairs would not.
+                    query = query.where(
+                        *(c.in_({*v}) for c, v in zip(owner, zip(*some, strict=True), strict=True))
+                    )
+                    for row in connection.execute(query).mappings():
+                        payer = Payer(row["tenant"], row.get("user"))
+                        if payer[: len(owner)] in some and row["day"] <= day:
+                            figures = Totals(*(row[name] for name in Totals._fields))
+                            found[payer] = found[payer].plus(row["day"], figures)
+        return found
+
+    def heaviest_users(self, tenants: Collection[str], day: date, most: int) -> list[Payer]:
+        tokens = sql.func.sum(usage.c.prompt_tokens + usage.c.output_tokens)
+        query = sql.select(usage.c.tenant, usage.c.user).group_by(usage.c.tenant, usage.c.user)
+        query = query.where(usage.c.tenant.in_(tenants), usage.c.day >= day.replace(day=1))
+        with self._transaction() as connection:
+            return [
+                Payer(*row) for row in connection.execute(query.order_by(tokens.desc()).limit(most))
+            ]
+
+    def report(self, first: date, after: date, by: Sequence[str]) -> list[dict[str, Any]]:
+        groups = [usage.c[name] for name in by]
+        sums = (
+            sql.func.sum(usage.c[name]).cast(sql.BigInteger).label(name) for name in Totals._fields
+        )
+        query = sql.select(*groups, *sums).where(usage.c.day >= first, usage.c.day < after)
+        with self._transaction() as connection:
+            if not sql.inspect(connection).has_table(versions.name):
+                raise StoreError("it holds no record of usage")
+            _check_version(connection)
+            rows = connection.execute(query.group_by(*groups).order_by(*groups)).mappings()
+            return [dict(row) for row in rows]
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def _add(
+        self, connection: sql.Connection, table: sql.Table, rows: Mapping[UsageKey, Totals]
+    ) -> None:
+        keys = table.primary_key.columns.keys()
+        summed: defaultdict[tuple[Any, ...], Totals] = defaultdict(Totals)
+        for row, totals in rows.items():
+            key = tuple(getattr(row, name) for name in keys)
+            summed[key] = summed[key].plus(totals)
+        insert = self._insert(table)
+        more = {name: table.c[name] + insert.excluded[name] for name in Totals._fields}
+        # Writers take their locks in one order, so that no two wait for each other.
+        values = [
+            dict(zip(keys, key, strict=True)) | summed[key]._asdict() for key in sorted(summed)
+        ]
+        connection.execute(insert.on_conflict_do_update(index_elements=keys, set_=more), values)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sql.Connection]:
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except sql.exc.DBAPIError as error:
+            raise StoreError(str(error.orig).partition("\n")[0]) from None
+
+
+def _inode_of(file: Path) -> int | None:
+    try:
+        return file.stat().st_ino
+    except OSError:
+        return None
+
+
+def _check_version(connection: sql.Connection) -> None:
+    found = connection.scalar(sql.select(sql.func.max(versions.c.version))) or SCHEMA_VERSION
+    if found > SCHEMA_VERSION:
+        raise SetupError(
+            f"The usage store has schema version {found}, and this release knows {SCHEMA_VERSION}."
+        )

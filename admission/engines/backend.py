@@ -1,0 +1,126 @@
+"""What the pipeline asks of either kind of engine."""
+
+import asyncio
+import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import ClassVar
+
+from prometheus_client import Metric
+
+from admission.accounts.bill import Ending
+from admission.accounts.caller import Want
+from admission.accounts.lease import Lease
+from admission.bounds.config import EngineRules, ValidationConfig
+from admission.bounds.findings import Findings
+from admission.bounds.table import Bound
+from admission.model import Catalog, Model
+from admission.policy.policy import Policy, Tenant
+from admission.policy.schema import PolicyFile
+from admission.scheduler.fair_queue import TICK_SECONDS, FairQueue
+from admission.scheduler.headcount import Headcount
+from admission.scheduler.room import Room
+from admission.v1 import verdict_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+# A fault that comes with every tick is logged this often.
+LOG_SECONDS = 10.0
+
+
+def as_limits(room: Room) -> dict[Bound, float]:
+    """No request may be larger than the room."""
+    limits = {pb.BOUND_SEQUENCES: room.sequences, pb.BOUND_CACHE_TOKENS: room.cache_tokens}
+    return {bound: limit for bound, limit in limits.items() if limit < math.inf}
+
+
+class Backend(ABC):
+    rules: ClassVar[EngineRules]
+
+    def __init__(self, model: Model | None) -> None:
+        self.model = model
+        self.headcount = Headcount()
+        self.draining = False
+        self.scheduler_faults, self._logged_at = 0, -math.inf
+        # It is replaced and never changed, since a scrape reads it on another thread.
+        self.queues: Sequence[FairQueue] = ()
+
+    def config(self, policy: Policy, tenant: Tenant, owner: str = "") -> ValidationConfig:
+        """`owner` is the tenant as its caller names it."""
+        models = Catalog(self.model, policy.models)
+        return ValidationConfig(
+            tenant.name, tenant.limits, models, self.rules, self.rooms(), tenant.observes
+        )
+
+    def engine_of(self, model: str) -> str:
+        """The key of the policy's section for the engine that runs a model."""
+        return ""
+
+    def queue(self, model: str) -> FairQueue:
+        """Where a request for the model of this name waits."""
+        return self.queues[0]
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            for queue in self.queues:
+                self.guarded(queue.tick)
+
+    def guarded(self, work: Callable[[], None]) -> None:
+        """A fault in the scheduler must not end the process, and every stream with it."""
+        try:
+            work()
+        except Exception:
+            self.scheduler_faults += 1
+            if time.monotonic() - self._logged_at > LOG_SECONDS:
+                self._logged_at = time.monotonic()
+                log.exception("The scheduler met a fault, and goes on.")
+
+    def note_ending(self, lease: Lease, ending: Ending) -> None:  # noqa: B027
+        """Called for each request that a replica was given."""
+
+    @property
+    def ready(self) -> bool:
+        return not self.draining
+
+    def drain(self) -> None:
+        """The service is stopping. What is running goes on."""
+        self.draining = True
+
+    async def prepare(self, policy: Policy) -> None:  # noqa: B027 (the sampler has flags instead)
+        """Called with each policy before it comes into force."""
+
+    def configure(self, policy: Policy) -> None:  # noqa: B027
+        """Called with each policy that comes into force."""
+
+    @staticmethod
+    @abstractmethod
+    def vet(file: PolicyFile) -> None:
+        """Raises SetupError for a policy that this kind of engine can't follow."""
+
+    @staticmethod
+    @abstractmethod
+    def observing(tenant: Tenant) -> Tenant:
+        """What `mode: observe` makes of a tenant."""
+
+    @abstractmethod
+    def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
+        """The most that a request can ever get, by its model's name. "" is for any other."""
+
+    @abstractmethod
+    def turns_away(self, wants: Want, model: str, room: Room) -> Findings:
+        """Why a call can't wait for so much room now, if it can't."""
+
+    async def replica_for(self, lease: Lease) -> str | None:
+        """The address of the one replica that can run a request, where not any can."""
+        return None
+
+    @abstractmethod
+    def gone(self) -> Findings:
+        """The refusal for a request that its queue has turned away."""
+
+    @abstractmethod
+    def metrics(self) -> Iterator[Metric]:
+        """Called on the scrape's own thread."""

@@ -1,0 +1,51 @@
+"""The metrics of a guard's engines. They are read on the scrape's own thread."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from prometheus_client.core import CounterMetricFamily, Metric
+
+from admission.accounts.bill import ENGINE_FAULTS
+from admission.engines.external.pool import Pool
+from admission.process.gauges import gauge_by
+
+Series = dict[tuple[str, ...], float]
+
+
+def pool_metrics(pools: Sequence[Pool]) -> Iterator[Metric]:
+    total, used, room, taken, up = (Series() for _ in range(5))
+    failures = CounterMetricFamily(
+        "admission_engine_failures_total",
+        "Requests that an engine failed.",
+        labels=["engine", "replica", "kind"],
+    )
+    for pool in pools:
+        replicas = pool.queue.replicas
+        total["sequences", pool.name] = pool.queue.room.sequences
+        used["sequences", pool.name] = sum(each.sequences for each in replicas)
+        for replica in replicas:
+            key = pool.name, replica.address
+            for resource, (size, part) in replica.gauges().items():
+                room[*key, resource], taken[*key, resource] = size, part
+            for ending in ENGINE_FAULTS:
+                count = pool.failures[replica.address, ending]
+                failures.add_metric([*key, ending.name.lower()], count)
+            if replica.address:
+                up[key] = replica.up
+    yield gauge_by("resource engine", "room", "The engine's room.", _finite(total))
+    yield gauge_by("resource engine", "room_used", "Room handed out.", used)
+    labels = "engine replica resource"
+    yield gauge_by(labels, "replica_room", "A replica's room.", _finite(room))
+    yield gauge_by(labels, "replica_room_used", "How much of it is handed out.", taken)
+    yield gauge_by("engine replica", "replica_up", "0 while a replica gets nothing.", up)
+    yield failures
+    pages = {
+        pool.name: any(each.up for each in followers)
+        for pool in pools
+        if (followers := pool.followers.values())
+    }
+    yield gauge_by("engine", "engine_metrics_up", "0 while an engine's page is lost.", pages)
+
+
+def _finite(values: Series) -> Series:
+    return {key: value for key, value in values.items() if value < math.inf}

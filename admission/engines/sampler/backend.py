@@ -1,0 +1,98 @@
+"""Our own sampler, as an engine."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from admission.accounts.caller import Want
+from admission.bounds.findings import NOTHING, Findings, refusing, violation
+from admission.bounds.limits import Limits
+from admission.bounds.table import DEFAULTS, Bound
+from admission.engines.backend import Backend, as_limits
+from admission.engines.sampler.client import SamplerClient
+from admission.engines.sampler.rules import SamplerRules
+from admission.model import Model
+from admission.policy.policy import Tenant
+from admission.policy.schema import PolicyFile
+from admission.process.errors import SetupError
+from admission.process.gauges import gauge, gauge_by
+from admission.scheduler.fair_queue import FairQueue
+from admission.scheduler.replica import Replica
+from admission.scheduler.room import Room
+from admission.v1 import verdict_pb2 as pb
+
+
+class Sampler(Backend):
+    rules = SamplerRules()
+
+    def __init__(self, model: Model, silence_seconds: float = 30) -> None:
+        if not model.tokenizer:
+            raise SetupError(f"The sampler can't run {model.name} without its tokenizer.json.")
+        super().__init__(model)
+        self._queue = FairQueue(self.headcount)
+        self._replica = Replica(self._queue.model, exact=True)
+        self._queue.refresh([self._replica])
+        self.queues = [self._queue]
+        self.client = SamplerClient(model, self._queue, silence_seconds)
+
+    @property
+    def ready(self) -> bool:
+        return self.client.up and not self.draining
+
+    def drain(self) -> None:
+        super().drain()
+        self._queue.turn_away_waiting()
+
+    @staticmethod
+    def vet(file: PolicyFile) -> None:
+        if file.mode == "observe":
+            raise SetupError("mode: only a guard (--sampler none) may observe; use audit_limits")
+        if file.models:
+            raise SetupError("models: only a guard (--sampler none) has further models")
+        if file.engine:
+            raise SetupError("engine: only a guard (--sampler none) has one; use --max-sequences")
+
+    @staticmethod
+    def observing(tenant: Tenant) -> Tenant:
+        """The defaults keep the sampler alive, so only what is stricter than them is observed."""
+        own = tenant.limits
+        enforced = {bound: max(limit, own.enforced[bound]) for bound, limit in DEFAULTS.items()}
+        audited = {
+            b: min(n, own.audited.get(b, n)) for b, n in {**own.audited, **own.enforced}.items()
+        }
+        limits = own._replace(enforced=enforced, audited=audited, refused_fields=())
+        return replace(tenant, limits=limits, user_limits=Limits({}, tenant.user_limits.enforced))
+
+    def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
+        return {"": as_limits(self.client.room)} if self.client.room else {}
+
+    def turns_away(self, wants: Want, model: str, room: Room) -> Findings:
+        if wants is Want.LEASE:
+            message = "This service runs requests on its own sampler. Call Generate."
+            return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_SAMPLER, "", message))
+        # A request may have been judged for an earlier sampler, whose room was larger.
+        return NOTHING if self.ready and self._replica.room.holds(room) else self.gone()
+
+    def gone(self) -> Findings:
+        message = "This replica is shutting down." if self.draining else "The sampler is not ready."
+        found = violation(pb.REASON_UNAVAILABLE, pb.BOUND_SAMPLER, "", message)
+        return refusing(found, self.client.seconds_until_back())
+
+    def metrics(self) -> Iterator[Metric]:
+        client = self.client
+        for name, meaning, room in (
+            ("room", "The engine's room.", self._replica.room),
+            ("room_used", "Room handed out.", self._replica.used),
+        ):
+            yield gauge_by("resource", name, meaning, room._asdict())
+        yield gauge("sampler_up", "1 while the sampler is connected.", client.up)
+        yield CounterMetricFamily(
+            "admission_sampler_losses_total", "Times that the sampler was lost.", client.losses
+        )
+        yield CounterMetricFamily(
+            "sampler_requests_total", "Requests received, by its own count.", client.jobs_received
+        )
+        yield GaugeMetricFamily(
+            "sampler_cache_tokens_held", "Cache in use, by its own count.", client.cache_tokens_held
+        )

@@ -1,0 +1,1 @@
+"""The road of every request, from its key to its bill. road.py is the place to start reading."""

@@ -1,0 +1,146 @@
+"""The bounds on what a tenant may have waiting: in bytes, in requests and in time."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from admission.accounts.lease import Lease
+from admission.bounds.findings import NOTHING, Findings, Reading, judge_one, refusing, violation
+from admission.bounds.table import DEFAULTS, Bound
+from admission.engines import Backend
+from admission.policy.policy import Policy, Tenant
+from admission.scheduler.fair_queue import FairQueue
+from admission.v1 import verdict_pb2 as pb
+
+# A refusal is sent this long before the caller's deadline, so that it arrives.
+DEADLINE_MARGIN = 0.05
+# An estimate outside this range says more about the estimate than about the queue.
+SOONEST_RETRY, LATEST_RETRY = 0.05, 60.0
+# For all tenants together, unless the policy gives one of them more than half of it.
+POOL_BYTES = 2 * DEFAULTS[pb.BOUND_QUEUED_BYTES]
+
+SAYS = {
+    pb.BOUND_QUEUED_BYTES: "{observed} bytes of this tenant's requests would wait",
+    pb.BOUND_QUEUED_REQUESTS: "{observed} of this tenant's requests would wait",
+    pb.BOUND_RUNNING_REQUESTS: "{observed} of this tenant's requests run",
+    pb.BOUND_QUEUE_SECONDS: "A request has waited {observed} seconds",
+}
+
+
+def crowded_out() -> Findings:
+    message = "The service holds as many bytes of requests as it can."
+    return refusing(violation(pb.REASON_OVERLOADED, pb.BOUND_QUEUED_BYTES, "", message), 1.0)
+
+
+def patience_of(lease: Lease) -> float:
+    """For how many more seconds a request may wait."""
+    left = lease.tenant.limits.of(pb.BOUND_QUEUE_SECONDS) - round(lease.queue_seconds, 1)
+    if (until := lease.caller.deadline) is not None:
+        left = round(min(left, until - time.monotonic() - DEADLINE_MARGIN), 3)
+    return max(0, left)
+
+
+class Backlog:
+    def __init__(self, backend: Backend) -> None:
+        self.bytes_held: Counter[str] = Counter()
+        self._backend, self.headcount = backend, backend.headcount
+        self._all_bytes = 0
+        self.pool_bytes: float = POOL_BYTES
+        self._last_stay = 0.0
+
+    def configure(self, policy: Policy) -> None:
+        self.pool_bytes = max(POOL_BYTES, 2 * policy.largest(pb.BOUND_QUEUED_BYTES))
+
+    def check_bytes(self, tenant: Tenant, size: int) -> Findings:
+        held = self.bytes_held[tenant.name]
+        # A tenant's limit spares its lone request: retrying could never help it.
+        return self._judge(tenant, pb.BOUND_QUEUED_BYTES, held + size) if held else NOTHING
+
+    def can_hold(self, tenant: Tenant, size: int) -> bool:
+        """The fuller the service, the less one tenant may hold, so a newcomer finds room."""
+        free = self.pool_bytes - self._all_bytes
+        return not size or self.bytes_held[tenant.name] + size <= free
+
+    @contextmanager
+    def holding(self, tenant: Tenant, size: int) -> Iterator[None]:
+        self.bytes_held[tenant.name] += size
+        self._all_bytes += size
+        arrived = time.monotonic()
+        try:
+            yield
+        finally:
+            self.bytes_held[tenant.name] -= size
+            self._all_bytes -= size
+            self._last_stay = time.monotonic() - arrived
+
+    def look_ahead(self, tenant: Tenant, user: str, queues: Iterable[FairQueue]) -> Findings:
+        """Refuses a request that would have to join a full line in one of these queues."""
+        waiting, bound = self.headcount.waiting[tenant.name] + 1, pb.BOUND_QUEUED_REQUESTS
+        if waiting > tenant.limits.of(bound) and any(q.has_line(tenant.name, user) for q in queues):
+            return self._judge(tenant, bound, waiting)
+        return NOTHING
+
+    async def wait_for_room(self, lease: Lease, queue: FairQueue) -> Findings:
+        """If this refuses nothing and the lease has no room, the queue has turned it away."""
+        tenant, woken, findings = lease.tenant, asyncio.Event(), NOTHING
+        patience, lease.ticket.notify = patience_of(lease), woken.set
+        queue.join(lease.ticket, patience)
+        if not woken.is_set() and tenant.takes_turns:
+            # A request that is run again has had its place, and must not be refused for it now.
+            if lease.caller.attempt == 1:
+                findings = self._judge_line(lease, queue)
+            if not findings.violations:
+                findings |= await self._wait(tenant, woken, patience)
+        if lease.ticket.displaced:
+            waiting = tenant.limits.of(pb.BOUND_QUEUED_REQUESTS) + 1
+            findings |= self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting)
+        if not woken.is_set() and tenant.observes:
+            queue.force(lease.ticket)
+        # running_requests makes a request wait, so only its audit limit can be broken.
+        running = self.headcount.running[tenant.name]
+        observed = self._judge(tenant, pb.BOUND_RUNNING_REQUESTS, running)
+        return findings | observed._replace(violations={}, retry_after=None)
+
+    def _judge_line(self, lease: Lease, queue: FairQueue) -> Findings:
+        tenant, bound = lease.tenant, pb.BOUND_QUEUED_REQUESTS
+        own = self._judge(
+            tenant, bound, self.headcount.users_waiting[tenant.name, lease.user], "user"
+        )
+        if own.violations:
+            return own
+        found = self._judge(tenant, bound, self.headcount.waiting[tenant.name])
+        gets_a_place = found.violations and not tenant.observes and queue.displace_for(lease.ticket)
+        return NOTHING if gets_a_place else found
+
+    async def _wait(self, tenant: Tenant, woken: asyncio.Event, patience: float) -> Findings:
+        bound, began = pb.BOUND_QUEUE_SECONDS, time.monotonic()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await woken.wait()
+        waited = round(time.monotonic() - began, 3)
+        findings = self._judge(tenant, bound, min(waited, patience))
+        if woken.is_set():
+            return findings
+        message = f"The engine had no room within {patience:g} seconds."
+        if not self.headcount.may_start(tenant.terms):
+            message = f"This tenant stayed at its running_requests for {patience:g} seconds."
+        found = violation(pb.REASON_OVERLOADED, bound, "", message, patience, waited)
+        return findings | refusing(found, self._retry_after(tenant, 0))
+
+    def _judge(
+        self, tenant: Tenant, bound: Bound, observed: float, whose: str = "tenant"
+    ) -> Findings:
+        limits = tenant.user_limits if whose == "user" else tenant.limits
+        says = SAYS[bound].replace("tenant", whose) + ", but at most {limit} may."
+        found = judge_one(Reading(bound, "", observed, says, pb.REASON_OVERLOADED), limits)
+        if not found.violations:
+            return found
+        # Bytes also wait for a decision, which the queues know nothing of.
+        at_least = self._last_stay if bound == pb.BOUND_QUEUED_BYTES else 0
+        return found._replace(retry_after=self._retry_after(tenant, at_least))
+
+    def _retry_after(self, tenant: Tenant, at_least: float) -> float:
+        seconds = [queue.seconds_to_clear(tenant.name) for queue in self._backend.queues]
+        return min(max(*seconds, at_least, SOONEST_RETRY), LATEST_RETRY)

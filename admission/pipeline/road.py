@@ -1,0 +1,278 @@
+"""The one road that every request takes, and the only place that counts and logs verdicts.
+
+key -> dialect -> screen -> measure -> budget, quota -> fair queue -> engine -> settlement
+"""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from admission.accounts.bill import Ending, Outcome, bill_for
+from admission.accounts.caller import Caller, Want
+from admission.accounts.lease import Lease
+from admission.bounds.config import ValidationConfig
+from admission.bounds.cost import Cost
+from admission.bounds.findings import NOTHING, Findings, in_order
+from admission.bounds.table import NAMES
+from admission.bounds.validation import Measured, Submission, Validation
+from admission.engines import Backend
+from admission.judging.executor import Executor, Unjudged
+from admission.judging.judges import Judges
+from admission.pipeline.backlog import Backlog, crowded_out, patience_of
+from admission.pipeline.settlement import Settlement
+from admission.policy.policy import Tenant
+from admission.policy.source import PolicySource
+from admission.request import Purpose
+from admission.scheduler.room import NO_ROOM, Room
+from admission.scheduler.ticket import State, Ticket
+from admission.telemetry.metrics import Metrics
+from admission.telemetry.refusal_log import RefusalLog
+from admission.telemetry.tracing import Tracing, facts_of
+from admission.v1 import verdict_pb2 as pb
+
+T = TypeVar("T")
+
+UNMEASURED = Measured(Cost())
+
+
+class _Refused(Exception):
+    pass
+
+
+class _Decision:
+    """What the stages have found so far. A violation ends the road, unless the tenant observes."""
+
+    def __init__(self, caller: Caller, tenant: Tenant) -> None:
+        self.lease = Lease(tenant, UNMEASURED, caller, Ticket(tenant.terms), arrived_at=time.time())
+        self.findings = NOTHING
+
+    def add(self, findings: Findings) -> None:
+        self.enforce(findings.waved_through() if self.lease.tenant.observes else findings)
+
+    def enforce(self, findings: Findings) -> None:
+        self.findings |= findings
+        if findings.violations:
+            raise _Refused
+
+    def result(self, stage: tuple[Findings, T | None]) -> T | None:
+        """None only where a violation was waved through."""
+        self.add(stage[0])
+        return stage[1]
+
+
+@dataclass
+class Pipeline:
+    policies: PolicySource
+    backend: Backend
+    backlog: Backlog
+    judges: Judges
+    settlement: Settlement
+    tracing: Tracing | None = None
+    _log: RefusalLog = field(default_factory=RefusalLog)
+
+    @property
+    def metrics(self) -> Metrics:
+        return self.settlement.metrics
+
+    async def admit(self, caller: Caller, submission: Submission) -> Lease | pb.Refusal:
+        # A request keeps the policy that it arrived under.
+        policy = self.policies.current
+        decision = _Decision(caller, tenant := policy.tenant(caller.tenant))
+        config = self.backend.config(policy, tenant, caller.tenant)
+        if caller.waits:
+            hashes = caller.wants is Want.LEASE and bool(policy.engines)
+            config = config._replace(
+                settles=True, hides_usage=caller.through_envoy, hashes_prefixes=hashes
+            )
+        try:
+            await self._travel(submission, config, decision)
+        except _Refused:
+            self.settlement.settle(decision.lease, Outcome(Ending.REFUSED))
+        except BaseException as error:
+            self.settlement.settle(decision.lease, Outcome(Ending.NEVER_RAN))
+            if isinstance(error, asyncio.CancelledError) and caller.waits:
+                self.metrics.abandoned.labels(tenant.name).inc()
+                self._trace(decision.lease, None)
+            raise
+        return self._conclude(decision)
+
+    def turn_away(self, caller: Caller, findings: Findings) -> pb.Refusal:
+        """For a request that is not even received."""
+        decision = _Decision(caller, self.tenant(caller))
+        decision.findings = findings
+        refusal = self._conclude(decision)
+        assert isinstance(refusal, pb.Refusal)
+        return refusal
+
+    def turn_away_excess(self, caller: Caller) -> pb.Refusal | None:
+        """Refuses a request unread, whatever its model, if its tenant's queue is full."""
+        tenant = self.tenant(caller)
+        if not caller.waits or caller.attempt > 1 or tenant.observes:
+            return None
+        found = self.backlog.look_ahead(tenant, caller.user, self.backend.queues)
+        return self.turn_away(caller, found) if found.violations else None
+
+    def pass_unchecked(self, caller: Caller, may_run_a_model: bool) -> None:
+        self.metrics.count_unchecked(may_run_a_model)
+        self.log_unjudged(caller, "unchecked")
+
+    def note_slow_reader(self, lease: Lease) -> None:
+        self.metrics.slow_readers.inc()
+        caller = lease.caller
+        self._log.write("cut_unread", caller.rpc, lease.tenant.name, caller.request_id, [])
+
+    def log_unjudged(self, caller: Caller, ending: str) -> None:
+        """The line of a request that gets no verdict."""
+        if request_log := self.settlement.request_log:
+            request_log.write(_Decision(caller, self.tenant(caller)).lease, ending)
+
+    def tenant(self, caller: Caller) -> Tenant:
+        return self.policies.current.tenant(caller.tenant)
+
+    def config(self, tenant: str) -> ValidationConfig:
+        policy = self.policies.current
+        return self.backend.config(policy, policy.tenant(tenant), tenant)
+
+    def restore(self, caller: Caller, measured: Measured, seconds_run: float) -> Lease:
+        """The lease of a late report. The guard that held it has counted it in its share."""
+        lease = _Decision(caller, self.tenant(caller)).lease
+        lease.measured, lease.arrived_at = measured, time.time() - seconds_run
+        lease.ticket.seconds_run = seconds_run
+        lease.ticket.steps_run = self.backend.queue(measured.model).steps_in(seconds_run)
+        return lease
+
+    async def _travel(
+        self, submission: Submission, config: ValidationConfig, decision: _Decision
+    ) -> None:
+        lease, tenant = decision.lease, decision.lease.tenant
+        # An oversized request is refused unread. It must not wait, or be told to retry.
+        size = 0 if submission.size > config.largest_read else submission.size
+        decision.add(self.backlog.check_bytes(tenant, size))
+        if not self.backlog.can_hold(tenant, size):
+            decision.add(crowded_out())
+            # Its tenant observes. It goes on at once, since to judge it we would have to hold it.
+            return
+        with self.backlog.holding(tenant, size):
+            with self.metrics.decision_seconds.time():
+                try:
+                    async with self.judges.executor(tenant, size) as executor:
+                        charged = await self._judge(submission, config, executor, decision)
+                except Unjudged as error:
+                    decision.add(error.findings())
+                    charged = False
+            if charged:
+                await self._reserve(decision)
+            if lease.will_be_settled:
+                await self._queue(decision)
+
+    async def _judge(
+        self,
+        submission: Submission,
+        config: ValidationConfig,
+        executor: Executor,
+        decision: _Decision,
+    ) -> bool:
+        """Fills in the lease's `measured`. Returns whether quotas and budgets pay for it."""
+        lease, caller = decision.lease, decision.lease.caller
+        if not (
+            summary := decision.result(await executor.run(Validation.screen, submission, config))
+        ):
+            return False
+        lease.measured = UNMEASURED._replace(model=summary.model, user=summary.user)
+        charged = (caller.waits or summary.charge_quota) and not summary.free
+        if summary.purpose in (Purpose.PASSED, Purpose.UNKNOWN):
+            self.metrics.count_unchecked(may_run_a_model=True)
+        # Tokenizing is the costly part, so what is sure to refuse later refuses now.
+        if caller.waits:
+            decision.enforce(self.backend.turns_away(caller.wants, summary.model, NO_ROOM))
+        if caller.waits and charged and caller.attempt == 1:
+            queue = self.backend.queue(summary.model)
+            decision.add(self.backlog.look_ahead(lease.tenant, lease.user, [queue]))
+        left = self.settlement.budgets.left(lease.tenant, lease.user) if charged else math.inf
+        if left < 1:
+            decision.add(self.settlement.budgets.check(lease.tenant, lease.user, Cost()))
+        if charged:
+            likely = partial(executor.run, Validation.likely_tokens)
+            decision.add(
+                await self.settlement.quotas.look_ahead(lease, summary.least_tokens, likely)
+            )
+        measured = decision.result(await executor.run(Validation.measure, left))
+        lease.measured = measured or lease.measured
+        return charged and bool(measured)
+
+    async def _reserve(self, decision: _Decision) -> None:
+        lease, settlement = decision.lease, self.settlement
+        decision.add(settlement.budgets.check(lease.tenant, lease.user, lease.measured.cost))
+        if settles := lease.caller.waits:
+            began = time.monotonic()
+            findings = await settlement.budgets.reserve(lease, patience_of(lease))
+            lease.queue_seconds = time.monotonic() - began
+            decision.add(findings)
+        decision.add(await settlement.quotas.reserve(lease, settles))
+        if not settles:
+            # Nobody will say what it used, so the most that it can use stands in the record.
+            settlement.record(lease, bill_for(lease, Outcome(Ending.FINISHED)))
+
+    async def _queue(self, decision: _Decision) -> None:
+        lease, caller = decision.lease, decision.lease.caller
+        cost, model, *_ = lease.measured
+        room = Room(cost.sequences, cost.tokens)
+        decision.enforce(self.backend.turns_away(caller.wants, model, room))
+        pinned = await self.backend.replica_for(lease)
+        lease.ticket = lease.new_ticket(self.backend.engine_of(model), pinned)
+        queue = lease.queue = self.backend.queue(model)
+        began = time.monotonic()
+        earlier = self.settlement.earlier_wait(caller.request_id) if caller.attempt > 1 else 0
+        try:
+            decision.add(await self.backlog.wait_for_room(lease, queue))
+        finally:
+            self.metrics.count_wait(lease.tenant.name, model, waited := time.monotonic() - began)
+            lease.queue_seconds += earlier + waited
+        if lease.ticket.state is State.RELEASED:
+            decision.enforce(self.backend.gone())
+
+    def _conclude(self, decision: _Decision) -> Lease | pb.Refusal:
+        findings, lease = decision.findings, decision.lease
+        caller, tenant, request_log = lease.caller, lease.tenant.name, self.settlement.request_log
+        if caller.attempt == 1 or findings.violations:
+            self.metrics.count(caller.rpc, tenant, findings)
+        if broken := in_order(findings.violations or findings.audited):
+            event = "refused" if findings.violations else "audited"
+            self._log.write(event, caller.rpc, tenant, caller.request_id, broken)
+        allowances, waited = findings.allowances.values(), lease.queue_seconds
+        if findings.violations:
+            refusal = pb.Refusal(
+                violations=broken,
+                allowances=allowances,
+                streams=findings.streams,
+                queue_seconds=waited,
+            )
+            if findings.retry_after is not None:
+                refusal.retry_after.FromMilliseconds(math.ceil(findings.retry_after * 1000))
+            if request_log:
+                request_log.write(lease, "refused", bound=NAMES[broken[0].bound])
+            self._trace(lease, refusal)
+            return refusal
+        lease.admission = pb.Admission(
+            cost=lease.measured.cost.as_message(),
+            adjustments=lease.measured.adjustments,
+            audited=broken,
+            allowances=allowances,
+            queue_seconds=waited,
+        )
+        # Any other request gets its line when it is settled.
+        if request_log and not lease.will_be_settled:
+            request_log.write(lease, "admitted")
+        self._trace(lease, lease)
+        return lease
+
+    def _trace(self, lease: Lease, verdict: Lease | pb.Refusal | None) -> None:
+        if self.tracing:
+            caller = lease.caller
+            facts = facts_of(verdict, lease if lease.measured.cost != Cost() else None)
+            facts |= {"rpc": caller.rpc, "request_id": caller.request_id}
+            facts |= {"tenant": lease.tenant.name, "queue_seconds": lease.queue_seconds}
+            self.tracing.record(caller.trace, int(lease.arrived_at * 1e9), facts)

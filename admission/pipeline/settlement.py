@@ -1,0 +1,67 @@
+"""The end of the road: every lease, however it ends, becomes one bill here."""
+
+from dataclasses import dataclass, field
+
+from cachetools import LRUCache
+
+from admission.accounts.bill import NOT_RUN, Bill, Ending, Outcome, bill_for
+from admission.accounts.budgets import Budgets
+from admission.accounts.lease import Lease
+from admission.accounts.quota import Quotas
+from admission.engines import Backend
+from admission.scheduler.ticket import Usage
+from admission.telemetry.metrics import UNKNOWN_MODEL, Metrics
+from admission.telemetry.request_log import RequestLog
+
+RETRIES_REMEMBERED = 10_000
+
+
+@dataclass
+class Settlement:
+    backend: Backend
+    quotas: Quotas
+    budgets: Budgets
+    metrics: Metrics
+    request_log: RequestLog | None = None
+    # The service is cutting what still runs, which is not its clients' doing.
+    stopping: bool = False
+    # The waits so far of the requests that will be run again, by their ids.
+    _waits: LRUCache[str, float] = field(default_factory=lambda: LRUCache(RETRIES_REMEMBERED))
+
+    def release(self, lease: Lease) -> None:
+        """The engine has let go of the request, so its room can go to the next."""
+        if lease.queue:
+            lease.queue.release(lease.ticket)
+
+    def settle(self, lease: Lease, outcome: Outcome) -> Bill:
+        assert not lease.settled
+        self.release(lease)
+        lease.settled = True
+        if self.stopping and outcome.ending is Ending.ABANDONED:
+            outcome = Outcome(Ending.SHUT_DOWN)
+        bill = bill_for(lease, outcome)
+        self.quotas.settle(lease, bill)
+        if lease.queue and lease.ticket.address is not None:
+            if bill.ending is Ending.FINISHED:
+                lease.queue.settle(lease.ticket, Usage(bill.output_tokens, outcome.cached_tokens))
+            elif bill.ending in NOT_RUN:
+                lease.queue.refund(lease.ticket)
+            self.backend.note_ending(lease, bill.ending)
+        if bill.ending is Ending.PREEMPTED:
+            self.metrics.preempted.labels(lease.tenant.name).inc()
+        if bill.served:
+            self.metrics.count_bill(lease.tenant.name, lease.measured.model, bill)
+            self.record(lease, bill)
+        self.budgets.give_back(lease)
+        if outcome.runs_again:
+            self._waits[lease.caller.request_id] = lease.queue_seconds
+        elif self.request_log and bill.ending is not Ending.REFUSED:
+            self.request_log.write(lease, bill.ending.name.lower(), bill)
+        return bill
+
+    def record(self, lease: Lease, bill: Bill) -> None:
+        model = lease.measured.model or UNKNOWN_MODEL
+        self.budgets.record.add(lease.tenant.name, lease.user, model, bill.totals)
+
+    def earlier_wait(self, request_id: str) -> float:
+        return self._waits.pop(request_id, 0)

@@ -1,0 +1,75 @@
+"""How long a tenant's outputs get, learned from those that have ended and those that still run.
+
+It is a life table. Lengths fall into bands that widen geometrically, and each band has the outputs
+that ended in it over the distance that all outputs have covered in it. So an output that is still
+running already says that outputs get at least that long.
+"""
+
+import math
+from bisect import bisect_right
+from itertools import accumulate
+
+# Each band ends at this many times its beginning. They reach past a million tokens.
+WIDENING, BANDS = 1.25, 64
+# Until outputs show otherwise, none ends before this length, and each doubling ends half of them.
+FIRST_OUTPUT = 512
+# A band remembers about so many outputs.
+MEMORY = 200
+# Multiples of it, modulo 1, spread evenly however many are taken.
+GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+def _place(length: float) -> float:
+    """Among the bands."""
+    return min(math.log(max(length, 1), WIDENING), BANDS - 1)
+
+
+_PRIOR = [math.log(WIDENING) * (band >= _place(FIRST_OUTPUT)) for band in range(BANDS)]
+
+
+class Lengths:
+    __slots__ = ("_covered", "_ended", "_quantile", "_risk")
+
+    def __init__(self) -> None:
+        # The prior counts as one output that has crossed every band.
+        self._ended, self._covered = _PRIOR.copy(), [1.0] * BANDS
+        self._quantile = 0.0
+        # The hazard up to the beginning of each band. None once it is out of date.
+        self._risk: list[float] | None = None
+
+    def next_quantile(self) -> float:
+        self._quantile = (self._quantile + GOLDEN_RATIO) % 1
+        return self._quantile
+
+    def grow(self, before: float, now: float) -> None:
+        """An output has gone from one length to another. It may have been overestimated."""
+        low, high = sorted((_place(before), _place(now)))
+        for band in range(int(low), math.ceil(high)):
+            distance = min(high, band + 1) - max(low, band)
+            covered = self._covered[band] + math.copysign(distance, now - before)
+            self._ended[band] *= min(1, MEMORY / max(covered, 1))
+            self._covered[band] = min(max(covered, 1), MEMORY)
+
+    def end(self, length: float) -> None:
+        self._ended[int(_place(length))] += 1
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Have `likely` heed what has grown. It costs too much to do for each output."""
+        self._risk = None
+
+    def likely(self, length: float, quantile: float) -> float:
+        """How long an output gets that has come so far.
+
+        Each has a quantile of its own. The mean would have a batch of requests all end at once,
+        which overstates their peak.
+        """
+        if not (risk := self._risk):
+            hazards = map(float.__truediv__, self._ended, self._covered)
+            risk = self._risk = [0.0, *accumulate(hazards)]
+        band, part = divmod(_place(length), 1)
+        low, high = risk[int(band)], risk[int(band) + 1]
+        fatal = low + part * (high - low) - math.log1p(-quantile)
+        if (last := bisect_right(risk, fatal) - 1) == BANDS:
+            return math.inf
+        return math.pow(WIDENING, last + (fatal - risk[last]) / (risk[last + 1] - risk[last]))

@@ -1,0 +1,305 @@
+"""A queue before simulated engines, on a simulated clock. A minute takes about a second.
+
+The engine schedules as vLLM does: running requests first, then waiting ones by priority, within a
+budget of tokens for each step. It has a prefix cache, and preempts when that runs out. The queue
+learns of it only what a guard does, through a metrics page and the usage of each reply.
+"""
+
+import heapq
+import itertools
+import json
+import random
+from collections import Counter, OrderedDict, defaultdict
+from dataclasses import dataclass, field
+
+from admission.engines import External
+from admission.engines.external.follower import interval
+from admission.gateway.envoy import PRIORITY_HEADER, priority_header
+from admission.policy.policy import build_policy
+from admission.scheduler.fair_queue import TICK_SECONDS, FairQueue
+from admission.scheduler.headcount import Headcount
+from admission.scheduler.load import Load
+from admission.scheduler.readings import Readings
+from admission.scheduler.replica import Replica
+from admission.scheduler.room import ENDLESS
+from admission.scheduler.ticket import State, Ticket, Usage
+from benchmarks.simulated.rates import SHAPES
+
+STEP_TOKENS = 8192
+# From a guard to its engine's scheduler, for a request and for each token of its prompt.
+LATENCY, TOKENIZING = 0.01, 2e-6
+
+
+@dataclass(eq=False)
+class Call:
+    tenant: str
+    prompt: int
+    output: int
+    # Calls with the same history begin alike. It has the length of each turn's prompt so far.
+    history: list = field(default_factory=list)
+    n: int = 1
+    user: str = ""
+    max_tokens: int = 8192
+    then: object = None
+    began: float = 0
+    first_token: float | None = None
+    last_token: float = 0
+    priority: int = 0
+    ticket: Ticket | None = None
+    queue: FairQueue | None = None
+    computed: int = 0
+    cached: int = 0
+    made: int = 0
+
+    @property
+    def tokens(self):
+        return self.prompt + self.n * self.made
+
+
+class Engine:
+    def __init__(self, world, sequences, cache_tokens, slower):
+        self.world, self.sequences, self.cache_tokens = world, sequences, cache_tokens
+        self.slower, self.stepping = slower, False
+        # The page counts as waiting only those that a step has had no room for.
+        self.running, self.waiting, self.left_out = [], [], []
+        # The tokens of each finished history that are still cached, oldest first.
+        self.cache = OrderedDict()
+        self.made = self.begun = self.cached = self.read = self.preemptions = 0
+        # The tokens of the prompts that it has begun to read, without the cached ones.
+        self.uncached = self.token_seconds = 0
+
+    def size(self, tokens):
+        return self.world.shape.attended(tokens)
+
+    def page(self):
+        running, waiting = (sum(c.n for c in calls) for calls in (self.running, self.left_out))
+        used = sum(self.size(call.tokens) for call in self.running) / self.cache_tokens
+        return Load(
+            running,
+            waiting,
+            used,
+            self.made - self.begun,
+            # As vLLM's, it holds for requests of the full context.
+            self.cache_tokens * 131_072 / self.size(131_072),
+            self.read,
+            self.cached,
+            self.uncached,
+            self.token_seconds,
+        )
+
+    def add(self, call):
+        if call.ticket and call.ticket.state is not State.RUNNING:
+            return
+        self.waiting.append(call)
+        if not self.stepping:
+            self.step()
+
+    def abort(self, call):
+        for calls in (self.running, self.waiting):
+            if call in calls:
+                calls.remove(call)
+
+    def step(self):
+        free = self.cache_tokens - sum(self.size(call.tokens + call.n) for call in self.running)
+        while free < 0:
+            self.abort(victim := min(reversed(self.running), key=lambda call: call.priority))
+            self.waiting.insert(0, victim)
+            free, victim.computed = free + self.size(victim.tokens), 0
+            self.preemptions += 1
+        self.waiting.sort(key=lambda call: -call.priority)
+        budget, places, work = STEP_TOKENS, self.sequences - sum(c.n for c in self.running), []
+        for position in itertools.count():
+            if position == len(self.running):
+                call = self.waiting[0] if self.waiting else None
+                if not (
+                    call and budget > 0 and call.n <= places and self.size(call.tokens) <= free
+                ):
+                    break
+                self.running.append(self.waiting.pop(0))
+                places, free = places - call.n, free - self.size(call.tokens)
+                call.computed = call.cached = self.cache.pop(id(call.history), (0,))[0]
+                self.uncached += 0 if call.made else call.prompt - call.cached
+            call = self.running[position]
+            count = min(max(call.tokens - call.computed, call.n), self.world.chunk, budget)
+            budget -= count
+            work += [(call, count)] if count else []
+        self.evict(free)
+        self.stepping, self.left_out = bool(work), list(self.waiting)
+        if work:
+            parts = self.world.shape.seconds([(call.computed, count) for call, count in work])
+            for (call, _), part in zip(work, parts, strict=True):
+                self.world.engine_seconds[call.tenant] += part
+            self.world.after(sum(parts) * self.slower, self.finish_step, work)
+
+    def evict(self, free):
+        excess = sum(tokens for tokens, _ in self.cache.values()) - free
+        while excess > 0 and self.cache:
+            key, (tokens, history) = next(iter(self.cache.items()))
+            self.cache[key], excess = (tokens - excess, history), excess - tokens
+            if excess >= 0:
+                del self.cache[key]
+
+    def finish_step(self, work):
+        world, running, ended = self.world, set(self.running), []
+        for call, count in work:
+            call.computed += count
+            if call.computed < call.tokens or call not in running:
+                continue
+            if call.first_token is None:
+                call.first_token = world.now
+                self.read, self.begun = self.read + call.prompt, self.begun + call.n
+                self.cached += call.cached
+            else:
+                self.token_seconds += call.n * (world.now - call.last_token)
+            call.made, call.last_token = call.made + 1, world.now
+            self.made += call.n
+            ended += [call] if call.made == call.output else []
+        for call in ended:
+            self.running.remove(call)
+            self.cache[id(call.history)] = call.tokens, call.history
+            world.after(LATENCY, world.finish, call)
+        self.step()
+
+
+class World:
+    def __init__(
+        self,
+        tenants,
+        sequences=64,
+        cache_tokens=140_000,
+        slower=1,
+        engines=1,
+        guards=1,
+        guarded=True,
+        patience=120,
+        shape=SHAPES["dense"],
+        chunk=1024,
+        seed=0,
+    ):
+        """`chunk` is vLLM's --long-prefill-token-threshold."""
+        self.shape, self.chunk = shape, chunk
+        self.now, self._events, self._order = 0.0, [], itertools.count()
+        self.random, self.guarded, self.patience = random.Random(seed), guarded, patience
+        self.policy = build_policy(json.dumps({"tenants": tenants}).encode(), External, None)
+        self.engines = {
+            str(n): Engine(self, sequences, cache_tokens, slower) for n in range(engines)
+        }
+        self.queues = [FairQueue(Headcount(), lambda: self.now) for _ in range(guards)]
+        self.queue = self.queues[0]
+        self._names = {}
+        self.calls, self.done = defaultdict(list), defaultdict(list)
+        self.engine_seconds, self.taken_back = Counter(), Counter()
+        for queue in self.queues:
+            queue.refresh([Replica(queue.model, address=name) for name in self.engines])
+            for replica in queue.replicas:
+                self._follow(queue, Readings(replica, ENDLESS), -9)
+        self._tick()
+
+    def after(self, seconds, action, *arguments):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
+
+    def run(self, seconds):
+        end = self.now + seconds
+        while self._events[0][0] < end:
+            self.now, _, action, arguments = heapq.heappop(self._events)
+            action(*arguments)
+        return self
+
+    def ask(self, call, attempt=1):
+        tenant = self.policy.tenant(call.tenant)
+        if attempt == 1:
+            call.began, call.priority = self.now, tenant.priority
+            self.calls[call.tenant].append(call)
+        if not self.guarded:
+            engine = min(self.engines.values(), key=lambda e: len(e.running) + len(e.waiting))
+            return self._send(call, engine)
+        call.history.append(call.prompt)
+        name = self._names.setdefault(id(call.history), len(self._names)).to_bytes(8)
+        ends = sorted({*call.history, *range(1000, call.prompt, 1000)})
+        blocks = [(name + end.to_bytes(4), end) for end in ends if end > 250]
+        opening = name + call.history[0].to_bytes(4) if blocks else b""
+        call.ticket = Ticket(
+            tenant.terms, call.prompt, call.n, call.max_tokens, call.user, blocks, opening
+        )
+        call.ticket.attempt, call.queue = attempt, self.random.choice(self.queues)
+        call.ticket.notify = lambda: self.after(0, self._notified, call)
+        return call.queue.join(call.ticket, self.patience)
+
+    def finish(self, call):
+        if call.ticket:
+            call.queue.release(call.ticket)
+            call.queue.settle(call.ticket, Usage(call.n * call.made, call.cached))
+        self.done[call.tenant].append(call)
+        if call.then:
+            self.after(LATENCY, call.then)
+
+    def first_tokens(self, tenant, since=0):
+        """Sorted. A call that still waits counts for all its time so far."""
+        calls = (call for call in self.calls[tenant] if call.began >= since)
+        return sorted((call.first_token or self.now) - call.began for call in calls)
+
+    def total(self, counter):
+        return sum(getattr(engine, counter) for engine in self.engines.values())
+
+    def _notified(self, call):
+        ticket = call.ticket
+        if not ticket.preempted:
+            call.priority = -int(priority_header(ticket).get(PRIORITY_HEADER, 0))
+            return self._send(call, self.engines[ticket.address])
+        if call.made == call.output:
+            return None
+        self.engines[ticket.address].abort(call)
+        call.queue.release(ticket)
+        self.taken_back[call.tenant] += 1
+        call.computed, call.made, call.first_token = 0, 0, None
+        return self.ask(call, ticket.attempt + 1)
+
+    def _send(self, call, engine):
+        self.after(LATENCY + call.prompt * TOKENIZING, engine.add, call)
+
+    def _tick(self):
+        for queue in self.queues:
+            queue.tick()
+        self.after(TICK_SECONDS, self._tick)
+
+    def _follow(self, queue, readings, read_at):
+        if self.now - read_at >= interval(queue, readings) - 1e-9:
+            queue.see(readings, self.engines[readings.replica.address].page())
+            read_at = self.now
+        self.after(0.1, self._follow, queue, readings, read_at)
+
+    # The loads.
+
+    def keep(self, callers, tenant, prompt, outputs, **more):
+        """Each caller asks again as soon as it has its answer."""
+
+        def again():
+            self.ask(Call(tenant, prompt, self.random.randint(*outputs), then=again, **more))
+
+        for caller in range(callers):
+            self.after(caller * 0.01, again)
+        return self
+
+    def chat(self, start=15, tenant="chat", user=""):
+        def again():
+            self.ask(Call(tenant, 200, 40, max_tokens=1024, user=user))
+            self.after(1, again)
+
+        self.after(start, again)
+        return self
+
+    def agents(self, sessions, start, turns=12, tenant="batch"):
+        def turn(history, left):
+            if not left:
+                history, left = [], turns
+            prompt = history[-1] + 860 if history else start
+
+            def think():
+                history[:] = sorted({*history, prompt})
+                self.after(self.random.uniform(0.2, 1), turn, history, left - 1)
+
+            self.ask(Call(tenant, prompt, 60, history, then=think))
+
+        for session in range(sessions):
+            self.after(session * 0.2, turn, None, 0)
+        return self
