@@ -164,6 +164,10 @@ class Change(NamedTuple):
     values: Mapping[str, Any] = {}
 
 
+# The one value of `service_tier` that changes anything.
+FLEX = "flex"
+
+
 class Delivery(NamedTuple):
     """How a caller wants its reply over HTTP."""
 

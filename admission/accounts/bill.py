@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from admission.accounts.lease import Lease
+from admission.accounts.lease import Lease, Timing
 from admission.accounts.totals import Totals
 
 # What a caller is told.
@@ -50,6 +50,9 @@ class Outcome(NamedTuple):
     cached_tokens: int | None = None
     # Another try follows, unseen by its client.
     runs_again: bool = False
+    timing: Timing | None = None
+    # Of its reply over HTTP.
+    status: int = 0
 
 
 class Bill(NamedTuple):
@@ -60,6 +63,13 @@ class Bill(NamedTuple):
     output_tokens: int = 0
     # It only counted tokens, so it is in no quota and no record.
     free: bool = False
+    # As its client saw them. A reply that comes whole has its first token then, and no pace.
+    first_token_seconds: float | None = None
+    token_seconds: float | None = None
+    # None without a target.
+    on_time: bool | None = None
+    # Its part of the steps' time.
+    engine_seconds: float = 0
 
     @property
     def served(self) -> bool:
@@ -67,13 +77,20 @@ class Bill(NamedTuple):
 
     @property
     def totals(self) -> Totals:
-        return Totals(int(self.served), self.prompt_tokens, self.cached_tokens, self.output_tokens)
+        tokens = self.prompt_tokens, self.cached_tokens, self.output_tokens
+        timed, on_time = int(self.on_time is not None), int(bool(self.on_time))
+        return Totals(int(self.served), *tokens, timed, on_time, self.engine_seconds)
 
 
 def bill_for(lease: Lease, outcome: Outcome) -> Bill:
-    ending, prompt, output, cached, _ = outcome
+    ending, prompt, output, cached, *_ = outcome
+    target = lease.tenant.target
     if not Bill(ending).served:
-        return Bill(ending)
+        # Its client gave up waiting, or was sent away for want of room.
+        waited = target and lease.queue_seconds > target.first_token_seconds
+        crowded = ending in (Ending.PREEMPTED, Ending.ENGINE_FULL) and not outcome.runs_again
+        late = target and (crowded or (waited and ending is Ending.NEVER_RAN))
+        return Bill(ending, on_time=False if late else None)
     cost = lease.measured.cost
     if cost.only_counts:
         return Bill(ending, free=True)
@@ -85,4 +102,12 @@ def bill_for(lease: Lease, outcome: Outcome) -> Bill:
         output = max(output or 0, paced)
     prompt = min(cost.prompt_tokens if prompt is None else prompt, cost.ceiling)
     output = min(output, cost.ceiling)
-    return Bill(ending, prompt, min(cached or 0, prompt), output)
+    bill = Bill(ending, prompt, min(cached or 0, prompt), output)
+    if not outcome.timing:
+        return bill
+    (first, last), steps = outcome.timing, output / max(cost.sequences, 1)
+    return bill._replace(
+        first_token_seconds=last if first is None else first,
+        token_seconds=(last - first) / (steps - 1) if first is not None and steps > 1 else None,
+        on_time=target.is_kept(first, last, steps) if target else None,
+    )

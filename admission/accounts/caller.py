@@ -30,6 +30,10 @@ class Caller(NamedTuple):
     through_envoy: bool = False
     # Above 1 for a request that is run again, after it was taken back or found no engine.
     attempt: int = 1
+    # Over HTTP, without the query.
+    path: str = ""
+    # By the wall clock: when its first try came, here or at our Envoy.
+    arrived_at: float = 0
 
     @property
     def waits(self) -> bool:

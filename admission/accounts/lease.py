@@ -1,6 +1,8 @@
 """The record of one admitted request: whose it is, and what it holds."""
 
+import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from admission.accounts.caller import Caller
 from admission.bounds.validation import Measured
@@ -8,6 +10,14 @@ from admission.policy.policy import Tenant
 from admission.scheduler.fair_queue import FairQueue
 from admission.scheduler.ticket import Ticket
 from admission.v1 import verdict_pb2 as pb
+
+
+class Timing(NamedTuple):
+    """In seconds from a request's arrival."""
+
+    # None for a reply that comes whole.
+    first_token: float | None
+    last_token: float
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +58,14 @@ class Lease:
             engine,
             pinned,
             self.caller.attempt,
+            age=time.time() - self.arrived_at,
         )
+
+    def timing(self, first_at: float | None, last_at: float) -> Timing:
+        """From times on the wall clock."""
+        arrived = self.caller.arrived_at or self.arrived_at
+        first = None if first_at is None else max(0, first_at - arrived)
+        return Timing(first, max(0, last_at - arrived))
 
     def forget_input(self) -> None:
         """Once the request is sent on, a long reply must not keep its megabytes in memory."""

@@ -17,7 +17,7 @@ from admission.process.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 # A server that falls silent must end in an error, and not hold the writer for ever.
 POSTGRESQL_TIMEOUTS = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
 PAYERS_IN_A_QUERY = 400
@@ -25,12 +25,18 @@ PAYERS_IN_A_QUERY = 400
 schema = sql.MetaData()
 
 
+def _figure(name: str) -> sql.Column[Any]:
+    """With a default, a guard of an earlier release that is still running can go on writing."""
+    kind = sql.Double if name == "engine_seconds" else sql.BigInteger
+    return sql.Column(name, kind, nullable=False, server_default="0")
+
+
 def _totals_by(name: str, *keys: str) -> sql.Table:
     return sql.Table(
         name,
         schema,
         *(sql.Column(k, sql.Date if k == "day" else sql.Text, primary_key=True) for k in keys),
-        *(sql.Column(figure, sql.BigInteger, nullable=False) for figure in Totals._fields),
+        *map(_figure, Totals._fields),
     )
 
 
@@ -70,7 +76,7 @@ class UsageStore:
         self._inode: int | None = None
 
     def prepare(self) -> None:
-        """Make the tables of a new store. Raises SetupError for one of a later release."""
+        """Make or migrate the tables. Raises SetupError for a store of a later release."""
         with self._transaction() as connection:
             if self.file:
                 # A report can then be read while the service writes.
@@ -78,6 +84,10 @@ class UsageStore:
             if sql.inspect(connection).has_table(versions.name):
                 _check_version(connection)
             schema.create_all(connection)
+            for table in (usage, tenant_usage):
+                for name in _missing_figures(connection, table):
+                    column = sql.schema.CreateColumn(table.c[name]).compile(connection)
+                    connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {column}")
             connection.execute(
                 self._insert(versions).on_conflict_do_nothing(), {"version": SCHEMA_VERSION}
             )
@@ -156,14 +166,19 @@ class UsageStore:
 
     def report(self, first: date, after: date, by: Sequence[str]) -> list[dict[str, Any]]:
         groups = [usage.c[name] for name in by]
-        sums = (
-            sql.func.sum(usage.c[name]).cast(sql.BigInteger).label(name) for name in Totals._fields
-        )
-        query = sql.select(*groups, *sums).where(usage.c.day >= first, usage.c.day < after)
         with self._transaction() as connection:
             if not sql.inspect(connection).has_table(versions.name):
                 raise StoreError("it holds no record of usage")
             _check_version(connection)
+            # A report changes nothing, so it may meet a store that has not been migrated.
+            missing = _missing_figures(connection, usage)
+            sums = (
+                sql.func.sum(0 if name in missing else usage.c[name])
+                .cast(usage.c[name].type)
+                .label(name)
+                for name in Totals._fields
+            )
+            query = sql.select(*groups, *sums).where(usage.c.day >= first, usage.c.day < after)
             rows = connection.execute(query.group_by(*groups).order_by(*groups)).mappings()
             return [dict(row) for row in rows]
 
@@ -200,6 +215,11 @@ def _inode_of(file: Path) -> int | None:
         return file.stat().st_ino
     except OSError:
         return None
+
+
+def _missing_figures(connection: sql.Connection, table: sql.Table) -> list[str]:
+    there = {each["name"] for each in sql.inspect(connection).get_columns(table.name)}
+    return [name for name in Totals._fields if name not in there]
 
 
 def _check_version(connection: sql.Connection) -> None:

@@ -1,5 +1,6 @@
 """The rows of the usage record."""
 
+import operator
 from datetime import date
 from typing import NamedTuple
 
@@ -15,9 +16,14 @@ class Totals(NamedTuple):
     # The part of the prompt tokens that came from the cache.
     cached_tokens: int = 0
     output_tokens: int = 0
+    # The requests that were held to a target, with those refused for want of room.
+    timed: int = 0
+    on_time: int = 0
+    # The served requests' part of the steps' time.
+    engine_seconds: float = 0
 
     def plus(self, other: "Totals") -> "Totals":
-        return Totals(*map(int.__add__, self, other))
+        return Totals(*map(operator.add, self, other))
 
     def tokens_at(self, cached_token_price: float) -> float:
         """What quotas and budgets count."""

@@ -62,6 +62,7 @@ class Summary(NamedTuple):
     # The least that `measure` can find the request to cost.
     least_tokens: int
     user: str
+    flex: bool
 
 
 class Measured(NamedTuple):
@@ -109,7 +110,13 @@ class Validation:
         self._least = min(len(request.prompts) * each, output.left)
         name = model.name if model else ""
         return findings, Summary(
-            name, request.purpose, screened.free, request.charge_quota, self._least, request.user
+            name,
+            request.purpose,
+            screened.free,
+            request.charge_quota,
+            self._least,
+            request.user,
+            request.delivery.flex,
         )
 
     def likely_tokens(self) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from admission.cli.batch import batch
 from admission.cli.bounds import bounds
 from admission.cli.check import check
 from admission.cli.doctor import doctor
@@ -31,7 +32,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[guard, doctor, envoy, serve, generate, check, bounds, quota, keys, usage],
+    commands=[guard, doctor, envoy, serve, generate, check, bounds, quota, keys, usage, batch],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="llm-admission")

@@ -29,7 +29,7 @@ def doctor(
     """Check a guard's set-up against its engines, and print each problem with its fix.
 
     Give it the guard's own flags. It sends each replica a few requests for one token, and an idle
-    one a prompt of 30,000 tokens.
+    one a prompt of 30,000 tokens. If a tenant has a target, it also times one short output.
 
     Exits with 1 on a fault, with 0 if it has only advice, and with 2 if it cannot run.
     """
@@ -42,7 +42,9 @@ def doctor(
     examination = Examination(file, Expected((), model, revision, context_tokens))
     faults = advice = 0
     of_keys = examination.of_keys(KeySource(keys).current if keys else {})
-    for where, what, fix, is_fault in chain(of_keys, examination.of_engines()):
+    for where, what, fix, is_fault in chain(
+        of_keys, examination.of_targets(), examination.of_engines()
+    ):
         click.echo(f"{'Fault' if is_fault else 'Advice'}, {where}: {what}\n  Fix: {fix}")
         faults, advice = faults + is_fault, advice + (not is_fault)
     click.echo(f"Replicas checked: {examination.replicas}. Faults: {faults}. Advice: {advice}.")

@@ -55,7 +55,8 @@ def usage(
 ) -> None:
     """Show the requests that were served in a month, and their tokens. Needs no server.
 
-    The prompt tokens include the cached ones.
+    The prompt tokens include the cached ones. `timed` counts the requests that were held to a
+    target, and `on_time` those that met it.
     """
     # Imported here so that the other commands start quickly.
     from admission.accounts.store import UsageStore
@@ -73,6 +74,7 @@ def usage(
     finally:
         store.close()
     rows = [row | ({"day": row["day"].isoformat()} if "day" in row else {}) for row in found]
+    rows = [row | {"engine_seconds": round(row["engine_seconds"], 3)} for row in rows]
     if as_json:
         click.echo(json.dumps(rows, indent=2))
     elif as_csv:

@@ -7,19 +7,12 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from admission.bounds.findings import is_spent_budget, show
+from admission.bounds.statuses import status_of
 from admission.bounds.table import BUDGETS, NAMES, RULES
 from admission.v1 import verdict_pb2 as pb
 
 MAX_VIOLATIONS = 8
 QUEUE_HEADER = "x-queue-seconds"
-STATUSES = {
-    pb.REASON_QUOTA_EXHAUSTED: 429,
-    pb.REASON_OVERLOADED: 429,
-    pb.REASON_UNAVAILABLE: 503,
-    pb.REASON_INTERNAL: 500,
-    pb.REASON_UNAUTHENTICATED: 401,
-}
-STATUSES_OF_BOUNDS = {pb.BOUND_REQUEST_BYTES: 413, pb.BOUND_STORED_RESPONSE: 404}
 OPENAI_TYPES = {
     401: "authentication_error",
     429: "rate_limit_error",
@@ -44,7 +37,7 @@ class HttpAnswer(NamedTuple):
 
 
 def openai_error(refusal: pb.Refusal) -> HttpAnswer:
-    return _json(_status(refusal), _headers(refusal), {"error": _openai_fields(refusal)})
+    return _json(status_of(refusal), _headers(refusal), {"error": _openai_fields(refusal)})
 
 
 def responses_error(refusal: pb.Refusal) -> HttpAnswer:
@@ -59,7 +52,7 @@ def responses_error(refusal: pb.Refusal) -> HttpAnswer:
 
 
 def anthropic_error(refusal: pb.Refusal) -> HttpAnswer:
-    first, status, message = refusal.violations[0], _status(refusal), _message(refusal)
+    first, status, message = refusal.violations[0], status_of(refusal), _message(refusal)
     if _overflows(refusal):
         # Claude Code and LangChain look for these words, and the first reads the two numbers.
         sizes = f"{show(first.observed)} tokens > {show(first.limit)} maximum"
@@ -110,11 +103,6 @@ def verdict_headers(verdict: pb.Admission | pb.Refusal) -> dict[str, str]:
     return headers
 
 
-def _status(refusal: pb.Refusal) -> int:
-    first = refusal.violations[0]
-    return STATUSES_OF_BOUNDS.get(first.bound) or STATUSES.get(first.reason, 400)
-
-
 def _overflows(refusal: pb.Refusal) -> bool:
     first = refusal.violations[0]
     return first.bound == pb.BOUND_PROMPT_TOKENS and first.reason == pb.REASON_LIMIT_EXCEEDED
@@ -125,7 +113,10 @@ def _message(refusal: pb.Refusal) -> str:
 
 
 def _openai_fields(refusal: pb.Refusal) -> dict[str, str | None]:
-    first, kind = refusal.violations[0], OPENAI_TYPES.get(_status(refusal), "invalid_request_error")
+    first, kind = (
+        refusal.violations[0],
+        OPENAI_TYPES.get(status_of(refusal), "invalid_request_error"),
+    )
     # Clients know a bad key by OpenAI's code for it.
     code = "invalid_api_key" if first.bound == pb.BOUND_API_KEY else NAMES[first.bound]
     return {
@@ -144,7 +135,7 @@ def _headers(refusal: pb.Refusal) -> dict[str, str]:
         headers = {"retry-after-ms": str(wait), "retry-after": str(math.ceil(wait / 1000))}
     if is_spent_budget(refusal.violations[0]):
         headers["x-should-retry"] = "false"
-    if _status(refusal) == 401:
+    if status_of(refusal) == 401:
         headers["www-authenticate"] = "Bearer"
     return headers | verdict_headers(refusal)
 

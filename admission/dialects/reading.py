@@ -11,6 +11,7 @@ from admission.dialects.document import Document
 from admission.dialects.engine_fields import refused_in
 from admission.dialects.grammars import read_grammars
 from admission.request import (
+    FLEX,
     Chat,
     Delivery,
     Entries,
@@ -119,7 +120,8 @@ def _delivery(document: Document, sent: Mapping[str, Any]) -> Delivery:
     reports_usage = asked is not None and values.boolean("stream_options.include_usage", asked)
     shown = document.fields.get("include_reasoning")
     hides_output = shown is not None and not values.boolean("include_reasoning", shown)
-    return Delivery(sent.get("stream", False), reports_usage, hides_output)
+    flex = document.fields.get("service_tier") == FLEX
+    return Delivery(sent.get("stream", False), reports_usage, hides_output, flex=flex)
 
 
 def _user(body: Mapping[str, Any]) -> str:

@@ -33,6 +33,9 @@ class Metered(NamedTuple):
     output_tokens: int | None = None
     # These are the engine's closing figures, and nothing is estimated.
     final: bool = False
+    # When the first and the last token passed, by Envoy's wall clock. 0 if none did.
+    first_at: float = 0
+    last_at: float = 0
 
 
 class _Note(BaseModel):
@@ -46,6 +49,9 @@ class _Note(BaseModel):
     # Tokens in all events, and in those after the last usage.
     estimate: NonNegativeInt
     unreported: NonNegativeInt
+    # In milliseconds.
+    first: float = 0
+    last: float = 0
     # The usage of message_start, the last usage of the whole request, and each choice's last.
     opening: Json | None
     closing: Json | None
@@ -67,6 +73,7 @@ def read_report(entries: Mapping[str, str], api: str) -> Metered:
         return Metered()
     note = _Note.model_validate(json.loads(entries["metered"]))
     seen = Metered(note.status, note.streamed, note.failed)
+    seen = seen._replace(first_at=note.first / 1000, last_at=note.last / 1000)
     figures, closed = _figures(note, api)
     if not figures.prompt:
         return seen._replace(output_tokens=note.estimate if note.streamed else None)

@@ -49,6 +49,15 @@ class Examination:
                 what = f"Its tenant {key.tenant!r} is not in the policy, so it is refused."
                 yield Problem(f"key {key.id}", what, "List it under tenants, or revoke the key.")
 
+    def of_targets(self) -> Iterator[Problem]:
+        tenants = self.policy.tenants
+        for name, own in (each for each in tenants.items() if each[1].target):
+            rivals = (n for n, t in tenants.items() if not t.target and t.priority == own.priority)
+            if rival := next(rivals, None):
+                what = f"Its target does not hold against {rival!r}, which has the same priority."
+                fix = "Give it a higher priority, or have the other send its work as flex."
+                yield Problem(f"tenant {name}", what, fix, is_fault=False)
+
     def of_engines(self) -> Iterator[Problem]:
         engines = {n: e for n, e in engines_of(self.policy).items() if e.url or e.metrics_url}
         expected = {name: list[Expected]() for name in engines}
@@ -150,6 +159,8 @@ class Examination:
         try:
             yield from trials.compare_counts(files)
             yield from trials.try_cache(self.policy.cached_token_price != 1)
+            if targets := {n: t.target for n, t in self.policy.tenants.items() if t.target}:
+                yield from trials.try_targets(targets, idle=not (load and load.running))
             if load and not load.running and context == model.context_tokens:
                 yield from trials.try_long_prompt()
         except NoReply as error:

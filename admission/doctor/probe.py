@@ -27,6 +27,7 @@ class _Details(BaseModel):
 
 class PromptUsage(BaseModel):
     prompt_tokens: int
+    completion_tokens: int = 0
     prompt_tokens_details: _Details | None = None
 
 
@@ -50,8 +51,8 @@ class Probe:
             raise NoReply("the answer is no list of models") from error
 
     def complete(self, path: str, body: Mapping[str, Any]) -> PromptUsage:
-        """Has the engine make one token."""
-        reply = self._call("POST", path, {**body, "max_tokens": 1}, GENERATION_SECONDS)
+        """Has the engine make one token, unless the body asks for more."""
+        reply = self._call("POST", path, {"max_tokens": 1, **body}, GENERATION_SECONDS)
         try:
             return _Completion.model_validate_json(reply).usage
         except ValueError as error:

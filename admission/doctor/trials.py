@@ -1,8 +1,9 @@
 """What only a request shows of a replica: how it counts, what it caches, and how it reads."""
 
 import json
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from admission.doctor.probe import Probe, PromptUsage, new_text
 from admission.doctor.problem import Problem
 from admission.engines import External
 from admission.model import Catalog, Model
+from admission.policy.schema import TargetSection
 
 # Scripts and layouts on which tokenizers differ.
 VARIED = "Grüße, 世界! 🙂\n\n    for n in range(12345):\n\t\tprint('it\u2019s', n)"
@@ -22,6 +24,8 @@ VARIED = "Grüße, 世界! 🙂\n\n    for n in range(12345):\n\t\tprint('it\u20
 CACHED_TOKENS = 600
 # One of this many takes several steps to read.
 LONG_TOKENS = 30_000
+# An output of this many shows an engine's pace.
+PACED_TOKENS = 33
 
 
 @dataclass
@@ -88,6 +92,27 @@ class Trials:
             what = f"A short prompt waited {max(waits):.1f} seconds while it read a long one."
             fix = "Start vLLM with --long-prefill-token-threshold 1024."
             yield Problem(self.where, what, fix, is_fault=False)
+
+    def try_targets(self, targets: Mapping[str, TargetSection], idle: bool) -> Iterator[Problem]:
+        """A target that one short request misses by itself can't be kept by holding others back."""
+        first, _ = min(self._time({}) for _ in range(2))
+        seconds, tokens = self._time({"max_tokens": PACED_TOKENS, "ignore_eos": True})
+        pace = (tokens - 1) / (seconds - first) if tokens > 1 and seconds > first else math.inf
+        state = "Even idle" if idle else "Under its present load"
+        fix = "Relax the target, or use a faster engine. Until then, others are not starved for it."
+        for tenant, target in targets.items():
+            misses = f"The target of tenant {tenant!r} is out of reach. {state}, it"
+            if first > (wanted := target.first_token_seconds or math.inf):
+                what = f"{misses} takes {first:.2g} seconds for a first token, and not {wanted:g}."
+                yield Problem(self.where, what, fix, is_fault=idle)
+            if pace < (wanted := target.tokens_per_second or 0):
+                what = f"{misses} makes {pace:.0f} tokens a second for one stream, not {wanted:g}."
+                yield Problem(self.where, what, fix, is_fault=idle)
+
+    def _time(self, more: Mapping[str, object]) -> tuple[float, int]:
+        began, body = time.monotonic(), {"model": self.name, "prompt": new_text(20), **more}
+        usage = self.probe.complete("/v1/completions", body)
+        return time.monotonic() - began, usage.completion_tokens
 
     def _complete(self, prompt: str) -> PromptUsage:
         return self.probe.complete("/v1/completions", {"model": self.name, "prompt": prompt})

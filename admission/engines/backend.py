@@ -5,9 +5,10 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import ClassVar
 
+from cachetools import TTLCache
 from prometheus_client import Metric
 
 from admission.accounts.bill import Ending
@@ -22,12 +23,13 @@ from admission.policy.schema import PolicyFile
 from admission.scheduler.fair_queue import TICK_SECONDS, FairQueue
 from admission.scheduler.headcount import Headcount
 from admission.scheduler.room import Room
+from admission.scheduler.targets import Promise
 from admission.v1 import verdict_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-# A fault that comes with every tick is logged this often.
-LOG_SECONDS = 10.0
+# A fault that comes with every tick is logged this often, and a target that is missed this often.
+LOG_SECONDS, TARGET_LOG_SECONDS = 10.0, 300.0
 
 
 def as_limits(room: Room) -> dict[Bound, float]:
@@ -44,6 +46,7 @@ class Backend(ABC):
         self.headcount = Headcount()
         self.draining = False
         self.scheduler_faults, self._logged_at = 0, -math.inf
+        self._told: MutableMapping[str, None] = TTLCache(math.inf, TARGET_LOG_SECONDS)
         # It is replaced and never changed, since a scrape reads it on another thread.
         self.queues: Sequence[FairQueue] = ()
 
@@ -67,6 +70,14 @@ class Backend(ABC):
             await asyncio.sleep(TICK_SECONDS)
             for queue in self.queues:
                 self.guarded(queue.tick)
+                for promise in (each for each in queue.promises.active if each.why_missed):
+                    self._tell_of(promise)
+
+    def _tell_of(self, promise: Promise) -> None:
+        if (tenant := promise.workload.terms.tenant) not in self._told:
+            self._told[tenant] = None
+            says = "The target of tenant %r is missed for %.0f%% of its recent requests: %s."
+            log.warning(says, tenant, 100 * promise.late, promise.why_missed)
 
     def guarded(self, work: Callable[[], None]) -> None:
         """A fault in the scheduler must not end the process, and every stream with it."""

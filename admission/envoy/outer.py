@@ -7,6 +7,7 @@ therefore sends each try through a second listener, the inner hop, which has tho
 from admission.envoy import local_replies, tls
 from admission.envoy.options import EnvoyOptions
 from admission.envoy.parts import (
+    ARRIVAL_HEADER,
     BODY_BYTES,
     INNER,
     KEEPALIVE,
@@ -83,6 +84,9 @@ def _virtual_host() -> Config:
     route = {
         "match": {"prefix": "/"},
         "route": {"cluster": INNER, "timeout": "0s", "retry_policy": retries},
+        "request_headers_to_add": [
+            {"header": {"key": ARRIVAL_HEADER, "value": "%START_TIME(%s%3f)%"}}
+        ],
         "response_headers_to_remove": [RETRY_HEADER],
     }
     return {

@@ -13,6 +13,8 @@ RETRY_HEADER = "x-admission-retry"
 MOST_RETRIES = 20
 # A guard that checks keys names the caller's tenant in this header of the reply.
 TENANT_HEADER = "x-admission-tenant"
+# The outer hop tells each try when its request came, in milliseconds on Envoy's own clock.
+ARRIVAL_HEADER = "x-admission-arrived"
 # These would let a client jump an engine's queue, or choose its data-parallel rank.
 STEERING_HEADERS = ("x-vllm-priority", "x-override-priority", "x-data-parallel-rank")
 # The internal listener, and the cluster through which the outer hop reaches it.

@@ -39,6 +39,7 @@ from admission.dialects.table import (
 )
 from admission.engines import External
 from admission.engines.external import privacy
+from admission.envoy.parts import ARRIVAL_HEADER
 from admission.gateway import envoy
 from admission.gateway.authentication import KEY_HEADERS
 from admission.gateway.bodies import MODES, Buffered, CannotRelease, StreamClosed
@@ -150,7 +151,9 @@ class ExternalProcessor:
             return dialect.received(content, encoding, size)
 
         attempt = headers.get("x-envoy-attempt-count", "")
+        arrived = headers.get(ARRIVAL_HEADER, "")
         caller = caller._replace(
+            arrived_at=int(arrived) / 1000 if arrived.isdecimal() else caller.arrived_at,
             wants=Want.LEASE,
             deadline=self._deadline(int(metadata[LEASE_KEY]), tenant),
             through_envoy=True,

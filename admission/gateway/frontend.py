@@ -4,10 +4,11 @@ import asyncio
 import math
 import re
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from admission.accounts.caller import Caller, user_name
+from admission.accounts.caller import NAME_CHARACTERS, Caller, user_name
 from admission.accounts.lease import Lease
 from admission.accounts.totals import Payer
 from admission.bounds.validation import Submission
@@ -98,7 +99,9 @@ def caller_of(rpc: str, headers: Mapping[str, str]) -> Caller:
     """A refusal gives the request's id back as a header, so it keeps only what is safe in one."""
     request_id = re.sub(r"[^!-~]", "", headers.get("x-request-id", "")[:REQUEST_ID_CHARACTERS])
     tenant, user = headers.get("x-tenant", ""), user_name(headers.get("x-user"))
-    return Caller(rpc, tenant, request_id or secrets.token_hex(16), user, trace=trace_of(headers))
+    caller = Caller(rpc, tenant, request_id or secrets.token_hex(16), user, trace=trace_of(headers))
+    path = headers.get(":path", "").partition("?")[0][:NAME_CHARACTERS]
+    return caller._replace(path=path, arrived_at=time.time())
 
 
 async def until_preempted(lease: Lease) -> None:

@@ -78,7 +78,7 @@ class HttpService:
         sent = {name.lower(): value for name, value in request.headers.items()}
         for name in self._ignored:
             sent.pop(name, None)
-        request[CALLER], refusal = self._frontend.identify("Http", sent)
+        request[CALLER], refusal = self._frontend.identify("Http", sent | {":path": request.path})
         return _answer(openai_error(refusal)) if refusal else await handler(request)
 
     async def _usage(self, request: web.Request) -> web.Response:
@@ -99,7 +99,7 @@ class HttpService:
         async def read() -> Submission:
             body[:] = body or [await self._read(request, caller)]
             received = dialect.received(*body[0])
-            if not self._pipeline.tenant(caller).preemptible:
+            if not (self._pipeline.tenant(caller).preemptible or b"service_tier" in body[0][0]):
                 body.clear()
             return received
 
@@ -125,7 +125,9 @@ class HttpService:
 
         def settle(lease: Lease, outcome: Outcome) -> None:
             runs_again = again and outcome.ending is Ending.PREEMPTED
-            self._pipeline.settlement.settle(lease, outcome._replace(runs_again=runs_again))
+            error = None if lease.measured.delivery.streams else ERRORS.get(outcome.ending)
+            outcome = outcome._replace(runs_again=runs_again, status=error.status if error else 200)
+            self._pipeline.settlement.settle(lease, outcome)
 
         generation = self._sampler.client.submit(lease, settle)
         reply, delivery = shape(lease.measured.model), lease.measured.delivery

@@ -16,7 +16,9 @@ from admission.bounds.limits import Limits
 from admission.bounds.validation import Submission
 from admission.dialects.table import CHAT, COMPLETIONS, dialect_of, is_barred, unknown_path
 from admission.request import (
+    FLEX,
     Chat,
+    Delivery,
     Lazy,
     Malformed,
     Message,
@@ -91,6 +93,7 @@ def _read_request(sent: GenerationRequest) -> Request:
         spell=_spell,
         rewrite=partial(_rewrite, sent),
         find=lambda name: name if name in values else None,
+        delivery=Delivery(flex=sent.service_tier == FLEX),
     )
 
 

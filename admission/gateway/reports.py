@@ -67,13 +67,17 @@ class Stamp(NamedTuple):
     only_counts: bool = False
     # The part of its prompt that the engine would report as cached, if it ran to its end.
     likely_cached: int = 0
+    flex: bool = False
+    path: str = ""
+    arrived_at: float = 0
 
     def caller(self) -> Caller:
-        return Caller("ExtProc", self.tenant, self.request_id, self.user, self.key_id)
+        caller = Caller("ExtProc", self.tenant, self.request_id, self.user, self.key_id)
+        return caller._replace(path=self.path, arrived_at=self.arrived_at or self.started_at)
 
     def measured(self) -> Measured:
         cost = Cost(self.prompt_tokens, self.sequences, self.output_tokens, ceiling=self.ceiling)
-        delivery = Delivery(hides_output=self.hides_output)
+        delivery = Delivery(hides_output=self.hides_output, flex=self.flex)
         cost = cost._replace(output_is_held=self.output_is_held, only_counts=self.only_counts)
         return Measured(cost, self.model, delivery=delivery)
 
@@ -140,6 +144,9 @@ class Reports:
             retry_if_full=bool(replica and replica.followed),
             only_counts=cost.only_counts,
             likely_cached=cached * self._tells_cached.get((model, api), True),
+            flex=lease.tenant.flex,
+            path=lease.caller.path,
+            arrived_at=lease.caller.arrived_at,
         )
 
     def release(self, stamp: Stamp) -> None:
@@ -178,7 +185,10 @@ class Reports:
             Ending.ENGINE_FULL: stamp.retry_if_full and metered.status == 503,
         }.get(outcome.ending, False)
         again &= lease.caller.through_envoy and lease.caller.attempt <= MOST_RETRIES
-        self._settlement.settle(lease, outcome._replace(runs_again=again))
+        if metered.last_at and not metered.failed:
+            first = metered.first_at if metered.streamed else None
+            outcome = outcome._replace(timing=lease.timing(first, metered.last_at))
+        self._settlement.settle(lease, outcome._replace(runs_again=again, status=metered.status))
         return OK
 
     def _give_up(self, id_: str) -> None:

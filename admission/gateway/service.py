@@ -156,7 +156,7 @@ class AdmissionService:
                 if not (reported := native.reported_usage(wire)):
                     problem = "The second message must be a usage, with no number below 0."
                     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
-                outcome = reported
+                outcome = reported._replace(timing=lease.timing(None, time.time()))
         finally:
             self._settle(lease, outcome)
 

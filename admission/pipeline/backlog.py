@@ -77,8 +77,9 @@ class Backlog:
 
     def look_ahead(self, tenant: Tenant, user: str, queues: Iterable[FairQueue]) -> Findings:
         """Refuses a request that would have to join a full line in one of these queues."""
-        waiting, bound = self.headcount.waiting[tenant.name] + 1, pb.BOUND_QUEUED_REQUESTS
-        if waiting > tenant.limits.of(bound) and any(q.has_line(tenant.name, user) for q in queues):
+        line, bound = tenant.terms.line, pb.BOUND_QUEUED_REQUESTS
+        waiting = self.headcount.in_line[line] + 1
+        if waiting > tenant.limits.of(bound) and any(q.has_line(line, user) for q in queues):
             return self._judge(tenant, bound, waiting)
         return NOTHING
 
@@ -104,13 +105,11 @@ class Backlog:
         return findings | observed._replace(violations={}, retry_after=None)
 
     def _judge_line(self, lease: Lease, queue: FairQueue) -> Findings:
-        tenant, bound = lease.tenant, pb.BOUND_QUEUED_REQUESTS
-        own = self._judge(
-            tenant, bound, self.headcount.users_waiting[tenant.name, lease.user], "user"
-        )
+        tenant, bound, line = lease.tenant, pb.BOUND_QUEUED_REQUESTS, lease.tenant.terms.line
+        own = self._judge(tenant, bound, self.headcount.users_waiting[line, lease.user], "user")
         if own.violations:
             return own
-        found = self._judge(tenant, bound, self.headcount.waiting[tenant.name])
+        found = self._judge(tenant, bound, self.headcount.in_line[line])
         gets_a_place = found.violations and not tenant.observes and queue.displace_for(lease.ticket)
         return NOTHING if gets_a_place else found
 
@@ -142,5 +141,5 @@ class Backlog:
         return found._replace(retry_after=self._retry_after(tenant, at_least))
 
     def _retry_after(self, tenant: Tenant, at_least: float) -> float:
-        seconds = [queue.seconds_to_clear(tenant.name) for queue in self._backend.queues]
+        seconds = [queue.seconds_to_clear(tenant.terms.line) for queue in self._backend.queues]
         return min(max(*seconds, at_least, SOONEST_RETRY), LATEST_RETRY)

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from admission.accounts.bill import Ending, Outcome, bill_for
+from admission.accounts.bill import Bill, Ending, Outcome, bill_for
 from admission.accounts.caller import Caller, Want
 from admission.accounts.lease import Lease
 from admission.bounds.config import ValidationConfig
 from admission.bounds.cost import Cost
 from admission.bounds.findings import NOTHING, Findings, in_order
+from admission.bounds.statuses import status_of
 from admission.bounds.table import NAMES
 from admission.bounds.validation import Measured, Submission, Validation
 from admission.engines import Backend
@@ -140,6 +141,7 @@ class Pipeline:
         """The lease of a late report. The guard that held it has counted it in its share."""
         lease = _Decision(caller, self.tenant(caller)).lease
         lease.measured, lease.arrived_at = measured, time.time() - seconds_run
+        lease.tenant = lease.tenant.for_flex if measured.delivery.flex else lease.tenant
         lease.ticket.seconds_run = seconds_run
         lease.ticket.steps_run = self.backend.queue(measured.model).steps_in(seconds_run)
         return lease
@@ -182,6 +184,7 @@ class Pipeline:
         ):
             return False
         lease.measured = UNMEASURED._replace(model=summary.model, user=summary.user)
+        lease.tenant = lease.tenant.for_flex if summary.flex else lease.tenant
         charged = (caller.waits or summary.charge_quota) and not summary.free
         if summary.purpose in (Purpose.PASSED, Purpose.UNKNOWN):
             self.metrics.count_unchecked(may_run_a_model=True)
@@ -252,8 +255,11 @@ class Pipeline:
             )
             if findings.retry_after is not None:
                 refusal.retry_after.FromMilliseconds(math.ceil(findings.retry_after * 1000))
+            if lease.tenant.target and caller.waits and broken[0].reason == pb.REASON_OVERLOADED:
+                self.settlement.record(lease, Bill(Ending.REFUSED, on_time=False))
             if request_log:
-                request_log.write(lease, "refused", bound=NAMES[broken[0].bound])
+                status = status_of(refusal) if caller.path else 0
+                request_log.write(lease, "refused", None, status, NAMES[broken[0].bound])
             self._trace(lease, refusal)
             return refusal
         lease.admission = pb.Admission(

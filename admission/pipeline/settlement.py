@@ -43,24 +43,29 @@ class Settlement:
         self.quotas.settle(lease, bill)
         if lease.queue and lease.ticket.address is not None:
             if bill.ending is Ending.FINISHED:
-                lease.queue.settle(lease.ticket, Usage(bill.output_tokens, outcome.cached_tokens))
+                usage = Usage(bill.output_tokens, outcome.cached_tokens, bill.on_time)
+                lease.queue.settle(lease.ticket, usage)
             elif bill.ending in NOT_RUN:
                 lease.queue.refund(lease.ticket)
             self.backend.note_ending(lease, bill.ending)
         if bill.ending is Ending.PREEMPTED:
             self.metrics.preempted.labels(lease.tenant.name).inc()
         if bill.served:
+            bill = bill._replace(engine_seconds=lease.ticket.engine_seconds)
             self.metrics.count_bill(lease.tenant.name, lease.measured.model, bill)
+        if bill.served or bill.on_time is not None:
             self.record(lease, bill)
         self.budgets.give_back(lease)
         if outcome.runs_again:
             self._waits[lease.caller.request_id] = lease.queue_seconds
         elif self.request_log and bill.ending is not Ending.REFUSED:
-            self.request_log.write(lease, bill.ending.name.lower(), bill)
+            self.request_log.write(lease, bill.ending.name.lower(), bill, outcome.status)
         return bill
 
     def record(self, lease: Lease, bill: Bill) -> None:
         model = lease.measured.model or UNKNOWN_MODEL
+        if not lease.tenant.flex:
+            self.metrics.count_timing(lease.tenant.name, model, bill)
         self.budgets.record.add(lease.tenant.name, lease.user, model, bill.totals)
 
     def earlier_wait(self, request_id: str) -> float:

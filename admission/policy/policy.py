@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,15 +12,29 @@ from admission.bounds.limits import EMBEDDING_INPUTS, Limits
 from admission.bounds.table import Bound
 from admission.model import Model
 from admission.policy.profiles import PROFILES
-from admission.policy.schema import EngineSection, ModelSection, PolicyFile, TenantSection, parse
+from admission.policy.schema import (
+    EngineSection,
+    ModelSection,
+    PolicyFile,
+    TargetSection,
+    TenantSection,
+    parse,
+)
 from admission.process.errors import SetupError
-from admission.scheduler.ticket import Terms
-from admission.v1.verdict_pb2 import BOUND_PROMPTS, BOUND_RUNNING_REQUESTS, BOUND_TEXT_BYTES
+from admission.scheduler.ticket import Target, Terms
+from admission.v1.verdict_pb2 import (
+    BOUND_PROMPTS,
+    BOUND_QUEUE_SECONDS,
+    BOUND_RUNNING_REQUESTS,
+    BOUND_TEXT_BYTES,
+)
 
 # Callers that the policy doesn't list are one tenant, so no caller can mint a label or a quota.
 OTHER = "other"
 UNLISTED = TenantSection()
 NO_LIMITS = Limits({})
+# A flex request may wait at least this long.
+FLEX_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -42,13 +57,23 @@ class Tenant:
     user_limits: Limits = NO_LIMITS
     # Its prompts are kept apart from others' in an engine's prefix cache.
     isolate_cache: bool = True
+    target: Target | None = None
+    # This is the tenant as its flex requests see it.
+    flex: bool = False
+
+    @cached_property
+    def for_flex(self) -> "Tenant":
+        patience = max(FLEX_SECONDS, self.limits.of(BOUND_QUEUE_SECONDS))
+        enforced = {**self.limits.enforced, BOUND_QUEUE_SECONDS: patience}
+        return replace(self, limits=self.limits._replace(enforced=enforced), target=None, flex=True)
 
     @cached_property
     def terms(self) -> Terms:
         most = (each.of(BOUND_RUNNING_REQUESTS) for each in (self.limits, self.user_limits))
-        return Terms(
-            self.name, self.weight, self.priority, self.preemptible, self.has_rivals, *most
-        )
+        terms = Terms(self.name, self.weight, self.priority, self.preemptible, self.has_rivals)
+        running, per_user = most
+        terms = terms._replace(most_running=running, most_running_per_user=per_user)
+        return terms.for_flex() if self.flex else terms._replace(target=self.target)
 
 
 class BackendKind(Protocol):
@@ -147,7 +172,13 @@ def _tenant(name: str, section: TenantSection, file: PolicyFile, has_rivals: boo
         cached_token_price=file.cached_token_price,
         user_limits=Limits(_without_lifted({**file.user_limits, **section.user_limits})),
         isolate_cache=section.isolate_cache,
+        target=_target(section.target) if section.target else None,
     )
+
+
+def _target(section: TargetSection) -> Target:
+    pace = section.tokens_per_second
+    return Target(section.first_token_seconds or math.inf, 1 / pace if pace else math.inf)
 
 
 def _without_lifted(limits: Mapping[Bound, float | None]) -> dict[Bound, float]:

@@ -118,9 +118,21 @@ class _LimitedSection(Section):
         return limits
 
 
+class TargetSection(Section):
+    first_token_seconds: float | None = Field(default=None, gt=0)
+    tokens_per_second: float | None = Field(default=None, gt=0)
+
+    @model_validator(mode="after")
+    def _says_something(self) -> "TargetSection":
+        if not (self.first_token_seconds or self.tokens_per_second):
+            raise ValueError("needs first_token_seconds, tokens_per_second or both")
+        return self
+
+
 class TenantSection(_LimitedSection):
     weight: float = Field(default=1, ge=0.001, le=1e6)
     priority: int = 0
+    target: TargetSection | None = None
     preemptible: bool = False
     isolate_cache: bool = True
     mode: Mode | None = None

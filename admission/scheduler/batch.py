@@ -6,6 +6,7 @@ page corrects both the copy and the model.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from admission.scheduler.fitting import Tally
@@ -67,8 +68,30 @@ class RunningBatch:
         prompts = [*self._reading, *self._late, self._prompt(more, cached)]
         return self._step(prompts)._replace(pairs=sum(p.per_step * p.depth for p in prompts))
 
-    def decoding_step(self) -> Step:
-        return self._step([])
+    def decoding_step(self, with_unread: bool = False) -> Step:
+        """`with_unread` adds the requests whose prompts are still being read."""
+        tokens, context, _ = self._step([])
+        for each in self.being_read if with_unread else ():
+            if each.ticket and each.ticket.most_steps:
+                tokens += each.ticket.sequences
+                context += each.ticket.sequences * each.ticket.prompt_tokens
+        return Step(tokens, context)
+
+    @property
+    def being_read(self) -> Collection[_Prompt]:
+        return self._reading
+
+    def steps_for(self, tokens: float) -> int:
+        return math.ceil(tokens / self.chunk)
+
+    def added_seconds(self, tokens: float, depth: float) -> float:
+        """By how much so many tokens of a prompt, at that mean depth, delay what is decoding."""
+        steps, width = max(1, self.steps_for(tokens)), max(1, self.width + self.others)
+        each = self.model.compute(width + tokens / steps) - self.model.compute(width)
+        return max(steps * each + self.model.attention(pairs=tokens * depth), 1e-6)
+
+    def seconds_to_read(self) -> float:
+        return sum(self.added_seconds(p.left, p.depth - p.left / 2) for p in self._reading)
 
     def chunks(self, only_light: bool) -> float:
         """About how many prompts the next step reads a whole chunk of."""
@@ -213,6 +236,7 @@ class RunningBatch:
         self._tally.add_unseen(left, depth)
         if ticket.most_steps and ticket not in self._decoding:
             self._decoding[ticket] = self.steps, self._steps_paid, self.token_seconds
+            ticket.first_token_at = self._at
             self.width += ticket.sequences
             self._context += ticket.sequences * (ticket.prompt_tokens - self.steps)
 

@@ -95,20 +95,20 @@ class Conversations:
         if not (ticket.opening and up):
             return
         later = ticket.opening != ticket.blocks[-1][0]
-        if later or self._habits[ticket.terms.tenant].go_on(later=False):
+        if later or self._habits[ticket.terms.line].go_on(later=False):
             ticket.home = max(up, key=lambda each: sha256(ticket.opening + each.encode()).digest())
             ticket.expected = later
 
     def begin_turn(self, ticket: Ticket, replica: Replica, now: float) -> None:
         if not ticket.blocks:
             return
-        earlier, habits = self._of.get(ticket), self._habits[ticket.terms.tenant]
+        earlier, habits = self._of.get(ticket), self._habits[ticket.terms.line]
         later = bool(earlier) or ticket.expected
         if lingers := habits.go_on(later) and replica.limits_cache:
             replica.cache.lingering.add(ticket)
         stayed = earlier and earlier.blocks and earlier.home is replica
         turn = self._of[ticket] = Conversation(
-            tenant=ticket.terms.tenant,
+            tenant=ticket.terms.line,
             home=replica,
             last_hash=ticket.blocks[-1][0],
             tokens=ticket.prompt_tokens,

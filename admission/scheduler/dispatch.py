@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from admission.scheduler.replica import Replica
 from admission.scheduler.room import NO_ROOM, Lack
 from admission.scheduler.shares import Shares
+from admission.scheduler.targets import Promises
 from admission.scheduler.ticket import Ticket
 from admission.scheduler.workload import Workload
 
@@ -16,11 +17,13 @@ class Dispatch:
         self,
         replicas: Mapping[str, Replica],
         shares: Shares,
+        promises: Promises,
         claimants: Collection[Ticket],
         now: float,
     ) -> None:
         """`replicas` are those that are up. Room has been taken back for the `claimants`."""
         self._replicas, self._shares, self._claimants, self._now = replicas, shares, claimants, now
+        self._promises = promises
         # The requests whose turn it is and that don't fit, each with its tenant.
         self.blocked: dict[Ticket, Workload] = {}
         # What the first request of each tenant that was looked at lacks.
@@ -51,7 +54,8 @@ class Dispatch:
             # A request that needs most of the room would never get it beside a steady trickle.
             starves = urgent and blocked.size.part_of(self._shares.room) > 0.5
             return ticket.terms.priority >= blocked.terms.priority and not starves
-        return ticket.continues and blocked.lack is Lack.CACHE and blocked not in self._claimants
+        needs_less = ticket.continues and blocked.lack in (Lack.CACHE, Lack.TARGET)
+        return needs_less and not urgent and blocked not in self._claimants
 
     def _bound_to(self, ticket: Ticket) -> str | None:
         """The replica that it waits for, whatever room the others have."""
@@ -66,7 +70,10 @@ class Dispatch:
             access = self._shares.access(workload, ticket.user, replica.room)
             if ticket in self._claimants:
                 access = access._replace(headroom=NO_ROOM)
-            return replica.lacks(ticket, access, self._now)
+            if lack := replica.lacks(ticket, access, self._now):
+                return lack
+            allowed = self._promises.allow(ticket, replica, len(self._replicas), self._now)
+            return None if allowed else Lack.TARGET
 
         lack, choice = None, ticket.first_choice
         if choice is not None and (home := self._replicas.get(choice)):
@@ -90,4 +97,5 @@ class Dispatch:
             # That would also delay the other replica's requests, so it is worth twice the wait.
             return home.batch.unread_tokens < 2 * ticket.prompt_tokens
         reading = home.batch.reading_seconds(ticket.prompt_tokens, ticket.prompt_tokens / 2)
-        return lack is Lack.SEQUENCES and self._now - ticket.joined_at < reading
+        waited = self._now - ticket.joined_at
+        return lack is Lack.TARGET or (lack is Lack.SEQUENCES and waited < reading)

@@ -12,12 +12,13 @@ from admission.scheduler.dispatch import Dispatch
 from admission.scheduler.headcount import Headcount
 from admission.scheduler.ledger import Ledger
 from admission.scheduler.load import Load
-from admission.scheduler.preemption import Claims
+from admission.scheduler.preemption import Claims, own_flex
 from admission.scheduler.readings import Readings
 from admission.scheduler.replica import Replica
 from admission.scheduler.room import NO_ROOM, Lack, Room
 from admission.scheduler.shares import Shares
 from admission.scheduler.steps import Step, StepModel
+from admission.scheduler.targets import Promises
 from admission.scheduler.ticket import State, Terms, Ticket, Usage
 from admission.scheduler.turns import FairTurns
 from admission.scheduler.window import Demand
@@ -42,11 +43,11 @@ class FairQueue:
         # The tenants that wait, and are not held by their own limits on running requests.
         self._turns: FairTurns[Workload] = FairTurns()
         self._shares, self._conversations = Shares(), Conversations()
-        self._ledger = Ledger(self._turns, self._shares)
+        self._ledger, self.promises = Ledger(self._turns, self._shares), Promises()
         self._running: dict[Ticket, Replica] = {}
         self._started_at_sum = 0.0
         # The last look that found nothing to start.
-        self._look = Dispatch({}, self._shares, (), 0)
+        self._look = Dispatch({}, self._shares, self.promises, (), 0)
         # Waiting requests for which room has been taken back.
         self._claimants: dict[Ticket, None] = {}
         # A wide request for which places stand empty, where, and that batch's `token_seconds`.
@@ -75,14 +76,15 @@ class FairQueue:
 
     def follow(self, terms: Mapping[str, Terms]) -> None:
         """A new policy's limits on running requests hold for those that already wait, too."""
-        for name, workload in self.workloads.items():
-            workload.terms = terms.get(name, workload.terms)
+        for workload in self.workloads.values():
+            if new := terms.get(workload.terms.tenant):
+                workload.terms = new.for_flex() if workload.terms.flex else new
             self._take_turns(workload)
         self._dispatch()
 
     def join(self, ticket: Ticket, patience: float = math.inf) -> None:
         """The ticket keeps its place, and then its room, until it is released."""
-        name, now = ticket.terms.tenant, self.clock()
+        name, now = ticket.terms.line, self.clock()
         workload = self.workloads.get(name) or self.workloads.setdefault(
             name, Workload(ticket.terms)
         )
@@ -94,6 +96,7 @@ class FairQueue:
         exact = any(replica.exact for replica in self.replicas[:1])
         output = ticket.sequences * (ticket.most_steps if exact else ticket.likely_steps)
         ticket.size = Room(ticket.sequences, ticket.prompt_tokens + round(output))
+        self.promises.join(workload, now)
         self._conversations.recognize(ticket, now)
         if ticket.opening and any(replica.shared for replica in self.replicas):
             self._conversations.agree_on_home(ticket, self.replicas)
@@ -136,6 +139,7 @@ class FairQueue:
                 # It is billed by this if nobody saw its output, so a guess must not stand.
                 ticket.steps_run = min(self.steps_in(ticket.seconds_run), ticket.most_steps)
             self._ledger.close(workload, ticket, now)
+            self.promises.release(workload, ticket, len(self._up) or 1)
             self._started_at_sum -= ticket.started_at
             workload.recent_ends.add(ticket.sequences, now)
             workload.held = workload.held.plus(ticket.size, -1)
@@ -163,6 +167,7 @@ class FairQueue:
             return
         workload, batch = self._workload(ticket), replica.batch
         replica.tokenizing.answered(ticket)
+        self.promises.learn(workload, ticket, usage, replica)
         if usage.cached_tokens is not None:
             missed = ticket.cached_tokens - min(usage.cached_tokens, ticket.prompt_tokens)
             seconds = batch.reading_seconds(abs(missed), ticket.cached_tokens - missed / 2)
@@ -205,9 +210,9 @@ class FairQueue:
     def running(self) -> list[Ticket]:
         return list(self._running)
 
-    def has_line(self, tenant: str, user: str) -> bool:
+    def has_line(self, line: str, user: str) -> bool:
         """Its request would wait, and could take no teammate's place."""
-        workload = self.workloads.get(tenant)
+        workload = self.workloads.get(line)
         return bool(workload and workload.waiting and not workload.newest_of_longest_line(user))
 
     def short_of(self, lack: Lack) -> bool:
@@ -219,27 +224,27 @@ class FairQueue:
         slowest = max(map(self.model.seconds, steps), default=0)
         return seconds / slowest if self.model.fitted and slowest else 0
 
-    def seconds_to_clear(self, tenant: str) -> float:
-        """About how long the tenant's line should take to be served."""
-        if not (running := len(self._running)) or not (workload := self.workloads.get(tenant)):
+    def seconds_to_clear(self, line: str) -> float:
+        """About how long a tenant's line should take to be served."""
+        if not (running := len(self._running)) or not (workload := self.workloads.get(line)):
             return 0.0
         # On average, a running request is half done.
         hold = 2 * (self.clock() - self._started_at_sum / running)
         return hold / running * max(len(workload.waiting), 1) / self._shares.of(workload)
 
     def _workload(self, ticket: Ticket) -> Workload:
-        return self.workloads[ticket.terms.tenant]
+        return self.workloads[ticket.terms.line]
 
     def _take_turns(self, workload: Workload) -> None:
         terms = workload.terms
         self._shares.note(workload, self.clock())
         if workload.waiting:
-            self._turns.join(
-                terms.tenant, workload, 0, terms.weight, terms.priority, workload.light
-            )
+            self._turns.join(terms.line, workload, 0, terms.weight, terms.priority, workload.light)
 
     def _wake(self, tenant: str) -> None:
-        self._take_turns(self.workloads[tenant])
+        for line in (tenant, Terms(tenant, flex=True).line):
+            if workload := self.workloads.get(line):
+                self._take_turns(workload)
         self._dispatch()
 
     def _in_turn(self, now: float) -> Iterator[tuple[Workload, Ticket]]:
@@ -258,7 +263,7 @@ class FairQueue:
                 # It comes back as one that was idle does, without credit for the time between.
                 workload.waits_for(Lack.RUNNING_REQUESTS, now)
                 self._turns.leave(name, workload)
-                self._headcount.call_on_end(name, self._wake)
+                self._headcount.call_on_end(terms.tenant, self._wake)
             looked_at += bool(heads)
             yield from ((workload, each) for each in heads if each not in self._claimants)
 
@@ -266,7 +271,9 @@ class FairQueue:
         now = self.clock()
         self._stop_saving(now)
         while True:
-            look = self._look = Dispatch(self._up, self._shares, self._claimants, now)
+            look = self._look = Dispatch(
+                self._up, self._shares, self.promises, self._claimants, now
+            )
             if found := look.next(self._in_turn(now)):
                 self._start(*found)
             elif look.outgrown:
@@ -299,7 +306,7 @@ class FairQueue:
         self._claimants.pop(ticket, None)
         self._headcount.count(ticket, waiting=-1)
         if not workload.waiting:
-            self._turns.leave(ticket.terms.tenant, workload)
+            self._turns.leave(ticket.terms.line, workload)
 
     def _start(self, ticket: Ticket, replica: Replica) -> None:
         workload, now = self._workload(ticket), self.clock()
@@ -310,6 +317,7 @@ class FairQueue:
         self._running[ticket] = replica
         self._started_at_sum += now
         self._conversations.begin_turn(ticket, replica, now)
+        self.promises.start(workload, ticket, replica, now)
         workload.held = workload.held.plus(ticket.size)
         self._headcount.count(ticket, running=1)
         self._ledger.update(workload, [ticket], replica.batch, now)
@@ -333,8 +341,9 @@ class FairQueue:
             self._ledger.update(workload, tickets, replica.batch, now)
         for workload in {*(each for _, each in groups), *(each for each, _ in heads)}:
             self._shares.note(workload, now)
-            self._turns.favour(workload.terms.tenant, workload.light)
+            self._turns.favour(workload.terms.line, workload.light)
         self._shares.review(now)
+        self.promises.review(now)
         for replica in (each for each in self.replicas if each.limits_cache):
             replica.cache.forecast()
             replica.cache.left_behind.shrink_to(replica.room.cache_tokens - replica.cache.now)
@@ -343,6 +352,11 @@ class FairQueue:
 
     def _reclaim(self, now: float) -> None:
         self._claimants.clear()
+        for replica in self._up.values():
+            for victim in self.promises.victims(replica, len(self._up), now):
+                _take_back(victim)
+        for victim in own_flex(self._running, self.workloads, self._headcount):
+            _take_back(victim)
         look = self._look
         for workload in (w for w, e in look.lacks.items() if e in (Lack.SEQUENCES, Lack.CACHE)):
             able = partial(self._headcount.user_may_start, workload.terms)
@@ -365,8 +379,7 @@ class FairQueue:
             for ticket, victims in claims.requests(waiting, list(self._up.values()), self._turns):
                 self._claimants[ticket] = None
                 for victim in victims:
-                    victim.preempted = True
-                    victim.notify()
+                    _take_back(victim)
             if self._claimants:
                 return
 
@@ -382,6 +395,11 @@ class FairQueue:
         (workload := self._workload(ticket)).step_out(ticket)
         ticket.expected = False
         workload.line_up(ticket)
+
+
+def _take_back(ticket: Ticket) -> None:
+    ticket.preempted = True
+    ticket.notify()
 
 
 def _forecast(workload: Workload, ticket: Ticket) -> None:

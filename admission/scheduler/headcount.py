@@ -13,7 +13,9 @@ class Headcount:
     def __init__(self) -> None:
         self.waiting: Counter[str] = Counter()
         self.running: Counter[str] = Counter()
-        # These two are by tenant and user.
+        # A tenant's flex requests wait in a line of their own.
+        self.in_line: Counter[str] = Counter()
+        # By line and user, and by tenant and user.
         self.users_waiting: Counter[tuple[str, str]] = Counter()
         self.users_running: Counter[tuple[str, str]] = Counter()
         # By tenant: how to wake each queue in which it waits only for its own requests to end.
@@ -23,7 +25,8 @@ class Headcount:
         name = ticket.terms.tenant
         self.waiting[name] += waiting
         self.running[name] += running
-        add_or_drop(self.users_waiting, (name, ticket.user), waiting)
+        self.in_line[ticket.terms.line] += waiting
+        add_or_drop(self.users_waiting, (ticket.terms.line, ticket.user), waiting)
         add_or_drop(self.users_running, (name, ticket.user), running)
 
     def may_start(self, terms: Terms) -> bool:

@@ -63,7 +63,7 @@ class Ledger:
     def charge(
         self, workload: Workload, user: str, service: float, advance: float, now: float
     ) -> None:
-        self._turns.charge(workload.terms.tenant, service, advance)
+        self._turns.charge(workload.terms.line, service, advance)
         workload.users.charge(user, service, advance)
         workload.recent_seconds.add(service, now)
         self._shares.recent_seconds.add(service, now)

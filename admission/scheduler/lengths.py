@@ -34,8 +34,8 @@ class Lengths:
         # The prior counts as one output that has crossed every band.
         self._ended, self._covered = _PRIOR.copy(), [1.0] * BANDS
         self._quantile = 0.0
-        # The hazard up to the beginning of each band. None once it is out of date.
-        self._risk: list[float] | None = None
+        # The hazard up to the beginning of each band. Empty once it is out of date.
+        self._risk: list[float] = []
 
     def next_quantile(self) -> float:
         self._quantile = (self._quantile + GOLDEN_RATIO) % 1
@@ -56,7 +56,7 @@ class Lengths:
 
     def refresh(self) -> None:
         """Have `likely` heed what has grown. It costs too much to do for each output."""
-        self._risk = None
+        self._risk = []
 
     def likely(self, length: float, quantile: float) -> float:
         """How long an output gets that has come so far.
@@ -64,12 +64,18 @@ class Lengths:
         Each has a quantile of its own. The mean would have a batch of requests all end at once,
         which overstates their peak.
         """
-        if not (risk := self._risk):
-            hazards = map(float.__truediv__, self._ended, self._covered)
-            risk = self._risk = [0.0, *accumulate(hazards)]
-        band, part = divmod(_place(length), 1)
-        low, high = risk[int(band)], risk[int(band) + 1]
-        fatal = low + part * (high - low) - math.log1p(-quantile)
+        fatal, risk = self._risk_until(length) - math.log1p(-quantile), self._risk
         if (last := bisect_right(risk, fatal) - 1) == BANDS:
             return math.inf
         return math.pow(WIDENING, last + (fatal - risk[last]) / (risk[last + 1] - risk[last]))
+
+    def survival(self, length: float, longer: float) -> float:
+        """The chance that an output of one length reaches another."""
+        return math.exp(self._risk_until(length) - self._risk_until(longer))
+
+    def _risk_until(self, length: float) -> float:
+        if not self._risk:
+            self._risk = [0.0, *accumulate(map(float.__truediv__, self._ended, self._covered))]
+        band, part = divmod(_place(length), 1)
+        low, high = self._risk[int(band) : int(band) + 2]
+        return low + part * (high - low)

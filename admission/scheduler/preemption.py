@@ -2,18 +2,37 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from admission.scheduler.conversations import Conversation
+from admission.scheduler.headcount import Headcount
 from admission.scheduler.replica import STEP_SECONDS, Replica
-from admission.scheduler.room import NO_ROOM, Access, Room
+from admission.scheduler.room import NO_ROOM, Access, Lack, Room
 from admission.scheduler.shares import Shares
 from admission.scheduler.ticket import Ticket
 from admission.scheduler.turns import FairTurns
 from admission.scheduler.workload import Workload
 
-# A request that has been taken back so often is left to run. Envoy would not retry it for ever.
-MOST_ATTEMPTS = 10
+
+def own_flex(
+    running: Iterable[Ticket], workloads: Mapping[str, Workload], headcount: Headcount
+) -> Iterator[Ticket]:
+    """Flex requests that keep their own tenant's others waiting for its running_requests."""
+    flex: defaultdict[str, list[Ticket]] = defaultdict(list)
+    for ticket in (each for each in running if each.terms.flex):
+        flex[ticket.terms.tenant].append(ticket)
+    for tenant, tickets in flex.items():
+        if not (own := workloads.get(tenant)) or own.lack is not Lack.RUNNING_REQUESTS:
+            continue
+        # Those that have been told to end come first, so that no place is taken twice.
+        tickets.sort(key=lambda each: (not each.preempted, each.engine_seconds))
+        for waiting in list(islice(own.waiting, len(tickets))):
+            anyones = headcount.user_may_start(own.terms, waiting.user)
+            able = (each for each in tickets if each.preempted or each.may_be_taken_back)
+            if victim := next((t for t in able if anyones or t.user == waiting.user), None):
+                tickets.remove(victim)
+                yield from [victim] if not victim.preempted else ()
 
 
 class Claims:
@@ -60,18 +79,16 @@ class Claims:
     ) -> Iterator[tuple[Ticket, list[Ticket]]]:
         """Each of the taker's requests that can be given room, with those that must end for it."""
         ours, light = self._taker.terms, self._taker.light
-        had = turns.account(ours.tenant).counter
+        had = turns.account(ours.line).counter
 
         def gives(ticket: Ticket) -> bool:
             # A tenant that holds little but has had its share of the time, by reading, takes
             # nothing.
             theirs = ticket.terms
             owes = (
-                light
-                or theirs.priority < ours.priority
-                or turns.account(theirs.tenant).counter > had
+                light or theirs.priority < ours.priority or turns.account(theirs.line).counter > had
             )
-            return owes and theirs.tenant != ours.tenant and ticket.attempt < MOST_ATTEMPTS
+            return owes and theirs.line != ours.line and ticket.may_be_taken_back
 
         free = {each: each.free(waiting[0], Access(light=light)) for each in replicas}
         candidates: defaultdict[Replica, list[Ticket]] = defaultdict(list)
@@ -107,9 +124,9 @@ class Claims:
             for victim in plan:
                 candidates[replica].remove(victim)
                 free[replica] = free[replica].plus(victim.size)
-                self._add(victim.terms.tenant, victim.size, -1)
+                self._add(victim.terms.line, victim.size, -1)
             free[replica] = free[replica].plus(replica.need(ticket), -1)
-            self._add(ours.tenant, ticket.size)
+            self._add(ours.line, ticket.size)
             yield ticket, plan
 
     def _plan(
@@ -121,7 +138,7 @@ class Claims:
         for each in candidates:
             if free.holds(need):
                 break
-            owner = each.terms.tenant
+            owner = each.terms.line
             if self._may_take(ticket, owner, taken[owner].plus(each.size)):
                 plan.append(each)
                 free, taken[owner] = free.plus(each.size), taken[owner].plus(each.size)
@@ -133,7 +150,7 @@ class Claims:
         if giver.terms.priority != taker.terms.priority:
             return giver.terms.priority < taker.terms.priority
         whole, share = self._shares.room, self._shares.of
-        gains = taker.held.plus(self._more[taker.terms.tenant]).plus(ticket.size)
+        gains = taker.held.plus(self._more[taker.terms.line]).plus(ticket.size)
         keeps = giver.held.plus(self._more[owner]).plus(room, -1)
         apart = giver is not taker
         return (

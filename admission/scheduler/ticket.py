@@ -12,6 +12,26 @@ from admission.scheduler.room import NO_ROOM, Lack, Room
 Blocks = Sequence[tuple[bytes, int]]
 
 
+# A request that has been taken back so often is left to run. Envoy would not retry it for ever.
+MOST_ATTEMPTS = 10
+# Below any that a policy can give.
+FLEX_PRIORITY = -(10**9)
+
+
+class Target(NamedTuple):
+    first_token_seconds: float = math.inf
+    # For each later token, on average.
+    token_seconds: float = math.inf
+
+    def is_kept(self, first_token: float | None, last_token: float, tokens: float) -> bool:
+        """Both times count from the request's arrival. Without a stream, only the last is known."""
+        later = self.token_seconds * (tokens - 1) if tokens > 1 else 0
+        if first_token is None:
+            return last_token <= self.first_token_seconds + later
+        soon = first_token <= self.first_token_seconds
+        return soon and (not later or last_token - first_token <= later)
+
+
 class Terms(NamedTuple):
     """What the policy says of a tenant's place."""
 
@@ -23,6 +43,17 @@ class Terms(NamedTuple):
     has_rivals: bool = False
     most_running: float = math.inf
     most_running_per_user: float = math.inf
+    target: Target | None = None
+    flex: bool = False
+
+    @property
+    def line(self) -> str:
+        """A tenant's flex requests wait, and take their turns, apart from its others."""
+        return f"{self.tenant}\0flex" if self.flex else self.tenant
+
+    def for_flex(self) -> "Terms":
+        below_all = self._replace(priority=FLEX_PRIORITY, has_rivals=True, target=None)
+        return below_all._replace(flex=True, preemptible=True)
 
 
 class State(Enum):
@@ -50,6 +81,8 @@ class Ticket:
     engine: str = ""
     pinned: str | None = None
     attempt: int = 1
+    # How long its client had waited before it joined.
+    age: float = 0
     # Tells its holder that it has been started, turned away or preempted.
     notify: Callable[[], None] = lambda: None
 
@@ -72,7 +105,10 @@ class Ticket:
     # The replica that runs it.
     address: str | None = None
     started_at: float = 0
+    first_token_at: float = 0
     seconds_run: float = 0
+    # Under a target: the time for reading prompts beside it that could not be held back.
+    reading_beside: float = 0
     # Where among its tenant's outputs its own is taken to lie, from 0 to 1, and that length.
     quantile: float = 0
     likely_steps: float = 0
@@ -86,6 +122,10 @@ class Ticket:
     @property
     def steps_left(self) -> float:
         return max(0, self.likely_steps - self.steps_run)
+
+    @property
+    def may_be_taken_back(self) -> bool:
+        return self.terms.preemptible and self.attempt < MOST_ATTEMPTS and not self.preempted
 
     @property
     def runs_model(self) -> bool:
@@ -107,3 +147,5 @@ class Usage(NamedTuple):
 
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    # By its client's clock, if its tenant has a target.
+    on_time: bool | None = None

@@ -146,12 +146,8 @@ class Assembly:
         pipeline.backlog.configure(policy)
         self.frontend.intake.queued_bytes = pipeline.backlog.pool_bytes
         for queue in backend.queues:
-            queue.follow(
-                {
-                    name: policy.tenant(name).terms
-                    for name in queue.workloads.keys() & policy.tenants
-                }
-            )
+            known = policy.tenants.keys() & (e.terms.tenant for e in queue.workloads.values())
+            queue.follow({name: policy.tenant(name).terms for name in known})
         self._record.budgeted = [
             name for name, each in policy.tenants.items() if any(budgets_of(each))
         ]
@@ -162,6 +158,8 @@ class Assembly:
         pipeline.judges.switch_to(models)
         names = {model.name for model in models}
         await asyncio.to_thread(pipeline.metrics.start_series, with_series(policy.tenants), names)
+        for tenant in (name for name, each in policy.tenants.items() if each.target):
+            pipeline.metrics.start_target(tenant, names)
 
     async def _check_keys(self) -> None:
         if authentication := self.frontend.authentication:

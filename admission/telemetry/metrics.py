@@ -1,6 +1,7 @@
 """The counters and histograms that calls move. No label value comes from a caller."""
 
 from collections.abc import Collection, Iterable
+from itertools import product
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -15,6 +16,9 @@ UNKNOWN_MODEL = "unknown"
 VERDICTS = ("admitted", "refused")
 DECISION_SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0)
 QUEUE_SECONDS = (0.001, 0.01, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
+FIRST_TOKEN_SECONDS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0)
+TOKEN_SECONDS = (0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5)
+OUTCOMES = ("on_time", "late", "refused")
 USAGE_RATIOS = (0.1, 0.25, 0.5, 0.75, 0.9, 1.0, 2.0)
 # One absurd value must not ruin the histogram's sum.
 LARGEST_RATIO = 100
@@ -75,6 +79,14 @@ class Metrics:
             "tenant",
             "model",
         )
+        by = "tenant", "model"
+        self._first_tokens = histogram(
+            "first_token_seconds", "From arrival to the first token.", FIRST_TOKEN_SECONDS, *by
+        )
+        self._paces = histogram(
+            "token_seconds", "A stream's mean time for each later token.", TOKEN_SECONDS, *by
+        )
+        self._timed = counter("target_requests", "Requests held to a target.", *by, "outcome")
         ratio = histogram(
             "bound_usage_ratio", "A request's value over its limit.", USAGE_RATIOS, "bound"
         )
@@ -101,6 +113,19 @@ class Metrics:
         self.usage.labels(tenant, model, "prompt").inc(bill.prompt_tokens)
         self.usage.labels(tenant, model, "output").inc(bill.output_tokens)
         self.cached.labels(tenant, model).inc(bill.cached_tokens)
+
+    def start_target(self, tenant: str, models: Collection[str]) -> None:
+        for model, outcome in product(models or [UNKNOWN_MODEL], OUTCOMES):
+            self._timed.labels(tenant, model, outcome)
+
+    def count_timing(self, tenant: str, model: str, bill: Bill) -> None:
+        if bill.first_token_seconds is not None:
+            self._first_tokens.labels(tenant, model).observe(bill.first_token_seconds)
+        if bill.token_seconds is not None:
+            self._paces.labels(tenant, model).observe(bill.token_seconds)
+        if bill.on_time is not None:
+            missed = "refused" if bill.ending is Ending.REFUSED else "late"
+            self._timed.labels(tenant, model, "on_time" if bill.on_time else missed).inc()
 
     def count_wait(self, tenant: str, model: str, seconds: float) -> None:
         self.queue_seconds.observe(seconds)

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import sleep
 from typing import Any
 
-from admission.accounts.bill import Bill
+from admission.accounts.bill import Bill, Ending
 from admission.accounts.lease import Lease
 from admission.process.errors import SetupError
 
@@ -35,11 +35,15 @@ class RequestLog:
         self._writer = threading.Thread(target=self._write_forever, daemon=True)
         self._writer.start()
 
-    def write(self, lease: Lease, ending: str, bill: Bill | None = None, bound: str = "") -> None:
+    def write(
+        self, lease: Lease, ending: str, bill: Bill | None = None, status: int = 0, bound: str = ""
+    ) -> None:
         """A request that was refused before it was measured has a lease made for its line."""
         if len(self._lines) >= LINES_KEPT:
             self.dropped += 1
             return
+        bill = bill or Bill(Ending.NEVER_RAN)
+        first, each = bill.first_token_seconds, bill.token_seconds
         self._lines.append(
             {
                 "time": lease.arrived_at,
@@ -47,14 +51,20 @@ class RequestLog:
                 "tenant": lease.tenant.name,
                 "user": lease.user or None,
                 "key_id": lease.caller.key_id or None,
+                "path": lease.caller.path or None,
+                "status": status or None,
                 "model": lease.measured.model or None,
+                "flex": lease.tenant.flex,
                 "replica": lease.ticket.address or None,
                 "waited_for": lease.ticket.lack,
                 "queue_seconds": round(lease.queue_seconds, 3),
                 "engine_seconds": round(lease.ticket.seconds_run, 3),
-                "prompt_tokens": bill.prompt_tokens if bill else 0,
-                "cached_tokens": bill.cached_tokens if bill else 0,
-                "output_tokens": bill.output_tokens if bill else 0,
+                "first_token_seconds": first and round(first, 3),
+                "tokens_per_second": round(1 / each, 1) if each else None,
+                "on_time": bill.on_time,
+                "prompt_tokens": bill.prompt_tokens,
+                "cached_tokens": bill.cached_tokens,
+                "output_tokens": bill.output_tokens,
                 "attempts": lease.caller.attempt,
                 "ending": ending,
                 "bound": bound or None,

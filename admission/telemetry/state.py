@@ -1,5 +1,6 @@
 """Gauges that are read from the service's own state at each scrape, so they can't drift."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -76,6 +77,7 @@ class StateCollector(Collector):
             yield gauge("keys_reload_ok", "0 while the key file is rejected.", self.keys.in_step)
         yield from self.backend.metrics()
         yield from self._budgets(policy)
+        yield from _targets(policy)
         yield from self._waits()
         yield self._oldest_leases()
 
@@ -101,7 +103,8 @@ class StateCollector(Collector):
     def _waits(self) -> Iterator[Metric]:
         requests, seconds = Counter[tuple[str, str]](), defaultdict[tuple[str, str], float](float)
         for queue in self.backend.queues:
-            for tenant, workload in dict(queue.workloads).items():
+            for workload in list(queue.workloads.values()):
+                tenant = workload.terms.tenant
                 requests[tenant, workload.lack] += len(workload.waiting)
                 for lack, waited in workload.seconds_waited(queue.clock()).items():
                     seconds[tenant, lack] += waited
@@ -112,3 +115,14 @@ class StateCollector(Collector):
         for key, waited in seconds.items():
             total.add_metric(key, waited)
         yield total
+
+
+def _targets(policy: Policy) -> Iterator[Metric]:
+    targets = {name: each.target for name, each in policy.tenants.items() if each.target}
+    for name, meaning in (
+        ("first_token_seconds", "A tenant's target for its first token."),
+        ("token_seconds", "Its target for each later token."),
+    ):
+        given = {tenant: getattr(target, name) for tenant, target in targets.items()}
+        finite = {tenant: seconds for tenant, seconds in given.items() if seconds < math.inf}
+        yield gauge_by("tenant", f"target_{name}", meaning, finite)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x61\x64mission/v1/generation.proto\x12\x0c\x61\x64mission.v1\"w\n\x11GenerationRequest\x12%\n\x07prompts\x18\x01 \x03(\x0b\x32\x14.admission.v1.Prompt\x12,\n\x06params\x18\x02 \x01(\x0b\x32\x1c.admission.v1.SamplingParams\x12\r\n\x05model\x18\x03 \x01(\t\"s\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12-\n\x06tokens\x18\x02 \x01(\x0b\x32\x1b.admission.v1.TokenSequenceH\x00\x12\"\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x12.admission.v1.ChatH\x00\x42\x06\n\x04kind\"\x1c\n\rTokenSequence\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"3\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.admission.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xa7\x07\n\x0eSamplingParams\x12\x0e\n\x01n\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\nbeam_width\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x1b\n\x0elength_penalty\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x12\n\x05top_k\x18\x08 \x01(\x05H\x07\x88\x01\x01\x12\x12\n\x05min_p\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x03H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0c \x01(\x01H\x0b\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\r \x01(\x01H\x0c\x88\x01\x01\x12\x0c\n\x04stop\x18\x0e \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0f \x03(\x05\x12\x12\n\nignore_eos\x18\x10 \x01(\x08\x12\"\n\x1ainclude_stop_str_in_output\x18\x11 \x01(\x08\x12\x11\n\tbad_words\x18\x12 \x03(\t\x12\x38\n\x13\x62\x61\x64_token_sequences\x18\x13 \x03(\x0b\x32\x1b.admission.v1.TokenSequence\x12\x19\n\x11\x61llowed_token_ids\x18\x14 \x03(\x05\x12?\n\nlogit_bias\x18\x15 \x03(\x0b\x32+.admission.v1.SamplingParams.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x16 \x01(\x05H\r\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x17 \x01(\x08H\x0e\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\r\n\x0b_beam_widthB\x11\n\x0f_length_penaltyB\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x16\n\x14_skip_special_tokens\"\x86\x02\n\x0b\x43hoiceDelta\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12-\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1b.admission.v1.TokenLogprobs\x12\x31\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1a.admission.v1.FinishReason\x12\x16\n\x0cmatched_stop\x18\x06 \x01(\tH\x00\x12\x1a\n\x10matched_token_id\x18\x07 \x01(\x05H\x00\x12\x17\n\nbeam_score\x18\x08 \x01(\x01H\x01\x88\x01\x01\x42\t\n\x07matchedB\r\n\x0b_beam_score\"m\n\rTokenLogprobs\x12*\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x1a.admission.v1.TokenLogprob\x12\x30\n\x0c\x61lternatives\x18\x02 \x03(\x0b\x32\x1a.admission.v1.TokenLogprob\"T\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12\x13\n\x0b\x62roken_text\x18\x04 \x01(\x0c\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x03\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x03\x12\x15\n\rcached_tokens\x18\x03 \x01(\x03*\x83\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\"\n\x1e\x46INISH_REASON_NO_ALLOWED_TOKEN\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x61\x64mission/v1/generation.proto\x12\x0c\x61\x64mission.v1\"\x8d\x01\n\x11GenerationRequest\x12%\n\x07prompts\x18\x01 \x03(\x0b\x32\x14.admission.v1.Prompt\x12,\n\x06params\x18\x02 \x01(\x0b\x32\x1c.admission.v1.SamplingParams\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x0cservice_tier\x18\x04 \x01(\t\"s\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12-\n\x06tokens\x18\x02 \x01(\x0b\x32\x1b.admission.v1.TokenSequenceH\x00\x12\"\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x12.admission.v1.ChatH\x00\x42\x06\n\x04kind\"\x1c\n\rTokenSequence\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"3\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.admission.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xa7\x07\n\x0eSamplingParams\x12\x0e\n\x01n\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\nbeam_width\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x1b\n\x0elength_penalty\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x12\n\x05top_k\x18\x08 \x01(\x05H\x07\x88\x01\x01\x12\x12\n\x05min_p\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x03H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0c \x01(\x01H\x0b\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\r \x01(\x01H\x0c\x88\x01\x01\x12\x0c\n\x04stop\x18\x0e \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0f \x03(\x05\x12\x12\n\nignore_eos\x18\x10 \x01(\x08\x12\"\n\x1ainclude_stop_str_in_output\x18\x11 \x01(\x08\x12\x11\n\tbad_words\x18\x12 \x03(\t\x12\x38\n\x13\x62\x61\x64_token_sequences\x18\x13 \x03(\x0b\x32\x1b.admission.v1.TokenSequence\x12\x19\n\x11\x61llowed_token_ids\x18\x14 \x03(\x05\x12?\n\nlogit_bias\x18\x15 \x03(\x0b\x32+.admission.v1.SamplingParams.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x16 \x01(\x05H\r\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x17 \x01(\x08H\x0e\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\r\n\x0b_beam_widthB\x11\n\x0f_length_penaltyB\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x16\n\x14_skip_special_tokens\"\x86\x02\n\x0b\x43hoiceDelta\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12-\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1b.admission.v1.TokenLogprobs\x12\x31\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1a.admission.v1.FinishReason\x12\x16\n\x0cmatched_stop\x18\x06 \x01(\tH\x00\x12\x1a\n\x10matched_token_id\x18\x07 \x01(\x05H\x00\x12\x17\n\nbeam_score\x18\x08 \x01(\x01H\x01\x88\x01\x01\x42\t\n\x07matchedB\r\n\x0b_beam_score\"m\n\rTokenLogprobs\x12*\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x1a.admission.v1.TokenLogprob\x12\x30\n\x0c\x61lternatives\x18\x02 \x03(\x0b\x32\x1a.admission.v1.TokenLogprob\"T\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12\x13\n\x0b\x62roken_text\x18\x04 \x01(\x0c\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x03\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x03\x12\x15\n\rcached_tokens\x18\x03 \x01(\x03*\x83\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\"\n\x1e\x46INISH_REASON_NO_ALLOWED_TOKEN\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,28 +33,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1897
-  _globals['_FINISHREASON']._serialized_end=2028
-  _globals['_GENERATIONREQUEST']._serialized_start=47
-  _globals['_GENERATIONREQUEST']._serialized_end=166
-  _globals['_PROMPT']._serialized_start=168
-  _globals['_PROMPT']._serialized_end=283
-  _globals['_TOKENSEQUENCE']._serialized_start=285
-  _globals['_TOKENSEQUENCE']._serialized_end=313
-  _globals['_CHAT']._serialized_start=315
-  _globals['_CHAT']._serialized_end=366
-  _globals['_CHATMESSAGE']._serialized_start=368
-  _globals['_CHATMESSAGE']._serialized_end=412
-  _globals['_SAMPLINGPARAMS']._serialized_start=415
-  _globals['_SAMPLINGPARAMS']._serialized_end=1350
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1074
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1122
-  _globals['_CHOICEDELTA']._serialized_start=1353
-  _globals['_CHOICEDELTA']._serialized_end=1615
-  _globals['_TOKENLOGPROBS']._serialized_start=1617
-  _globals['_TOKENLOGPROBS']._serialized_end=1726
-  _globals['_TOKENLOGPROB']._serialized_start=1728
-  _globals['_TOKENLOGPROB']._serialized_end=1812
-  _globals['_USAGE']._serialized_start=1814
-  _globals['_USAGE']._serialized_end=1894
+  _globals['_FINISHREASON']._serialized_start=1920
+  _globals['_FINISHREASON']._serialized_end=2051
+  _globals['_GENERATIONREQUEST']._serialized_start=48
+  _globals['_GENERATIONREQUEST']._serialized_end=189
+  _globals['_PROMPT']._serialized_start=191
+  _globals['_PROMPT']._serialized_end=306
+  _globals['_TOKENSEQUENCE']._serialized_start=308
+  _globals['_TOKENSEQUENCE']._serialized_end=336
+  _globals['_CHAT']._serialized_start=338
+  _globals['_CHAT']._serialized_end=389
+  _globals['_CHATMESSAGE']._serialized_start=391
+  _globals['_CHATMESSAGE']._serialized_end=435
+  _globals['_SAMPLINGPARAMS']._serialized_start=438
+  _globals['_SAMPLINGPARAMS']._serialized_end=1373
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1097
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1145
+  _globals['_CHOICEDELTA']._serialized_start=1376
+  _globals['_CHOICEDELTA']._serialized_end=1638
+  _globals['_TOKENLOGPROBS']._serialized_start=1640
+  _globals['_TOKENLOGPROBS']._serialized_end=1749
+  _globals['_TOKENLOGPROB']._serialized_start=1751
+  _globals['_TOKENLOGPROB']._serialized_end=1835
+  _globals['_USAGE']._serialized_start=1837
+  _globals['_USAGE']._serialized_end=1917
 # @@protoc_insertion_point(module_scope)

@@ -47,8 +47,13 @@ class GenerationRequest(_message.Message):
     PROMPTS_FIELD_NUMBER: _builtins.int
     PARAMS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    SERVICE_TIER_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A served name. Empty means the service's `--model`."""
+    service_tier: _builtins.str
+    """"flex" puts the request below all ordinary ones. It may then wait for 15 minutes, and be
+    taken back. No other value changes anything.
+    """
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]: ...
     @_builtins.property
@@ -59,10 +64,11 @@ class GenerationRequest(_message.Message):
         prompts: _abc.Iterable[Global___Prompt] | None = ...,
         params: Global___SamplingParams | None = ...,
         model: _builtins.str = ...,
+        service_tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["params", b"params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "params", b"params", "prompts", b"prompts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "params", b"params", "prompts", b"prompts", "service_tier", b"service_tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -135,6 +135,8 @@ static_resources:
                                 - {name: x-admission-retry, present_match: true}
                               num_retries: 20
                               retry_back_off: {base_interval: 0.025s, max_interval: 0.25s}
+                          request_headers_to_add:
+                            - header: {key: x-admission-arrived, value: "%START_TIME(%s%3f)%"}
                           response_headers_to_remove: [x-admission-retry]
                 http_filters:
                   - name: envoy.filters.http.header_mutation
@@ -470,19 +472,26 @@ static_resources:
 
                           -- `estimate` is for the whole stream, and `unreported` for its events since the last usage.
                           -- `choices` holds a JSON member for each choice with usage of its own, and `places` says where.
+                          -- `first` and `last` are the times of the first and the last token, in milliseconds.
                           local function new_note(status, streamed)
                             return {
+                              first = 0, last = 0,
                               status = status, streamed = streamed, failed = status >= 300, done = false,
                               estimate = 0, unreported = 0, opening = "null", closing = "null", choices = {}, places = {},
                             }
                           end
 
                           local function write_note(reply, note)
+                            if note.estimate ~= note.timed then
+                              note.timed = note.estimate
+                              if note.estimate > 0 or not note.streamed then note.last = reply:timestamp() end
+                              if note.first == 0 then note.first = note.last end
+                            end
                             local text = string.format(
                               '{"status":%d,"streamed":%s,"failed":%s,"done":%s,"estimate":%d,"unreported":%d,'
-                                .. '"opening":%s,"closing":%s,"choices":{%s}}',
+                                .. '"first":%.0f,"last":%.0f,"opening":%s,"closing":%s,"choices":{%s}}',
                               note.status, note.streamed, note.failed, note.done, note.estimate, note.unreported,
-                              note.opening, note.closing, concat(note.choices, ","))
+                              note.first, note.last, note.opening, note.closing, concat(note.choices, ","))
                             reply:streamInfo():dynamicMetadata():set("admission", "metered", text)
                           end
 

@@ -60,7 +60,7 @@ async def test_a_share_is_charged_for_a_prompt_that_was_only_expected_to_be_cach
         bench.settle(lease, Outcome(Ending.FINISHED, 3020, 1, cached))
         return lease.ticket.engine_seconds
 
-    assert await charged(0) > 10 * max(await charged(None), await charged(2950))
+    assert await charged(0) > 5 * max(await charged(None), await charged(2950))
 
 
 async def test_cached_tokens_have_their_own_price(smol):

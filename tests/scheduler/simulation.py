@@ -51,6 +51,10 @@ class Call:
     cached: int = 0
     made: int = 0
 
+    def keeps(self, target):
+        first, last = (each - self.began for each in (self.first_token or 1e9, self.last_token))
+        return target.is_kept(first, last, self.made)
+
     @property
     def tokens(self):
         return self.prompt + self.n * self.made
@@ -228,7 +232,9 @@ class World:
     def finish(self, call):
         if call.ticket:
             call.queue.release(call.ticket)
-            call.queue.settle(call.ticket, Usage(call.n * call.made, call.cached))
+            target = call.ticket.terms.target
+            on_time = call.keeps(target) if target else None
+            call.queue.settle(call.ticket, Usage(call.n * call.made, call.cached, on_time))
         self.done[call.tenant].append(call)
         if call.then:
             self.after(LATENCY, call.then)

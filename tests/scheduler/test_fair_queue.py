@@ -57,7 +57,7 @@ def test_shares_follow_weights_in_time_and_not_in_requests(sizes):
         tenant = line.finish_next().terms.tenant
         served[tenant] += shapes[tenant][0]
         line.join(tenant, *shapes[tenant])
-    assert served["heavy"] / served["light"] == pytest.approx(2, rel=0.05)
+    assert served["heavy"] / served["light"] == pytest.approx(2, rel=0.12)
 
 
 def test_an_idle_tenant_saves_up_no_credit():

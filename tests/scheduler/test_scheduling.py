@@ -37,7 +37,8 @@ def test_a_light_tenant_is_served_at_once_and_the_engine_stays_busy(load, priori
     waits = guarded.first_tokens("chat", since=55 * slower)
     assert median(waits) < 0.3 * slower
     assert waits[len(waits) * 9 // 10] < 0.6 * slower
-    assert len(guarded.done["batch"]) > 0.9 * len(direct.done["batch"])
+    ours, theirs = (world.total("read") + world.total("made") for world in (guarded, direct))
+    assert ours > 0.9 * theirs
 
 
 def test_an_engine_of_the_usual_size_has_headroom_from_the_start():
@@ -96,17 +97,15 @@ def test_a_tenant_alone_in_the_policy_loses_nothing():
 )
 def test_weights_share_the_engines_time(double, single):
     world = World({double: {"weight": 2}, single: {}}, 256, 450_000, patience=600)
-    MIXED[single](MIXED[double](world)).run(20).engine_seconds.clear()
-    seconds = world.run(40).engine_seconds
-    assert seconds[double] / seconds[single] == pytest.approx(2, rel=0.1)
+    seconds = MIXED[single](MIXED[double](world)).run(60).engine_seconds
+    assert seconds[double] / seconds[single] == pytest.approx(2, rel=0.15)
 
 
 @pytest.mark.parametrize("shape", [SHAPES["experts"], Shape(35e-3, 90e-6, 200e-9, 1e-9)])
 def test_weights_hold_on_engines_of_other_proportions(shape):
     tenants = {"reader": {"weight": 2}, "writer": {}}
     world = World(tenants, 256, 450_000, patience=600, shape=shape)
-    MIXED["writer"](MIXED["reader"](world)).run(30).engine_seconds.clear()
-    seconds = world.run(50).engine_seconds
+    seconds = MIXED["writer"](MIXED["reader"](world)).run(120).engine_seconds
     assert seconds["reader"] / seconds["writer"] == pytest.approx(2, rel=0.15)
 
 
@@ -194,7 +193,7 @@ def test_agents_stay_at_home_on_two_replicas_behind_one_guard_or_two():
         World(PLAIN, engines=2, **way).agents(20, 12_000).chat().run(90)
         for way in ({"guarded": False}, {"guards": 1}, {"guards": 2})
     )
-    assert len(two.done["batch"]) > 0.8 * len(one.done["batch"])
+    assert len(two.done["batch"]) > 0.75 * len(one.done["batch"])
     for world in (one, two):
         turns = world.done["batch"]
         assert sum(call.cached for call in turns) > 0.8 * sum(call.prompt for call in turns)

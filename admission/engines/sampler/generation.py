@@ -1,6 +1,7 @@
 """One job's output on its way from the sampler to a caller."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from admission.accounts.bill import PREEMPTED, Ending, Outcome
@@ -28,7 +29,7 @@ class Generation:
         self.usage = generation_pb2.Usage(prompt_tokens=lease.measured.cost.prompt_tokens)
         self._lease = lease
         self._cancel, self._settle = cancel, settle
-        self.computed = 0
+        self.computed, self._first_at, self._last_at = 0, 0.0, 0.0
         self._finishes_as = Ending.FINISHED
         self._deltas: list[ChoiceDelta] = []
         self._news = asyncio.Event()
@@ -55,6 +56,9 @@ class Generation:
     def advance(self, progress: Progress) -> None:
         self.computed += progress.generated_tokens
         self.usage.cached_tokens += progress.cached_tokens
+        if progress.deltas:
+            self._last_at = time.time()
+            self._first_at = self._first_at or self._last_at
         for delta in progress.deltas:
             self.usage.completion_tokens += len(delta.token_ids)
             # A copy, or one slow caller would keep every job's share of the step in memory.
@@ -67,7 +71,10 @@ class Generation:
     def end(self, ending: Ending) -> None:
         self.ending = ending
         self._news.set()
-        usage = self.usage
-        self._settle(
-            self._lease, Outcome(ending, usage.prompt_tokens, self.computed, usage.cached_tokens)
-        )
+        usage, lease = self.usage, self._lease
+        outcome = Outcome(ending, usage.prompt_tokens, self.computed, usage.cached_tokens)
+        if self._last_at:
+            streams = lease.measured.delivery.streams or not lease.caller.path
+            timing = lease.timing(self._first_at if streams else None, self._last_at)
+            outcome = outcome._replace(timing=timing)
+        self._settle(lease, outcome)

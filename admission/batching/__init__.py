@@ -1,0 +1,1 @@
+"""`admission batch`: a client that runs a file of requests as flex."""

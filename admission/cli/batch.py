@@ -1,0 +1,51 @@
+"""`admission batch`."""
+
+import asyncio
+import os
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from admission.batching.files import Results, read_requests
+from admission.cli.options import FILE
+from admission.process.errors import SetupError
+
+
+@click.command()
+@click.argument("file", type=FILE)
+@click.option("--output", "-o", required=True, type=Path, help="Results are added to this file.")
+@click.option(
+    "--base-url", envvar="OPENAI_BASE_URL", default="http://127.0.0.1:8080/v1", show_envvar=True,
+    show_default=True, help="The guard.",
+)  # fmt: skip
+@click.option(
+    "--parallel", default=900, type=click.IntRange(1), show_default=True,
+    help="The most requests at once. Fewer are sent where fewer fill the engine.",
+)  # fmt: skip
+def batch(file: Path, output: Path, base_url: str, parallel: int) -> None:
+    """Run a file in OpenAI's batch format as flex, with the key in OPENAI_API_KEY.
+
+    Results are written as they come. Run again, it goes on where it was. A line that is bad, or is
+    refused for good, gets an error in its result. Exits with 2 if it had to stop.
+    """
+    # Imported here so that the other commands start quickly.
+    from admission.batching.sending import Sender
+
+    if not base_url.startswith(("http://", "https://")):
+        raise SetupError(f"The base URL must begin with http:// or https://, and is {base_url}.")
+    if not file.is_file():
+        raise SetupError(f"{file} must be a file, since it is read twice.")
+    try:
+        with closing(Results(output)) as results:
+            known = [line.id in results.done for line in read_requests(file)]
+            left = (line for line in read_requests(file) if line.id not in results.done)
+            sender = Sender(base_url, os.environ.get("OPENAI_API_KEY", ""), parallel, results)
+            length = known.count(False)
+            with click.progressbar(length=length, show_pos=True, file=sys.stderr) as bar:
+                asyncio.run(sender.run(left, lambda: bar.update(1)))
+    except OSError as error:
+        raise SetupError(f"Cannot use {error.filename or output}: {error.strerror}.") from error
+    counts = f"Lines: {len(known)}. Done earlier: {sum(known)}. Errors: {results.errors}."
+    click.echo(f"{counts} The results are in {output}.", err=True)
