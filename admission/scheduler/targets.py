@@ -16,7 +16,7 @@ from admission.scheduler.ticket import Target, Ticket, Usage
 from admission.scheduler.workload import Fading, Workload
 
 # The part of a target's requests that we aim to let be late. The promise is at most 5%.
-LATE = 0.02
+LATE = 0.025
 # A target holds others back until its tenant has been quiet for so long.
 QUIET_SECONDS = 20.0
 # The risk at first, and its limits. Each late request takes a GAIN of it away.
@@ -45,7 +45,9 @@ class Promise:
     late: float = 0
     too_long: float = 0
     too_slow: float = 0
+    # When its tenant last asked, and when it last held a request back.
     asked_at: float = -math.inf
+    held_back_at: float = -math.inf
     arrivals: Fading = field(default_factory=lambda: Fading(QUIET_SECONDS))
     # The time for reading its own prompts and all others that it can't hold back: lately and ever.
     reading: Fading = field(default_factory=lambda: Fading(QUIET_SECONDS))
@@ -72,10 +74,12 @@ class Promise:
         self.too_slow += (too_slow - self.too_slow) / RECORD
         # Holding others back can't help these, so where they are many they don't count.
         excused = (too_long or too_slow) and self.too_long + self.too_slow > 3 * LATE
-        risk = self.risk * math.exp(GAIN * (LATE - (late and not excused)))
-        self.risk = min(max(risk, LEAST_RISK), MOST_RISK)
-        if self.too_slow > OUT_OF_REACH:
-            self.risk = FIRST_RISK
+        # The less that is left for others, the more of the promise is spent on them.
+        aim = LATE * max(1, FIRST_RISK / self.risk) ** 0.25
+        risk = self.risk * math.exp(GAIN * (aim - (late and not excused)))
+        # What is seen while nobody is held back says nothing of the risk that would be right.
+        learns = self.asked_at < self.held_back_at + QUIET_SECONDS and self.too_slow < OUT_OF_REACH
+        self.risk = min(max(risk, LEAST_RISK), MOST_RISK) if learns else FIRST_RISK
 
     @property
     def why_missed(self) -> str | None:
@@ -234,11 +238,12 @@ class Promises:
             outlook = Outlook(promise, replica, replicas, now)
             crumb = not outlook.lower and replica not in self._crumb_at
             if not (crumb and now > ticket.joined_at + 1) and not outlook.allows(ticket):
+                promise.held_back_at = now
                 return False
         return True
 
     def victims(self, replica: Replica, replicas: int, now: float) -> Iterable[Ticket]:
-        """Requests that must end, since steps are too long for a pace even without their prompts."""
+        """Requests that must end, since their decoding alone makes steps too long for a pace."""
         for promise in (each for each in self.active if each.running):
             outlook = Outlook(promise, replica, replicas, now)
             step = _without(outlook.step, (each for each in outlook.lower if each.preempted))

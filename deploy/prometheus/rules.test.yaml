@@ -205,3 +205,19 @@ tests:
             exp_annotations:
               summary: A request of forgetful has held its room for over an hour.
               runbook: docs/deployment.md#admissionleaseforgotten
+
+  - name: a target that is missed fires, and one that is kept does not
+    interval: 1m
+    input_series:
+      - {series: 'admission_target_requests_total{tenant="missed", outcome="on_time"}', values: 0+90x30}
+      - {series: 'admission_target_requests_total{tenant="missed", outcome="late"}', values: 0+10x30}
+      - {series: 'admission_target_requests_total{tenant="kept", outcome="on_time"}', values: 0+97x30}
+      - {series: 'admission_target_requests_total{tenant="kept", outcome="late"}', values: 0+3x30}
+    alert_rule_test:
+      - alertname: AdmissionTargetMissed
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: missed}
+            exp_annotations:
+              summary: Under 95% of the requests of missed meet its latency target.
+              runbook: docs/deployment.md#admissiontargetmissed

@@ -21,6 +21,17 @@ groups:
         annotations:
           summary: Over 1% of requests are refused for lack of room.
           runbook: docs/deployment.md#admissionoverloaded
+      - alert: AdmissionTargetMissed
+        # The second half keeps a quiet tenant's few late requests from firing it.
+        expr: |
+          sum by (namespace, tenant) (rate(admission_target_requests_total{outcome!="on_time"}[10m]))
+            / sum by (namespace, tenant) (rate(admission_target_requests_total[10m])) > 0.05
+          and sum by (namespace, tenant) (increase(admission_target_requests_total{outcome!="on_time"}[10m])) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Under 95% of the requests of {{ $labels.tenant }} meet its latency target.
+          runbook: docs/deployment.md#admissiontargetmissed
       - alert: AdmissionSamplerDown
         # One that keeps crashing is up too often for the first half to hold.
         expr: admission_sampler_up == 0 or increase(admission_sampler_losses_total[30m]) > 2.5

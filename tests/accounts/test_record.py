@@ -145,8 +145,8 @@ def test_a_store_of_a_later_release_is_left_alone(place):
     store = UsageStore(place)
     store.prepare()
     with store._transaction() as connection:
-        connection.execute(versions.insert().values(version=2))
-    with pytest.raises(SetupError, match="schema version 2"):
+        connection.execute(versions.insert().values(version=3))
+    with pytest.raises(SetupError, match="schema version 3"):
         store.prepare()
 
 
@@ -207,3 +207,18 @@ def test_no_statement_needs_a_sqlite_after_3_34(tmp_path):
     store.prepare()
     store.write("writer", 1, {UsageKey(DAY, "search", "", "chat"): ONE})
     assert ("ON CONFLICT" in str(said), "RETURNING" in str(said)) == (True, False)
+
+
+async def test_a_store_of_the_first_schema_gains_the_new_figures(place):
+    (old := UsageStore(place)).prepare()
+    old.write("old", 1, {UsageKey(DAY, "search", "", "chat"): ONE})
+    with old._engine.begin() as connection:
+        connection.execute(versions.update().values(version=1))
+        for table in ("admission_usage", "admission_tenant_usage"):
+            for figure in ("timed", "on_time", "engine_seconds"):
+                connection.exec_driver_sql(f"ALTER TABLE {table} DROP COLUMN {figure}")
+    assert json.loads(report(place, "--json"))[0]["timed"] == 0
+    (record := record_in(place)).add("search", "", "chat", Totals(1, 1, 0, 1, 1, 1, 0.25))
+    await record.close()
+    (row,) = json.loads(report(place, "--json"))
+    assert list(row.values()) == ["search", 2, 101, 60, 11, 1, 1, 0.25]

@@ -29,7 +29,9 @@ class Counting(Upstream):
             body["prompt"] = render(body["messages"], tokenize=False, add_generation_prompt=True)
         tokens = len(self._tokenizer.encode(body["prompt"])) + extra
         await asyncio.sleep(self.stall * (tokens > 10_000))
+        await self._make(body["max_tokens"])
         usage = {"prompt_tokens": tokens, "prompt_tokens_details": self.details}
+        usage["completion_tokens"] = body["max_tokens"]
         whole(writer, 200, {"usage": usage})
 
 
@@ -55,6 +57,16 @@ def test_a_right_set_up_has_no_problem(doctor, engine):
         models = {"coder": {"engine": {"url": coder.url}}}
         found = doctor({"engine": {"url": engine.url}, "models": models})
     assert found == (0, "Replicas checked: 2. Faults: 0. Advice: 0.\n")
+
+
+def test_a_target_that_an_idle_engine_misses_is_a_fault(doctor):
+    paces = {"fast": 200, "slow": 2}
+    tenants = {name: {"target": {"tokens_per_second": pace}} for name, pace in paces.items()}
+    with Counting(seconds_per_token=0.02) as engine:
+        code, said = doctor({"engine": {"url": engine.url}, "tenants": tenants | {"batch": {}}})
+    assert (code, said.count("is out of reach")) == (1, 1)
+    assert "'fast' is out of reach" in said
+    assert "does not hold against 'batch'" in said
 
 
 def test_a_replica_that_is_down_is_named_and_the_others_are_still_checked(doctor, engine):

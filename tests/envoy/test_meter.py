@@ -33,6 +33,7 @@ function(stamp, headers, pieces)
   envoy_on_response({
     streamInfo = function() return {dynamicMetadata = function() return metadata end} end,
     headers = function() return fields end,
+    timestamp = function() return 1000 * #sent end,
     bodyChunks = function() return next_chunk end,
   })
   return sent
@@ -44,13 +45,14 @@ RUN = LUA.eval(ENVOY)
 CUTS = {"whole": [10**9], "byte by byte": [1], "odd cuts": [7, 1, 61, 2, 13, 211]}
 
 
-def meter(pieces, api="openai", status=200, **stamp):
+def meter(pieces, api="openai", status=200, timed=False, **stamp):
     streamed = b"".join(pieces).startswith((b"data:", b"event:"))
     kind = b"text/event-stream; charset=utf-8" if streamed else b"application/json"
     headers = LUA.table_from({b":status": b"%d" % status, b"content-type": kind})
     stamp = LUA.table_from({b"lease": b"1"} | {key.encode(): value for key, value in stamp.items()})
     sent = RUN(stamp, headers, LUA.table_from(pieces))
-    return read_report({"metered": stamp[b"metered"].decode()}, api), list(sent.values())
+    metered = read_report({"metered": stamp[b"metered"].decode()}, api)
+    return metered if timed else metered._replace(first_at=0, last_at=0), list(sent.values())
 
 
 @pytest.fixture(params=CUTS)
@@ -265,3 +267,9 @@ def test_a_request_without_a_reply_has_no_figures():
 def test_garbage_is_a_value_error(entries):
     with pytest.raises(ValueError):
         read_report(entries, "openai")
+
+
+def test_the_first_and_the_last_token_are_timed_and_events_without_text_are_not():
+    texts = [data(choices=[{"delta": {"content": text}}]) for text in ("", "a", "b", "")]
+    metered, _ = meter([each.encode() for each in (*texts, "data: [DONE]\n\n")], timed=True)
+    assert (metered.first_at, metered.last_at) == (2, 3)

@@ -2,11 +2,15 @@
 
 import json
 import shutil
+from datetime import date
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from admission.accounts.keys import KeySource, digest
+from admission.accounts.store import UsageStore
+from admission.accounts.totals import Totals, UsageKey
 from admission.cli import main
 from tests.support.processes import Valkey, guard
 from tests.support.requests import request
@@ -68,9 +72,16 @@ def test_a_recorded_log_is_judged():
     assert (report["refused"], report["bounds"][0]["largest"]) == (1, 999)
 
 
-def test_a_usage_store_gives_its_totals(tmp_path):
+@pytest.mark.parametrize("migrated", [False, True])
+def test_a_usage_store_gives_its_totals(tmp_path, migrated):
     store = shutil.copy(STORED / "usage.sqlite", tmp_path)
+    if migrated:
+        (opened := UsageStore(store)).prepare()
+        key = UsageKey(date(2026, 11, 3), "search", "ada", "chat")
+        opened.write("new", 1, {key: Totals(timed=3, on_time=2, engine_seconds=0.5)})
+        opened.close()
     flags = ("--usage-store", store, "--month", "2026-11", "--by", "tenant,user,model,day")
     batch, search = json.loads(admission("usage", "--json", *flags))
     assert batch.items() >= {"user": "", "model": "coder", "output_tokens": 5}.items()
     assert list(search.values())[:8] == ["search", "ada", "chat", "2026-11-03", 2, 700, 100, 90]
+    assert list(search.values())[8:] == ([3, 2, 0.5] if migrated else [0, 0, 0])

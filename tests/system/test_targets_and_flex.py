@@ -1,0 +1,165 @@
+"""Flex, `admission batch`, and the timing of requests, through a real Envoy."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.gateway import OwnEnvoy, finish
+from tests.support.processes import eventually, free_port, run
+from tests.support.upstream import Upstream
+
+CHAT = "/v1/chat/completions"
+HI = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}]}
+FLEX = HI | {"service_tier": "flex"}
+TENANTS = {
+    "timed": {"target": {"first_token_seconds": 1, "tokens_per_second": 20}},
+    "impatient": {"limits": {"queue_seconds": 0.1}, "target": {"first_token_seconds": 1}},
+}
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Upstream(model="chat") as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("usage") / "usage.sqlite"
+
+
+@pytest.fixture(scope="module")
+def guard(engine):
+    tenants = {"both": {}, "capped": {"limits": {"running_requests": 2}}}
+    policy = {"engine": {"url": engine.url, "max_sequences": 4}, "tenants": tenants}
+    with OwnEnvoy(policy | {"limits": {"queued_requests": 8}}, "--trust-headers") as guard:
+        yield guard
+
+
+@pytest.fixture
+def timing(engine, store):
+    policy = {"engine": {"url": engine.url, "max_sequences": 4}, "tenants": TENANTS}
+    flags = ("--trust-headers", "--request-log", store.with_name("log"), "--usage-store", store)
+    with OwnEnvoy(policy, *flags, keeps_record=True) as guard:
+        yield guard
+
+
+def logged(store, tenant, count):
+    def lines():
+        every = map(json.loads, store.with_name("log").read_text().splitlines())
+        own = [line for line in every if line["tenant"] == tenant]
+        return own if len(own) >= count else None
+
+    return eventually(lines)
+
+
+def test_a_late_first_token_and_a_slow_pace_are_told_apart(timing, engine, store):
+    for seconds, engine._pace in ((0, 0.01), (1.2, 0.01), (0, 0.1)):
+        script = {"x-tenant": "timed", "x-tokens": 10, "x-seconds": str(seconds)}
+        assert timing.post(f"{CHAT}?q=1", HI | {"stream": True}, headers=script).status == 200
+    engine._pace = 0
+    kept, late, slow = lines = logged(store, "timed", 3)
+    assert {(line["path"], line["status"]) for line in lines} == {(CHAT, 200)}
+    assert late["first_token_seconds"] > 1.2
+    assert (
+        slow["tokens_per_second"] < 11 < min(kept["tokens_per_second"], late["tokens_per_second"])
+    )
+    assert [line["on_time"] for line in lines] == [True, False, False]
+    assert timing.metric("admission_target_requests_total", tenant="timed", outcome="late") == 2
+    for name in ("first_token", "token"):
+        assert timing.metric(f"admission_{name}_seconds_count", tenant="timed") == 3
+
+    def recorded():
+        rows = json.loads(run("admission", "usage", "--json", "--usage-store", store).stdout)
+        return next((row for row in rows if (row["tenant"], row["timed"]) == ("timed", 3)), None)
+
+    row = eventually(recorded)
+    assert (row["on_time"], row["engine_seconds"] > 0) == (1, True)
+
+
+@pytest.mark.parametrize(("tenant", "places"), [("both", 4), ("capped", 2)])
+def test_an_ordinary_call_goes_before_its_own_tenants_flex(guard, engine, tenant, places):
+    headers, before = {"x-tenant": tenant}, len(engine.received)
+    engine.go_on.clear()
+    flex = [guard.begin(CHAT, FLEX, headers=headers) for _ in range(places + 8)]
+    eventually(lambda: guard.metric("admission_queued_requests", tenant=tenant) == 8)
+    ordinary = guard.begin(CHAT, HI, headers=headers)
+    eventually(lambda: len(engine.received) > before + places)
+    assert b"flex" not in engine.received[before + places].body
+    assert guard.metric("admission_running_requests", tenant=tenant) == places
+    engine.go_on.set()
+    assert {finish(each).status for each in (ordinary, *flex)} == {200}
+    assert guard.metric("admission_preempted_total", tenant=tenant) == 1
+
+
+def test_flex_outwaits_queue_seconds_and_a_refusal_for_want_of_room_is_late(timing, engine, store):
+    engine.go_on.clear()
+    filling = [timing.begin(CHAT, HI, headers={"x-tenant": "both"}) for _ in range(4)]
+    eventually(lambda: engine.running == 4)
+    flex = timing.begin(CHAT, FLEX, headers=(headers := {"x-tenant": "impatient"}))
+    for tier in ("priority", "auto", 7):
+        assert timing.post(CHAT, HI | {"service_tier": tier}, headers=headers).status == 429
+    engine.go_on.set()
+    assert {finish(each).status for each in (flex, *filling)} == {200}
+    assert timing.metric("admission_target_requests_total", tenant="impatient") == 3
+    assert [line["status"] for line in logged(store, "impatient", 4)] == [429, 429, 429, 200]
+
+
+def job(name, **more):
+    return json.dumps({"custom_id": name, "method": "POST", "url": CHAT, "body": HI | more})
+
+
+def batch(port, folder):
+    files = [str(folder / "in.jsonl"), "--output", str(folder / "out.jsonl")]
+    return ["batch", *files, "--base-url", f"http://127.0.0.1:{port}/v1/"]
+
+
+def results(folder):
+    return [json.loads(line) for line in (folder / "out.jsonl").read_text().splitlines()]
+
+
+def test_a_bad_line_gets_an_error_and_stops_nothing(guard, engine, tmp_path):
+    lines = [
+        job("good", stream=True),
+        "{oops",
+        "",
+        job("wide", n=10**6),
+        job("good"),
+        "[]",
+        job("é"),
+    ]
+    (tmp_path / "in.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    for _ in range(2):
+        run("admission", *batch(guard.http_port, tmp_path))
+    errors = {
+        each["error"]["line"]: each["error"]["code"] for each in results(tmp_path) if each["error"]
+    }
+    assert errors == dict.fromkeys((2, 5, 6), "invalid_request") | {4: "n"}
+    good = {each["custom_id"]: each["response"] for each in results(tmp_path) if not each["error"]}
+    assert (good.keys(), len(results(tmp_path))) == ({"good", "é"}, 6)
+    assert good["good"]["body"]["usage"]["completion_tokens"] == 2
+    assert json.loads(engine.received[-1].body)["service_tier"] == "flex"
+
+
+def test_a_run_that_is_killed_goes_on_with_nothing_lost_or_doubled(guard, engine, tmp_path):
+    (tmp_path / "in.jsonl").write_text("\n".join(job(str(n)) for n in range(150)))
+    output, arguments, engine._pace = tmp_path / "out.jsonl", batch(guard.http_port, tmp_path), 0.02
+    with subprocess.Popen([sys.executable, "-m", "admission", *arguments]) as first:
+        eventually(lambda: output.exists() and output.stat().st_size > 2000)
+        first.kill()
+    engine._pace = 0
+    output.write_bytes(output.read_bytes()[:-20])
+    run("admission", *arguments)
+    assert sorted(int(each["custom_id"]) for each in results(tmp_path)) == list(range(150))
+    assert not any(each["error"] for each in results(tmp_path))
+
+
+def test_a_run_stops_at_once_without_a_guard_and_spares_a_file_that_is_not_its_own(tmp_path):
+    (tmp_path / "in.jsonl").write_text(job("a"))
+    done = run("admission", *batch(free_port(), tmp_path), check=False)
+    assert (done.returncode, "does not serve" in done.stderr, results(tmp_path)) == (2, True, [])
+    (tmp_path / "out.jsonl").write_text(job("a"))
+    assert "is no result" in run("admission", *batch(free_port(), tmp_path), check=False).stderr
+    assert (tmp_path / "out.jsonl").read_text() == job("a")
