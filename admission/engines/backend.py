@@ -22,8 +22,8 @@ from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
 from admission.scheduler.fair_queue import TICK_SECONDS, FairQueue
 from admission.scheduler.headcount import Headcount
+from admission.scheduler.promise import Promise
 from admission.scheduler.room import Room
-from admission.scheduler.targets import Promise
 from admission.v1 import verdict_pb2 as pb
 
 log = logging.getLogger(__name__)
