@@ -26,8 +26,8 @@ from admission.scheduler.workload import LOOKAHEAD, Workload
 
 # How often `tick` should be called.
 TICK_SECONDS = 0.05
-# Running requests are charged and forecast this often, or less where there are thousands. Nothing
-# is taken back for a request that has waited less, since room may come by itself.
+# Running requests are charged and forecast this often, or less where they or their tenants are
+# many. Nothing is taken back for a request that has waited less, since room may come by itself.
 REVIEW_SECONDS = 0.2
 # A request is urgent this long before it would be refused, but not in the first half of its wait.
 URGENT_SECONDS = 10.0
@@ -52,7 +52,7 @@ class FairQueue:
         self._claimants: dict[Ticket, None] = {}
         # A wide request for which places stand empty, where, and that batch's `token_seconds`.
         self._saving: tuple[Ticket, Replica, float] | None = None
-        self._reviewed_at = clock()
+        self._review_at = self._reclaim_at = self._learn_at = -math.inf
 
     def refresh(self, replicas: Sequence[Replica] | None = None) -> None:
         """Call it when a replica has come or gone, or its room has changed."""
@@ -177,7 +177,8 @@ class FairQueue:
         if steps := (usage.output_tokens or 0) / ticket.sequences:
             workload.lengths.grow(ticket.steps_run, steps)
             workload.lengths.end(steps)
-            if not replica.followed:
+            if not replica.followed and self.clock() >= self._learn_at:
+                self._learn_at = self.clock() + TICK_SECONDS
                 # Without a page, a request's duration is all that there is to learn from.
                 own = Step(ticket.sequences, ticket.sequences * (ticket.prompt_tokens + steps / 2))
                 step = Step(*map(sum, zip(batch.decoding_step(), own, strict=True)))
@@ -186,9 +187,10 @@ class FairQueue:
     def tick(self) -> None:
         """Time alone frees room, as prompts are read and conversations lapse."""
         now = self.clock()
-        if now - self._reviewed_at >= REVIEW_SECONDS * max(1, len(self._running) / 1000):
-            self._reviewed_at = now
+        if now >= self._review_at:
             self._review(now)
+        if now >= self._reclaim_at:
+            self._reclaim_at = now + REVIEW_SECONDS
             self._reclaim(now)
         self._dispatch()
 
@@ -332,6 +334,8 @@ class FairQueue:
         groups: defaultdict[tuple[Replica, Workload], list[Ticket]] = defaultdict(list)
         for ticket, replica in self._running.items():
             groups[replica, self._workload(ticket)].append(ticket)
+        work = (len(self._running) + 20 * len(groups)) / 500
+        self._review_at = now + REVIEW_SECONDS * min(max(1, work), 10)
         for (replica, workload), tickets in groups.items():
             replica.batch.advance(now)
             workload.lengths.refresh()

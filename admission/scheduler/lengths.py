@@ -13,6 +13,8 @@ from itertools import accumulate
 WIDENING, BANDS = 1.25, 64
 # Until outputs show otherwise, none ends before this length, and each doubling ends half of them.
 FIRST_OUTPUT = 512
+# Where an early end would do harm, each band past this length is taken to hide so many.
+SHORTEST, UNSEEN = 8, 0.3
 # A band remembers about so many outputs.
 MEMORY = 200
 # Multiples of it, modulo 1, spread evenly however many are taken.
@@ -70,8 +72,13 @@ class Lengths:
         return math.pow(WIDENING, last + (fatal - risk[last]) / (risk[last + 1] - risk[last]))
 
     def survival(self, length: float, longer: float) -> float:
-        """The chance that an output of one length reaches another."""
-        return math.exp(self._risk_until(length) - self._risk_until(longer))
+        """The chance that an output of one length reaches another, on the low side.
+
+        It allows for part of an unseen ending in each band, which matters while few have been seen.
+        """
+        low, high = _place(max(length, SHORTEST)), _place(max(longer, SHORTEST))
+        unseen = UNSEEN * (high - low) / self._covered[int((low + high) / 2)]
+        return math.exp(self._risk_until(length) - self._risk_until(longer) - unseen)
 
     def _risk_until(self, length: float) -> float:
         if not self._risk:

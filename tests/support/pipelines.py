@@ -47,7 +47,7 @@ class Bench:
         policies.current = build_policy(policy.encode(), engine, None)
         engine.configure(policies.current)
         self.queue = engine.queue("")
-        self.queue.clock, self.queue._reviewed_at = lambda: self.now, 0
+        self.queue.clock = lambda: self.now
         quotas, backlog = Quotas(self.buckets), Backlog(engine)
         self.record = UsageRecord(clock=lambda: self.day)
         settlement = Settlement(engine, quotas, Budgets(self.record), Metrics())
