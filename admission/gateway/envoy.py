@@ -42,7 +42,8 @@ def priority_header(ticket: Ticket) -> dict[str, str]:
 
     Within a priority, a tenant that is below its share gets ahead of what vLLM has preempted.
     """
-    rank = -2 * ticket.terms.priority + (not ticket.light)
+    ahead = ticket.light and (ticket.terms.has_rivals or bool(ticket.user))
+    rank = -2 * ticket.terms.priority - ahead
     return {PRIORITY_HEADER: str(rank)} if rank else {}
 
 

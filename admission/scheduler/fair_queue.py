@@ -30,7 +30,7 @@ TICK_SECONDS = 0.05
 # many. Nothing is taken back for a request that has waited less, since room may come by itself.
 REVIEW_SECONDS = 0.2
 # A request is urgent this long before it would be refused, but not in the first half of its wait.
-URGENT_SECONDS = 10.0
+URGENT_SECONDS = 15.0
 
 
 class FairQueue:

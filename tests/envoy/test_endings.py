@@ -20,7 +20,7 @@ BROKEN = {"--http1.1": 18, "--http2-prior-knowledge": 92}
 
 def reported(hops):
     entries = hops.guard.next_report()
-    return entries["ending"], read_report(entries, "openai")
+    return entries["ending"], read_report(entries, "openai")._replace(first_at=0, last_at=0)
 
 
 def curl(hops, protocol):

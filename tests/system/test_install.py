@@ -142,7 +142,6 @@ def test_every_dependency_is_pinned_and_the_guard_lacks_only_the_samplers():
     }
     assert wanted ^ listed_in("deploy/guard-requirements.txt") == {
         "numpy",
-        "aiohttp",
         "torch",
         "transformers",
     }

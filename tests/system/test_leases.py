@@ -123,7 +123,7 @@ def test_hang_ups_free_their_places_and_their_room(guarded):
 def test_a_clients_own_priority_never_reaches_the_engine(guarded):
     guarded.engine.go_on.set()
     guarded.post(PATH, ASKED, headers={"X-Vllm-Priority": "-9"})
-    assert "x-vllm-priority" not in guarded.engine.received[0].headers
+    assert guarded.engine.received[0].headers.get("x-vllm-priority") in (None, "-1")
 
 
 class Acquirer:
@@ -265,7 +265,7 @@ def test_the_shipped_file_holds_5000_open_streams():
             async with at_once:
                 reader, writer = await asyncio.open_connection("127.0.0.1", guarded.envoy.port)
                 writer.write(sent + body)
-                assert b" 200 " in await reader.readline()
+                assert b" 200 " in await reader.readline(), await reader.read(2000)
                 return reader, writer
 
         connections = await asyncio.gather(*(first_event() for _ in range(streams)))

@@ -116,7 +116,7 @@ def test_headers_that_steer_an_engine_are_removed_behind_any_gateway(guarded, re
     with Envoy("ext-proc.yaml", ports, keeping) as lax:
         for port in (guarded.envoy.port, lax.port):
             assert guarded.post(CHAT, chat(), headers=steering, port=port).status == 200
-            assert not received[-1].headers.keys() & map(str.lower, steering)
+            assert not received[-1].headers.items() & {(k.lower(), v) for k, v in steering.items()}
 
 
 def test_a_header_is_read_from_value_and_a_missing_path_fails_closed(guarded):
