@@ -31,7 +31,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 # Gigabytes that seldom change get a layer of their own. constraints.txt pins these four,
 # and torch chooses its own CUDA libraries.
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir --constraint constraints.txt aiohttp numpy torch transformers
+RUN pip install --no-cache-dir --constraint constraints.txt numpy torch transformers
 COPY . .
 RUN pip install --no-cache-dir --no-deps .
 USER 10001

@@ -56,22 +56,15 @@ class Outlook:
 
     def _harm(self, stream: Ticket, ahead: float, seconds: float, gain: float) -> float:
         """By how much so many more seconds of reading raise the chance that it is late."""
-        self._batch.count(stream)
-        if unread := self._batch.unread_of(stream):
+        (batch := self._batch).count(stream)
+        if unread := batch.unread_of(stream):
             # It will wait for the prompts beside it, as far as their chunks keep up with its own.
-            own = self._batch.added_seconds(unread, stream.prompt_tokens - unread / 2)
-            beside = min(ahead + seconds - own, own * len(self._batch.being_read))
-            waited = (
-                self._now
-                - stream.joined_at
-                + stream.age
-                + self._batch.steps_for(unread) * self.alone
-            )
-            if (
-                waited + own
-                < self._promise.target.first_token_seconds
-                < waited + own + beside + RESERVE_SECONDS
-            ):
+            own = batch.added_seconds(unread, stream.prompt_tokens - unread / 2)
+            beside = min(ahead + seconds - own, own * len(batch.being_read))
+            waited = self._now - stream.joined_at + stream.age
+            soonest = waited + own + batch.steps_for(unread) * self.alone
+            spare = self._promise.target.first_token_seconds - soonest
+            if 0 < spare < beside + RESERVE_SECONDS:
                 return 1
             debt = max(0, ahead - own - beside)
         elif self.pace == math.inf:

@@ -37,6 +37,8 @@ class Promise:
     late: float = 0
     too_long: float = 0
     too_slow: float = 0
+    # The record begins with a few that were on time.
+    judged: int = RECORD // 4
     # When its tenant last asked, and when it last held a request back.
     asked_at: float = -math.inf
     held_back_at: float = -math.inf
@@ -61,9 +63,10 @@ class Promise:
         return ticket.terms.priority < self.workload.terms.priority
 
     def judge(self, late: bool, too_long: bool, too_slow: bool) -> None:
-        self.late += (late - self.late) / RECORD
-        self.too_long += (too_long - self.too_long) / RECORD
-        self.too_slow += (too_slow - self.too_slow) / RECORD
+        self.judged = min(self.judged + 1, RECORD)
+        self.late += (late - self.late) / self.judged
+        self.too_long += (too_long - self.too_long) / self.judged
+        self.too_slow += (too_slow - self.too_slow) / self.judged
         # Holding others back can't help these, so where they are many they don't count.
         excused = (too_long or too_slow) and self.too_long + self.too_slow > 3 * LATE
         # The less that is left for others, the more of the promise is spent on them.
