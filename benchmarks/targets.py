@@ -29,13 +29,17 @@ def run_once(backlog: str, way: str, ports: list[int], seconds: float, chat: Cha
         if way in ("guard", "flex"):
             target = {k: getattr(chat, k) for k in ("first_token_seconds", "tokens_per_second")}
             tenants = {"chat": {"priority": 1, "target": target}, "batch": {"preemptible": True}}
-            port = stack.enter_context(new_guard(ports, tenants)).http_port
-            run = Day([port], seconds, chat)
+            guard = stack.enter_context(new_guard(ports, tenants))
+            run = Day([guard.http_port], seconds, chat)
             if way == "flex":
                 run.extra, run.known_as = {"batch": {"service_tier": "flex"}}, {"batch": "chat"}
         else:
             run = Day(ports, seconds, chat, {"chat": {"priority": -1}})
-        return {"backlog": backlog, "way": way} | measure(run, load, ports)
+        figures = {"backlog": backlog, "way": way} | measure(run, load, ports)
+        if way in ("guard", "flex"):
+            late = guard.metric("admission_target_requests_total", outcome="late")
+            figures["late_by_the_guards_count"] = late
+        return figures
 
 
 def draw(runs: list[dict], file: Path) -> None:

@@ -70,7 +70,9 @@ class Outlook:
         elif self.pace == math.inf:
             return 0
         else:
-            debt = self._now - stream.first_token_at - stream.steps_run * self.pace + ahead
+            # Our count of its tokens may be a little high, and its client sees them a little late.
+            earned = stream.steps_run * self.pace * (1 - self._promise.margin / 4)
+            debt = self._now - stream.first_token_at - earned + ahead
         debt += RESERVE_SECONDS
         lengths, made = self._promise.workload.lengths, stream.steps_run
         before, after = (made + max(0, each) / gain for each in (debt, debt + seconds))
