@@ -89,12 +89,14 @@ def draw(results: dict[str, dict[str, dict]], file: Path) -> None:
     ):
         waits = [results[load][way]["chat"]["first_token_p90"] for load in loads]
         bars = panel.bar([at + shift for at in range(len(loads))], waits, 0.38, label=label)
-        panel.bar_label(bars, fmt="%g s")
+        chats = [results[load][way]["chat"] for load in loads]
+        says = "{first_token_p90:g} s\nmedian {first_token_p50:g}\n{token_ms_p50} ms/token"
+        panel.bar_label(bars, [says.format(**each) for each in chats], size=7)
     panel.set_xticks(range(len(loads)), [TABLE[load] for load in loads])
-    panel.set(yscale="log", ylim=(0.03, 60), ylabel="90th percentile of first tokens")
-    panel.set_title("A short question beside another tenant's load (simulated 70B model)")
+    panel.set(yscale="log", ylim=(0.03, 2000), ylabel="90th percentile of first tokens")
+    panel.set_title("A short question beside another tenant's load (simulated, five minutes)")
     panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(frameon=False)
+    panel.legend(frameon=False, ncols=2)
     figure.savefig(file, dpi=110)
 
 
