@@ -211,6 +211,7 @@ class Request(NamedTuple):
     # Its format has another number that max_tokens must stay above.
     least_max_tokens: int = 1
     charge_quota: bool = False
+    has_body: bool = True
     user: str = ""
     # The caller's own, or "". It is None in a format that has no place for one.
     cache_salt: str | None = None

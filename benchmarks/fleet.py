@@ -1,7 +1,8 @@
 """`admission guard` before several replicas.
 
 The parts `agents` and `kill` need two engines from benchmarks/simulated/serve.sh, and `kill` ends
-the second, whose process id it must be given. The part `replicas` uses mocks.
+the second, whose process id it must be given. The part `ranks` needs one such engine, started with
+--data-parallel-size 4 --api-server-count 1. The part `replicas` uses mocks.
 """
 
 import asyncio
@@ -41,9 +42,13 @@ def least_request(ports: list[int]) -> Envoy:
     return Envoy("ext-proc.yaml", {50051: free_port(), 8000: ports}, edits)
 
 
-def agents(ports: list[int], seconds: float, **_: object) -> None:
+def agents(
+    ports: list[int], seconds: float, ways: tuple[int, ...], sessions: int, **_: object
+) -> None:
     urls = [f"http://127.0.0.1:{port}" for port in ports]
     for way, guards in (("least request", 0), ("one guard", 1), ("two guards", 2)):
+        if ways and guards not in ways:
+            continue
         for port in ports:
             asyncio.run(until_idle(port))
         with ExitStack() as stack:
@@ -51,11 +56,30 @@ def agents(ports: list[int], seconds: float, **_: object) -> None:
             doors = doors or [stack.enter_context(least_request(ports)).port]
             time.sleep(2)
             run = loads.Run(doors, seconds, {} if guards else {"chat": {"priority": -1}})
-            figures = asyncio.run(run.run(partial(loads.agents, sessions=SESSIONS)))
+            figures = asyncio.run(run.run(partial(loads.agents, sessions=sessions)))
             print(way, json.dumps(figures), flush=True)
 
 
-def kill(ports: list[int], seconds: float, pid: int | None) -> None:
+def ranks(ports: list[int], seconds: float, **_: object) -> None:
+    async def documents(run: loads.Run) -> None:
+        await run.keep(32, lambda: run.ask("batch", 20_000, 20, 1024), 0.2)
+
+    url = f"http://127.0.0.1:{ports[0]}"
+    for way, engine in (("direct", None), ("url", url), ("metrics_url", f"{url}/metrics")):
+        asyncio.run(until_idle(ports[0]))
+        with ExitStack() as stack:
+            door = ports[0]
+            if engine:
+                flags = "--trust-headers", "--model", loads.MODEL, "--context-tokens", 131_072
+                policy = POLICY | {"engine": {way: engine}}
+                door = stack.enter_context(OwnEnvoy(policy, *flags)).http_port
+                time.sleep(2)
+            print(
+                way, json.dumps(asyncio.run(loads.Run([door], seconds).run(documents))), flush=True
+            )
+
+
+def kill(ports: list[int], seconds: float, pid: int | None, **_: object) -> None:
     if not pid:
         return print("The part kill needs --pid.")
 
@@ -99,16 +123,18 @@ def replicas(**_: object) -> None:
         )
 
 
-PARTS = {part.__name__: part for part in (replicas, agents, kill)}
+PARTS = {part.__name__: part for part in (replicas, agents, ranks, kill)}
 
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--port", "ports", multiple=True, default=[8000, 8001], help="Of an engine.")
 @click.option("--seconds", default=60.0)
+@click.option("--guards", "ways", multiple=True, type=int, help="Run agents only with so many.")
+@click.option("--sessions", default=SESSIONS, help="The number of agents.")
 @click.option("--pid", type=int, help="Of the second engine's API server.")
 def main(parts: tuple[str, ...], ports: tuple[int, ...], **options: object) -> None:
-    for name in parts or PARTS:
+    for name in parts or ("replicas", "agents", "kill"):
         PARTS[name](ports=list(ports), **options)
 
 

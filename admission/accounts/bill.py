@@ -70,6 +70,7 @@ class Bill(NamedTuple):
     on_time: bool | None = None
     # Its part of the steps' time.
     engine_seconds: float = 0
+    cost: int = 0
 
     @property
     def served(self) -> bool:
@@ -79,7 +80,7 @@ class Bill(NamedTuple):
     def totals(self) -> Totals:
         tokens = self.prompt_tokens, self.cached_tokens, self.output_tokens
         timed, on_time = int(self.on_time is not None), int(bool(self.on_time))
-        return Totals(int(self.served), *tokens, timed, on_time, self.engine_seconds)
+        return Totals(int(self.served), *tokens, timed, on_time, self.engine_seconds, self.cost)
 
 
 def bill_for(lease: Lease, outcome: Outcome) -> Bill:
@@ -88,9 +89,9 @@ def bill_for(lease: Lease, outcome: Outcome) -> Bill:
     if not Bill(ending).served:
         # Its client gave up waiting, or was sent away for want of room.
         waited = target and lease.queue_seconds > target.first_token_seconds
-        crowded = ending in (Ending.PREEMPTED, Ending.ENGINE_FULL) and not outcome.runs_again
+        crowded = ending in (Ending.PREEMPTED, Ending.ENGINE_FULL)
         late = target and (crowded or (waited and ending is Ending.NEVER_RAN))
-        return Bill(ending, on_time=False if late else None)
+        return Bill(ending, on_time=False if late and not outcome.runs_again else None)
     cost = lease.measured.cost
     if cost.only_counts:
         return Bill(ending, free=True)
@@ -102,8 +103,9 @@ def bill_for(lease: Lease, outcome: Outcome) -> Bill:
         output = max(output or 0, paced)
     prompt = min(cost.prompt_tokens if prompt is None else prompt, cost.ceiling)
     output = min(output, cost.ceiling)
-    bill = Bill(ending, prompt, min(cached or 0, prompt), output)
-    if not outcome.timing:
+    tokens = prompt, min(cached or 0, prompt), output
+    bill = Bill(ending, *tokens, cost=lease.price.of(*tokens))
+    if not (outcome.timing and cost.ceiling):
         return bill
     (first, last), steps = outcome.timing, output / max(cost.sequences, 1)
     return bill._replace(

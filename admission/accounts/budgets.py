@@ -1,4 +1,4 @@
-"""Tokens for a calendar day or month, of a tenant or of each of its users.
+"""Tokens or cost for a calendar day or month, of a tenant or of each of its users.
 
 Most replies end far below their max_tokens, so to set all of that aside would refuse calls that a
 budget can well afford. Each request's max_tokens is instead lowered to what is left, and a part of
@@ -16,12 +16,12 @@ from typing import NamedTuple
 from admission.accounts.lease import Lease
 from admission.accounts.quota import REFUND_SECONDS
 from admission.accounts.record import UsageRecord
-from admission.accounts.totals import Payer, Spending
-from admission.bounds.cost import Cost
+from admission.accounts.totals import TRILLION, Payer, Spending
+from admission.bounds.cost import Cost, Funds
 from admission.bounds.findings import NOTHING, Findings, refusing, show, violation
 from admission.bounds.limits import DEFAULT_MAX_TOKENS
-from admission.bounds.table import BUDGETS, Bound
-from admission.policy.policy import Tenant
+from admission.bounds.table import BUDGETS, COST_BUDGETS, Bound
+from admission.policy.policy import FREE, Price, Tenant
 from admission.scheduler.headcount import add_or_drop
 from admission.v1 import verdict_pb2 as pb
 
@@ -32,14 +32,24 @@ LEEWAY = 1.25
 
 
 class Budget(NamedTuple):
+    """It counts in tokens, or in trillionths of a currency. `unit` of those make 1 of its limit."""
+
     payer: Payer
     bound: Bound
     limit: float
     audited: bool
 
+    @property
+    def unit(self) -> int:
+        return TRILLION if self.bound in COST_BUDGETS else 1
+
     def spent(self, spending: Spending, tenant: Tenant) -> float:
         totals = spending.today if BUDGETS[self.bound] == "day" else spending.this_month
-        return totals.tokens_at(tenant.cached_token_price)
+        return totals.tokens_at(tenant.cached_token_price) if self.unit == 1 else totals.cost
+
+    def funds(self, spending: Spending, tenant: Tenant, price: Price) -> Funds:
+        left = round(self.limit * self.unit) - self.spent(spending, tenant)
+        return Funds(left) if self.unit == 1 else Funds(left, price.prompt, price.output)
 
     def resets_at(self, day: date) -> datetime:
         if BUDGETS[self.bound] == "month":
@@ -47,16 +57,18 @@ class Budget(NamedTuple):
         return datetime.combine(day + timedelta(1), time(), UTC)
 
     def allowance(self, left: float, day: date) -> pb.Allowance:
-        allowance = pb.Allowance(
-            bound=self.bound, limit=int(self.limit), remaining=int(max(0, left))
-        )
+        left = max(0, left) / self.unit
+        allowance = pb.Allowance(bound=self.bound, limit=int(self.limit), remaining=int(left))
+        if self.unit > 1:
+            allowance.cost_limit, allowance.cost_remaining = self.limit, left
         seconds = (self.resets_at(day) - datetime.now(UTC)).total_seconds()
         allowance.full_after.FromSeconds(max(1, math.ceil(seconds)))
         return allowance
 
     def __str__(self) -> str:
         whose = "tenant" if self.payer.user is None else "user"
-        return f"this {whose}'s budget of {show(self.limit)} tokens a {BUDGETS[self.bound]}"
+        amount = f"{show(self.limit)} tokens" if self.unit == 1 else f"{show(self.limit)} in cost"
+        return f"this {whose}'s budget of {amount} a {BUDGETS[self.bound]}"
 
 
 def month_after(day: date) -> date:
@@ -64,44 +76,51 @@ def month_after(day: date) -> date:
 
 
 def budgets_of(tenant: Tenant, user: str | None = None) -> Iterator[Budget]:
-    owners = [(Payer(tenant.name), tenant.limits)]
-    owners += [] if user is None else [(Payer(tenant.name, user), tenant.user_limits)]
-    for payer, limits in owners:
+    owners = [(None, tenant.limits)] + ([] if user is None else [(user, tenant.user_limits)])
+    for owner, limits in owners if tenant.has_budgets else ():
         for audited, stated in ((False, limits.enforced), (True, limits.audited)):
+            payer = Payer(tenant.name, owner)
             yield from (Budget(payer, b, stated[b], audited) for b in BUDGETS if b in stated)
 
 
 class Budgets:
     def __init__(self, record: UsageRecord) -> None:
         self.record = record
-        # What is set aside for this process's requests.
-        self._parts: dict[Lease, int] = {}
-        self._reserved: Counter[Payer] = Counter()
+        # What is set aside for this process's requests, from each payer's budget of each bound.
+        self._parts: dict[Lease, dict[tuple[Payer, Bound], int]] = {}
+        self._reserved: Counter[tuple[Payer, Bound]] = Counter()
         # Each tenant's requests that wait for some of that to come back, oldest first.
         self._waiting: defaultdict[str, dict[Lease, asyncio.Event]] = defaultdict(dict)
 
-    def left(self, tenant: Tenant, user: str) -> float:
-        """Of the tightest budget."""
-        return min((left for _, left in self._enforced(tenant, user)), default=math.inf)
+    def funds(self, lease: Lease) -> dict[Budget, Funds]:
+        """Of each enforced budget that the request draws on. A free model draws on none of cost."""
+        found = {
+            each: each.funds(self.record.spending(each.payer), lease.tenant, lease.price)
+            for each in budgets_of(lease.tenant, lease.user)
+            if not each.audited
+        }
+        return {budget: funds for budget, funds in found.items() if funds.of(1, 1)}
 
-    def check(self, tenant: Tenant, user: str, cost: Cost) -> Findings:
+    def check(self, tenant: Tenant, user: str, cost: Cost, price: Price = FREE) -> Findings:
         findings = NOTHING
         for budget in budgets_of(tenant, user):
             spending = self.record.spending(budget.payer)
-            left = budget.limit - budget.spent(spending, tenant)
-            allowance = budget.allowance(left, spending.day)
+            funds = budget.funds(spending, tenant, price)
+            allowance, least = budget.allowance(funds.left, spending.day), funds.of(cost.least, 0)
+            used = budget.limit - (funds.left - least) / budget.unit
             # An audited budget has not lowered max_tokens, as an enforced one would have.
-            if left < max(cost.least, 1) or not (budget.audited or _is_within(cost, left)):
-                findings |= _exhausted(budget, left, cost.least, allowance, spending.day)
+            fits = funds.left >= max(least, 1) and (budget.audited or _is_within(cost, funds))
+            if not fits and funds.of(1, 1):
+                findings |= _exhausted(budget, used, allowance, spending.day)
             if not budget.audited:
-                observed = {budget.bound: (budget.limit - left + cost.least, budget.limit)}
+                observed = {budget.bound: (used, budget.limit)}
                 findings |= Findings(observed=observed, allowances={budget.bound: allowance})
         return findings
 
     async def reserve(self, lease: Lease, patience: float) -> Findings:
         """Set the request's part aside, once that fits beside the others'."""
-        tenant, user, cost = lease.tenant, lease.user, lease.measured.cost
-        if tenant.observes or not any(self._enforced(tenant, user)):
+        tenant, cost = lease.tenant, lease.measured.cost
+        if tenant.observes or not self.funds(lease):
             return NOTHING
         line = self._waiting[tenant.name]
         if not self._take(lease) and len(line) < tenant.limits.of(pb.BOUND_QUEUED_REQUESTS):
@@ -111,12 +130,16 @@ class Budgets:
                     await asyncio.wait_for(line[lease].wait(), patience)
             finally:
                 del line[lease]
-        budget, left = min(self._enforced(tenant, user), key=self._unreserved)
-        if lease in self._parts and _is_within(cost, left):
+        funds = self.funds(lease)
+        if lease in self._parts and all(_is_within(cost, each) for each in funds.values()):
             return NOTHING
         # Sent again, it gets a lower max_tokens. Only a budget that its prompt overflows is spent.
-        if (spent := self.check(tenant, user, Cost(least=cost.least))).violations:
+        spent = self.check(tenant, lease.user, Cost(least=cost.least), lease.price)
+        if spent.violations:
             return spent
+        budget = min(
+            funds, key=lambda b: (funds[b].left - self._reserved[b[:2]]) / funds[b].of(1, 1)
+        )
         message = f"Other requests have used, or may yet use, what was left of {budget}."
         found = violation(pb.REASON_OVERLOADED, budget.bound, "", message, budget.limit)
         return refusing(found, REFUND_SECONDS / 20 if lease in self._parts else REFUND_SECONDS)
@@ -125,7 +148,8 @@ class Budgets:
         """Call it once the request's bill is in the record."""
         if lease not in self._parts:
             return
-        self._hold(lease, -self._parts.pop(lease))
+        for key, part in self._parts.pop(lease).items():
+            add_or_drop(self._reserved, key, -part)
         for other, woken in self._waiting[lease.tenant.name].items():
             if other not in self._parts and self._take(other):
                 woken.set()
@@ -133,50 +157,39 @@ class Budgets:
     def allowances(self, tenant: Tenant, user: str) -> list[pb.Allowance]:
         return list(self.check(tenant, user, Cost()).allowances.values())
 
-    def _enforced(self, tenant: Tenant, user: str) -> Iterator[tuple[Budget, float]]:
-        """Each with what is left of it."""
-        for budget in (each for each in budgets_of(tenant, user) if not each.audited):
-            yield budget, budget.limit - budget.spent(self.record.spending(budget.payer), tenant)
-
-    def _unreserved(self, enforced: tuple[Budget, float]) -> float:
-        return enforced[1] - self._reserved[enforced[0].payer]
-
     def _take(self, lease: Lease) -> bool:
         """A request that is its payer's only one has nothing to wait for."""
-        part = _part_of(lease.measured.cost)
-        for each in self._enforced(lease.tenant, lease.user):
-            if self._reserved[each[0].payer] and part > self._unreserved(each):
+        parts = {}
+        for budget, funds in self.funds(lease).items():
+            part = parts[budget[:2]] = _part_of(lease.measured.cost, funds)
+            if self._reserved[budget[:2]] > max(0, funds.left - part):
                 return False
-        self._parts[lease] = part
-        self._hold(lease, part)
+        self._parts[lease] = parts
+        self._reserved.update(parts)
         return True
 
-    def _hold(self, lease: Lease, tokens: int) -> None:
-        for payer in (Payer(lease.tenant.name), Payer(lease.tenant.name, lease.user)):
-            add_or_drop(self._reserved, payer, tokens)
 
-
-def _part_of(cost: Cost) -> int:
+def _part_of(cost: Cost, funds: Funds) -> int:
     """What is set aside for a request."""
     usual = cost.most_output if cost.output_is_sure else cost.sequences * DEFAULT_MAX_TOKENS
     output = max(min(cost.output_tokens, usual), cost.output_tokens // OVERBOOKING)
-    return max(1, cost.prompt_tokens + output)
+    return max(1, int(funds.of(cost.prompt_tokens, output)))
 
 
-def _is_within(cost: Cost, left: float) -> bool:
+def _is_within(cost: Cost, funds: Funds) -> bool:
     """Of a prompt that is only estimated, half is taken to be certain."""
-    return max(cost.least, cost.prompt_tokens / 2) + cost.output_tokens <= LEEWAY * left + 1
+    most = funds.of(max(cost.least, cost.prompt_tokens / 2), cost.output_tokens)
+    return most <= LEEWAY * funds.left + funds.output
 
 
-def _exhausted(
-    budget: Budget, left: float, least: int, allowance: pb.Allowance, day: date
-) -> Findings:
+def _exhausted(budget: Budget, used: float, allowance: pb.Allowance, day: date) -> Findings:
+    left = show(allowance.cost_remaining or allowance.remaining)
     message = (
-        f"The request doesn't fit {budget}, of which {allowance.remaining} are left. "
+        f"The request doesn't fit {budget}, of which {left} are left. "
         f"It resets at {budget.resets_at(day):%Y-%m-%d %H:%M} UTC, "
         "and a retry before then is useless."
     )
-    observed = math.ceil(budget.limit - left + least)
+    observed = math.ceil(used) if budget.unit == 1 else used
     found = violation(pb.REASON_QUOTA_EXHAUSTED, budget.bound, "", message, budget.limit, observed)
     if budget.audited:
         return Findings(audited={budget.bound: found})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from admission.accounts.caller import Caller
 from admission.bounds.validation import Measured
-from admission.policy.policy import Tenant
+from admission.policy.policy import FREE, Price, Tenant
 from admission.scheduler.fair_queue import FairQueue
 from admission.scheduler.ticket import Ticket
 from admission.v1 import verdict_pb2 as pb
@@ -34,6 +34,8 @@ class Lease:
     # When it arrived, by the wall clock.
     arrived_at: float = 0
     queue_seconds: float = 0
+    # Its model's, under the policy that admitted it.
+    price: Price = FREE
     settled: bool = False
 
     @property
@@ -59,6 +61,7 @@ class Lease:
             pinned,
             self.caller.attempt,
             age=time.time() - self.arrived_at,
+            adapter=measured.adapter,
         )
 
     def timing(self, first_at: float | None, last_at: float) -> Timing:

@@ -22,7 +22,20 @@ SCHEMA_VERSION = 2
 POSTGRESQL_TIMEOUTS = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
 PAYERS_IN_A_QUERY = 400
 
+# A cost is kept as its millionths and the trillionths beyond those. In one column of 64 bits, sums
+# would be either rounded or too small for some currencies.
+FIGURES = (*Totals._fields[:-1], "cost_millionths", "cost_rest")
+
 schema = sql.MetaData()
+
+
+def _stored(totals: Totals) -> dict[str, float]:
+    return dict(zip(FIGURES, (*totals[:-1], *divmod(totals.cost, 10**6)), strict=True))
+
+
+def _totals(row: Mapping[Any, Any]) -> Totals:
+    *figures, millionths, rest = (row[name] for name in FIGURES)
+    return Totals._make((*figures, millionths * 10**6 + rest))
 
 
 def _figure(name: str) -> sql.Column[Any]:
@@ -36,7 +49,7 @@ def _totals_by(name: str, *keys: str) -> sql.Table:
         name,
         schema,
         *(sql.Column(k, sql.Date if k == "day" else sql.Text, primary_key=True) for k in keys),
-        *map(_figure, Totals._fields),
+        *map(_figure, FIGURES),
     )
 
 
@@ -151,8 +164,7 @@ class UsageStore:
                     for row in connection.execute(query).mappings():
                         payer = Payer(row["tenant"], row.get("user"))
                         if payer[: len(owner)] in some and row["day"] <= day:
-                            figures = Totals(*(row[name] for name in Totals._fields))
-                            found[payer] = found[payer].plus(row["day"], figures)
+                            found[payer] = found[payer].plus(row["day"], _totals(row))
         return found
 
     def heaviest_users(self, tenants: Collection[str], day: date, most: int) -> list[Payer]:
@@ -176,11 +188,11 @@ class UsageStore:
                 sql.func.sum(0 if name in missing else usage.c[name])
                 .cast(usage.c[name].type)
                 .label(name)
-                for name in Totals._fields
+                for name in FIGURES
             )
             query = sql.select(*groups, *sums).where(usage.c.day >= first, usage.c.day < after)
             rows = connection.execute(query.group_by(*groups).order_by(*groups)).mappings()
-            return [dict(row) for row in rows]
+            return [{name: row[name] for name in by} | _totals(row)._asdict() for row in rows]
 
     def close(self) -> None:
         self._engine.dispose()
@@ -194,10 +206,10 @@ class UsageStore:
             key = tuple(getattr(row, name) for name in keys)
             summed[key] = summed[key].plus(totals)
         insert = self._insert(table)
-        more = {name: table.c[name] + insert.excluded[name] for name in Totals._fields}
+        more = {name: table.c[name] + insert.excluded[name] for name in FIGURES}
         # Writers take their locks in one order, so that no two wait for each other.
         values = [
-            dict(zip(keys, key, strict=True)) | summed[key]._asdict() for key in sorted(summed)
+            dict(zip(keys, key, strict=True)) | _stored(summed[key]) for key in sorted(summed)
         ]
         connection.execute(insert.on_conflict_do_update(index_elements=keys, set_=more), values)
 
@@ -219,7 +231,7 @@ def _inode_of(file: Path) -> int | None:
 
 def _missing_figures(connection: sql.Connection, table: sql.Table) -> list[str]:
     there = {each["name"] for each in sql.inspect(connection).get_columns(table.name)}
-    return [name for name in Totals._fields if name not in there]
+    return [name for name in FIGURES if name not in there]
 
 
 def _check_version(connection: sql.Connection) -> None:

@@ -2,7 +2,14 @@
 
 import operator
 from datetime import date
+from decimal import Decimal
 from typing import NamedTuple
+
+TRILLION = 10**12
+
+
+def in_currency(cost: int) -> Decimal:
+    return Decimal(cost) / TRILLION
 
 
 class StoreError(Exception):
@@ -21,6 +28,8 @@ class Totals(NamedTuple):
     on_time: int = 0
     # The served requests' part of the steps' time.
     engine_seconds: float = 0
+    # In trillionths of the policy's currency.
+    cost: int = 0
 
     def plus(self, other: "Totals") -> "Totals":
         return Totals(*map(operator.add, self, other))

@@ -1,7 +1,6 @@
 """What a request can use, and whether that can ever be granted."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from admission.bounds.config import Output
@@ -72,6 +71,21 @@ class Cost(NamedTuple):
         return max(self.least, min(self.tokens, bucket)) if self.estimated else self.tokens
 
 
+class Funds(NamedTuple):
+    """What is left of one budget, and how much of it a token takes."""
+
+    left: float
+    prompt: float = 1
+    output: float = 1
+
+    def of(self, prompt: float, output: float) -> float:
+        return prompt * self.prompt + output * self.output
+
+
+# A request whose body we don't read holds one sequence, and is billed no tokens.
+PASSED = Cost(estimated=False, ceiling=0)
+
+
 def of_counting(text_bytes: int) -> Cost:
     size = text_bytes + BYTES_PER_CALL
     return Cost(estimated=False, ceiling=0, surplus_bytes=size, only_counts=True)
@@ -101,15 +115,17 @@ def fitted_output(wanted: Output, lengths: list[Length], sequences: int, limits:
     return Output(min(wanted.max_tokens, left), left, int(min(likely, max(each, 1))), read)
 
 
-def within_budget(request: Request, output: Output, most: float, left: float) -> Iterator[Change]:
-    """Lowers max_tokens so that the output can't pass what is `left` of a budget.
+def within_budget(
+    request: Request, output: Output, most: float, funds: Sequence[Funds]
+) -> Iterator[Change]:
+    """Lowers max_tokens so that the output can't pass what is left of any budget.
 
     `most` is what each sequence could make as the request stands.
     """
-    if left == math.inf:
+    left = [(f.left - f.of(output.prompt_tokens, 0)) / f.output for f in funds if f.output]
+    if not left:
         return
-    sequences = sequences_of(request)
-    each = (left - output.prompt_tokens) // sequences
+    each = min(left) // (sequences := sequences_of(request))
     if not request.largest("max_tokens"):
         # It has asked for no long reply, so it leaves room for other requests beside it.
         each = max(each // PARTS_OF_A_BUDGET, min(each, LONG_REPLY))

@@ -75,10 +75,11 @@ def _tighter(
     one: Mapping[Bound, pb.Allowance], other: Mapping[Bound, pb.Allowance]
 ) -> Mapping[Bound, pb.Allowance]:
     """A tenant and its user may each have a quota of the same bound."""
-    return {
-        **one,
-        **{b: a for b, a in other.items() if b not in one or a.remaining <= one[b].remaining},
-    }
+
+    def left(allowance: pb.Allowance) -> float:
+        return allowance.cost_remaining or allowance.remaining
+
+    return {**one, **{b: a for b, a in other.items() if b not in one or left(a) <= left(one[b])}}
 
 
 def judge(checks: Checks[T], limits: Limits, observes: bool = False) -> tuple[Findings, T | None]:

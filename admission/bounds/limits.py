@@ -28,6 +28,8 @@ class Limits(NamedTuple):
     known_models_only: bool | None = None
     known_paths_only: bool = True
     passed_paths: tuple[str, ...] = ()
+    # The only ones that may be called, or None for all.
+    models: tuple[str, ...] | None = None
     # The policy gives `text_bytes`, so a long context doesn't raise it.
     states_text_bytes: bool = False
 

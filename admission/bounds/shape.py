@@ -2,8 +2,17 @@
 
 from admission.bounds.findings import Checks, Reading, count, invalid, show, violation
 from admission.bounds.limits import Limits
+from admission.model import Catalog
 from admission.request import Chat, Prompt, Purpose, Request
 from admission.v1 import verdict_pb2 as pb
+
+NAME_CHARACTERS = 100
+
+
+def not_served(name: str) -> pb.Violation:
+    what = f"The model {name[:NAME_CHARACTERS]!r} is not served here" if name else "Name a model"
+    message = f"{what}. GET /v1/models lists those that this tenant may call."
+    return violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message)
 
 
 def width(request: Request) -> int:
@@ -44,7 +53,10 @@ def check_fan_out(request: Request) -> Checks[None]:
     )
 
 
-def check_fields(request: Request, limits: Limits) -> Checks[None]:
+def check_fields(request: Request, models: Catalog, limits: Limits) -> Checks[None]:
+    own = limits.models if request.has_body else None
+    if own is not None and not models.is_among(request.model, own):
+        yield not_served(request.model)
     if request.purpose is Purpose.UNKNOWN and limits.known_paths_only:
         message = "Requests of this kind can't be checked, and are not served here."
         yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_PATH, "", message)

@@ -44,7 +44,7 @@ TABLE = (
     Rule(pb.BOUND_UNSUPPORTED_FIELD, "It asks for nothing that the sampler lacks, and sets no "
          "field that is refused by default or in refused_fields."),
     Rule(pb.BOUND_MODEL, "It names a model that the sampler or an engine serves, where the guard "
-         "can ask its engines."),
+         "can ask its engines, and one of its tenant's models."),
     Rule(pb.BOUND_PATH, "A guard knows the path, or passed_paths lists it."),
     Rule(pb.BOUND_API_KEY, "Over HTTP it has a key of --keys, if that is set, and the policy lists "
          "that key's tenant."),
@@ -132,14 +132,18 @@ TABLE = (
          "requests", least=1, period=MINUTE),
     Rule(pb.BOUND_RUNNING_REQUESTS, "A tenant's requests that hold room. Further ones wait.",
          "requests", least=1),
-    Rule(pb.BOUND_JUDGING_SECONDS, "The work of judging a request. It may wait 1.5 times as long "
-         "for its turn.", "seconds", 10, least=0.001, whole=False),
+    Rule(pb.BOUND_JUDGING_SECONDS, "The CPU time of judging a request. It may wait 1.5 times as "
+         "long for its turn.", "seconds", 10, least=0.001, whole=False),
     Rule(pb.BOUND_JUDGING, "Judging it meets no fault, and fits in a judge's memory."),
-    Rule(pb.BOUND_ENGINE, "A replica of the model's engine is up, where the guard chooses one."),
+    Rule(pb.BOUND_ENGINE, "A replica of the model's engine is up within queue_seconds."),
     Rule(pb.BOUND_TOKENS_PER_DAY, "A tenant's budget for a calendar day in UTC.",
          "tokens", least=1, most=2**53),
     Rule(pb.BOUND_TOKENS_PER_MONTH, "A tenant's budget for a calendar month in UTC.",
          "tokens", least=1, most=2**53),
+    Rule(pb.BOUND_COST_PER_DAY, "The same for a day's cost, at the models' prices.",
+         "cost", least=1e-6, most=1e15, whole=False),
+    Rule(pb.BOUND_COST_PER_MONTH, "The same for a month's cost.",
+         "cost", least=1e-6, most=1e15, whole=False),
 )
 # fmt: on
 
@@ -148,7 +152,8 @@ NAMES = {rule.bound: rule.name for rule in TABLE}
 DEFAULTS = {rule.bound: rule.default for rule in TABLE if rule.default is not None}
 
 # Each with the name of its period.
-BUDGETS = {pb.BOUND_TOKENS_PER_DAY: "day", pb.BOUND_TOKENS_PER_MONTH: "month"}
+COST_BUDGETS = {pb.BOUND_COST_PER_DAY: "day", pb.BOUND_COST_PER_MONTH: "month"}
+BUDGETS = {pb.BOUND_TOKENS_PER_DAY: "day", pb.BOUND_TOKENS_PER_MONTH: "month", **COST_BUDGETS}
 # These count many requests together, so each of a tenant's users can have its own.
 OF_USERS = {
     *(pb.BOUND_TOKENS_PER_MINUTE, pb.BOUND_REQUESTS_PER_MINUTE, *BUDGETS),
@@ -161,5 +166,7 @@ GUARD_ONLY = {
 }
 # In a guard nothing waits, unless the policy has an engine or a running_requests.
 OF_WAITING = {pb.BOUND_QUEUED_REQUESTS, pb.BOUND_QUEUE_SECONDS}
+# These refuse for want of an engine's room.
+OF_ROOM = {*OF_WAITING, pb.BOUND_ENGINE}
 # These depend on other requests and on the time, so a log of bodies can't be judged by them.
 OF_TRAFFIC = {*OF_USERS, *OF_WAITING, pb.BOUND_QUEUED_BYTES}

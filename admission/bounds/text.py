@@ -13,6 +13,7 @@ SAYS = "{field} comes to {observed} bytes of text, but at most {limit} are allow
 def check_text(request: Request) -> Checks[int]:
     """Returns the size in bytes."""
     size = sum(size_of(estimates.as_text(each)) for each in request.unplaced)
+    size *= max(1, len(request.prompts))
     for prompt in request.prompts:
         if not isinstance(prompt, Tokens):
             size += _text_in(prompt)

@@ -5,7 +5,6 @@ spent quota or a full queue can refuse between them. Each returns its Findings, 
 unless those refuse the request.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -36,6 +35,9 @@ class Submission:
         """It works once, so that a body's megabytes are not kept once they have been read."""
         return self._decode.pop()
 
+    def copy(self) -> "Submission":
+        return Submission(self.size, self._decode[0])
+
 
 class Screened(NamedTuple):
     # With its prompts read and its `changes` made.
@@ -57,6 +59,7 @@ class Summary(NamedTuple):
     # "" for one that we don't know.
     model: str
     purpose: Purpose
+    # It is in no quota and no budget.
     free: bool
     charge_quota: bool
     # The least that `measure` can find the request to cost.
@@ -86,6 +89,7 @@ class Measured(NamedTuple):
     opening: bytes = b""
     # The one that the body names.
     user: str = ""
+    adapter: str = ""
 
     @property
     def adjusted_body(self) -> bytes | None:
@@ -112,7 +116,7 @@ class Validation:
         return findings, Summary(
             name,
             request.purpose,
-            screened.free,
+            request.purpose in (Purpose.COUNT, Purpose.UNKNOWN),
             request.charge_quota,
             self._least,
             request.user,
@@ -124,10 +128,10 @@ class Validation:
         prompts = self._screened.request.prompts
         return self._least + sum(estimates.estimate(each, None) - 1 for each in prompts)
 
-    def measure(self, budget_left: float) -> tuple[Findings, Measured | None]:
+    def measure(self, funds: Sequence[cost.Funds]) -> tuple[Findings, Measured | None]:
         screened = self._screened
         del self._screened
-        return measure(screened, budget_left)
+        return measure(screened, funds)
 
 
 def screen(submission: Submission, config: ValidationConfig) -> tuple[Findings, Screened | None]:
@@ -140,14 +144,16 @@ def screen(submission: Submission, config: ValidationConfig) -> tuple[Findings, 
     return (decoding | screening)._replace(streams=request.delivery.streams), screened
 
 
-def measure(screened: Screened, budget_left: float = math.inf) -> tuple[Findings, Measured | None]:
+def measure(
+    screened: Screened, funds: Sequence[cost.Funds] = ()
+) -> tuple[Findings, Measured | None]:
     under = screened.limits, screened.config.observes
     if screened.free:
         return judge(_price_text_alone(screened), *under)
     tokenizing, lengths = judge(_tokenize(screened), *under)
     if not lengths:
         return tokenizing, None
-    pricing, measured = judge(_price(screened, lengths, budget_left), *under)
+    pricing, measured = judge(_price(screened, lengths, funds), *under)
     return tokenizing | pricing, measured
 
 
@@ -162,7 +168,7 @@ def _decode(submission: Submission, config: ValidationConfig) -> Checks[Request 
 def _screen(
     sent: Request, model: Model | None, limits: Limits, config: ValidationConfig
 ) -> Checks[Screened]:
-    yield from shape.check_fields(sent, limits)
+    yield from shape.check_fields(sent, config.models, limits)
     sent = sent._replace(prompts=(yield from shape.read_prompts(sent, limits, config.observes)))
     sent = yield from config.rules.read(sent, model, config)
     yield from shape.check_fan_out(sent)
@@ -186,16 +192,31 @@ def _tokenize(screened: Screened) -> Checks[list[prompts.Length]]:
 
 
 def _price_text_alone(screened: Screened) -> Checks[Measured]:
-    size, model = (yield from check_text(screened.request)), screened.model
-    yield from screened.config.rules.check_fields(screened.request, screened.config)
-    name = model.name if model else ""
-    if screened.request.purpose is Purpose.COUNT:
-        return Measured(cost.of_counting(size), name, user=screened.request.user)
-    return Measured(cost.Cost(sequences=0, estimated=False), name, free=True)
+    request, _, model, _, config = screened
+    size = yield from check_text(request)
+    yield from config.rules.check_fields(request, config)
+    prices = {Purpose.COUNT: cost.of_counting(size), Purpose.PASSED: cost.PASSED}
+    changes = _renaming(request, config)
+    return Measured(
+        prices.get(request.purpose, cost.Cost(sequences=0, estimated=False)),
+        model.name if model else "",
+        [change.told for change in changes],
+        request.rewrite(new_values(changes)) if changes else None,
+        free=request.purpose not in prices,
+        user=request.user,
+    )
+
+
+def _renaming(request: Request, config: ValidationConfig) -> list[Change]:
+    if (served := config.models.for_engine(request.model)) == request.model:
+        return []
+    told = pb.Adjustment(field="model", kind=pb.ADJUSTMENT_KIND_FILLED_IN)
+    told.message = "model is now its engine's name for it."
+    return [Change(told, {"model": served})]
 
 
 def _price(
-    screened: Screened, lengths: list[prompts.Length], budget_left: float
+    screened: Screened, lengths: list[prompts.Length], funds: Sequence[cost.Funds]
 ) -> Checks[Measured]:
     request, changes, model, limits, config = screened
     rules = config.rules
@@ -212,7 +233,8 @@ def _price(
         endless = output.left if model else cost.LONG_REPLY
         most = endless if config.settles and not stops else output.max_tokens
         most = new_values(changes).get("max_tokens", most)
-        changes += cost.within_budget(request, output, most, budget_left)
+        changes += cost.within_budget(request, output, most, funds)
+    changes += _renaming(request, config)
     values = new_values(changes)
     # The price is that of the request as it is sent on.
     output = output._replace(max_tokens=values.get("max_tokens", output.max_tokens))
@@ -242,5 +264,6 @@ def _price(
         hides_usage="stream_options" in values,
         blocks=blocks,
         opening=opening,
+        adapter=request.model if request.model in config.models.adapters else "",
         user=request.user,
     )

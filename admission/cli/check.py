@@ -85,7 +85,10 @@ def check(
 def _judge(entry: Entry, config: ValidationConfig) -> tuple[Findings, bool] | None:
     """The findings, and whether they were reached without knowing the model. None if unchecked."""
     barred = bool(entry.path) and is_barred(entry.method, entry.path, config.limits)
-    if not (submission := unknown_path(entry.method, entry.path) if barred else entry.submission):
+    submission = (
+        unknown_path(entry.method, entry.path, config.limits) if barred else entry.submission
+    )
+    if not submission:
         return None
     findings, screened = screen(submission, config)
     return (

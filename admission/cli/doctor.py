@@ -8,7 +8,6 @@ import click
 
 from admission.accounts.keys import KeySource
 from admission.cli.options import model_and_policy, setting
-from admission.policy.policy import engines_of
 from admission.policy.schema import PolicyFile, parse
 from admission.process.errors import SetupError
 from admission.server.settings import DEFAULT_ENGINE
@@ -37,9 +36,9 @@ def doctor(
     from admission.doctor.examination import Examination, Expected
 
     file = _read_policy(policy, engine)
-    if not any(each.url or each.metrics_url for each in engines_of(file).values()):
+    if not any(each.url or each.metrics_url for each in file.engines.values()):
         file = _read_policy(policy, (DEFAULT_ENGINE,))
-    examination = Examination(file, Expected((), model, revision, context_tokens))
+    examination = Examination(file, Expected("", (), model, revision, context_tokens))
     faults = advice = 0
     of_keys = examination.of_keys(KeySource(keys).current if keys else {})
     for where, what, fix, is_fault in chain(

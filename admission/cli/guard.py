@@ -1,7 +1,9 @@
 """`admission guard` and `admission envoy`, which take the same flags."""
 
+import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +59,13 @@ def envoy(**flags: Any) -> None:
 
     settings = Settings(**flags, sampler="none", own_envoy=True)
     # The configuration names files in this folder, so it must outlive the command.
-    folder = Path(tempfile.mkdtemp(prefix="admission-") if settings.tls_cert else "")
+    folder = Path(tempfile.mkdtemp(prefix="admission-"))
     if settings.tls_cert and not settings.tls_client_ca:
         click.echo("Envoy serves HTTPS. Run the guard without the --tls flags.", err=True)
     guard = reachable(settings.listen or DEFAULT_LISTEN)
-    options = envoy_options(settings, load_policy(settings).current, folder, guard)
+    options = envoy_options(settings, policy := load_policy(settings).current, folder, guard)
+    if not any(each.has_tls for each in policy.engines.values()):
+        options = replace(options, engine_secrets=None)
+    if not (options.engine_secrets or options.tls_secrets):
+        shutil.rmtree(folder)
     click.echo(as_yaml(configuration(options)), nl=False)

@@ -22,10 +22,17 @@ class Offline:
         self._model: Model | None = load_model(name, revision, context_tokens) if name else None
 
     def load(self, path: Path | None) -> Policy:
-        return PolicySource(path, self._kind).current
+        """An engine that is up is asked for what the policy leaves out."""
+        # Imported here so that the other commands start quickly.
+        from admission.doctor.probe import facts_of
+
+        policies = PolicySource(path, self._kind)
+        unknown = {m.name for m in policies.current.models.values() if not m.folder}
+        policies.facts = facts_of(e for n, e in policies.current.engines.items() if n in unknown)
+        return policies.build(path.read_bytes()) if path and policies.facts else policies.current
 
     def config(self, policy: Policy, tenant: str) -> ValidationConfig:
-        models = Catalog(self._model, policy.models)
+        models = Catalog(self._model, policy.models, served_as=policy.served_as)
         return ValidationConfig(
             tenant, policy.tenant(tenant).limits, models, self._kind.rules, stated_rooms(policy)
         )

@@ -1,6 +1,7 @@
 """Rows for a terminal."""
 
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from rich.console import Console
@@ -14,7 +15,7 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
     columns = [key for key in rows[0] if any(row[key] is not None for row in rows)]
     table = Table(box=None, pad_edge=False)
     for key in columns:
-        numeric = any(isinstance(row[key], int | float) for row in rows)
+        numeric = any(isinstance(row[key], int | float | Decimal) for row in rows)
         heading, wraps = key.replace("_", " "), key == "description"
         table.add_column(heading, justify="right" if numeric else "left", no_wrap=not wraps)
     for row in rows:
@@ -25,7 +26,9 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
     console.print(table)
 
 
-def _cell(value: str | float | None) -> str:
+def _cell(value: str | float | Decimal | None) -> str:
+    if isinstance(value, Decimal):
+        return f"{value:f}"
     if value is None:
         return "-"
     if not isinstance(value, str):

@@ -13,7 +13,7 @@ import click
 from admission.accounts.budgets import month_after
 from admission.accounts.place import default_store
 from admission.accounts.record import today
-from admission.accounts.totals import StoreError, Totals, UsageKey
+from admission.accounts.totals import StoreError, Totals, UsageKey, in_currency
 from admission.cli.options import setting, usage_store
 from admission.cli.tables import print_table
 from admission.process.errors import SetupError
@@ -75,8 +75,9 @@ def usage(
         store.close()
     rows = [row | ({"day": row["day"].isoformat()} if "day" in row else {}) for row in found]
     rows = [row | {"engine_seconds": round(row["engine_seconds"], 3)} for row in rows]
+    rows = [row | {"cost": in_currency(row["cost"])} for row in rows]
     if as_json:
-        click.echo(json.dumps(rows, indent=2))
+        click.echo(json.dumps(rows, indent=2, default=float))
     elif as_csv:
         writer = csv.DictWriter(sys.stdout, [*by, *Totals._fields])
         writer.writeheader()
@@ -89,4 +90,4 @@ def usage(
 
 def _as_text(row: dict[str, Any]) -> dict[str, Any]:
     names = (key for key in ("tenant", "user", "model") if NOT_TEXT.match(row.get(key, "")))
-    return row | {key: f"'{row[key]}" for key in names}
+    return row | {"cost": f"{row['cost']:f}"} | {key: f"'{row[key]}" for key in names}

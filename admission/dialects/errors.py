@@ -81,8 +81,8 @@ def model_listing(models: list[Any], name: str | None) -> HttpAnswer:
 def usage_report(used: dict[str, Any], allowances: Iterable[pb.Allowance]) -> HttpAnswer:
     limits = {
         NAMES[each.bound]: {
-            "limit": each.limit,
-            "remaining": each.remaining,
+            "limit": each.cost_limit or each.limit,
+            "remaining": each.cost_remaining or each.remaining,
             "reset_seconds": each.full_after.ToSeconds(),
         }
         for each in allowances
@@ -98,8 +98,12 @@ def verdict_headers(verdict: pb.Admission | pb.Refusal) -> dict[str, str]:
         # OpenAI writes a time as Go does: 6m0s, 1.5s or 20ms.
         seconds = f"{rest / 1000:g}s" if minutes or rest >= 1000 else f"{rest}ms"
         reset = f"{minutes}m{seconds}" if minutes else seconds
-        for name, value in (("limit", each.limit), ("remaining", each.remaining), ("reset", reset)):
-            headers[f"x-ratelimit-{name}-{RULES[each.bound].unit}{period}"] = str(value)
+        limit, left = (
+            show(each.cost_limit or each.limit),
+            show(each.cost_remaining or each.remaining),
+        )
+        for name, value in (("limit", limit), ("remaining", left), ("reset", reset)):
+            headers[f"x-ratelimit-{name}-{RULES[each.bound].unit}{period}"] = value
     return headers
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from admission.dialects import reading, values
+from admission.dialects import pooling, reading, values
 from admission.dialects.document import Document
 from admission.dialects.prompts import read_messages, read_prompt, with_embeddings
 from admission.request import Entries, Malformed, Prompt, Purpose, Request
@@ -55,6 +55,7 @@ def read_invocation(document: Document) -> Request:
     """SageMaker's one path, on which vLLM runs a body as the first API that it is valid for."""
     prompt = "prompt" if document.has("prompt") else "prompt_embeds"
     readers = {"messages": read_chat, prompt: read_completions, "input": read_embeddings}
+    readers |= dict.fromkeys(pooling.QUERIES, pooling.read_pairs)
     key = _only_one(document, *readers)
     return readers[key](document) if key else _unknown_shape(document)
 
@@ -108,5 +109,5 @@ def _only_one(document: Document, *keys: str) -> str | None:
 
 
 def _unknown_shape(document: Document) -> Request:
-    """Another API on a path that we know, such as reranking. It is as an unknown path is."""
+    """Another API on a path that we know, such as a plugin's. It is as an unknown path is."""
     return reading.request(document, {}, ())._replace(purpose=Purpose.UNKNOWN)

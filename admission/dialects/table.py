@@ -11,9 +11,9 @@ from urllib.parse import unquote
 from admission.bounds.findings import Checks
 from admission.bounds.limits import Limits
 from admission.bounds.validation import Submission
-from admission.dialects import anthropic, errors, openai, responses
+from admission.dialects import anthropic, errors, openai, passed, pooling, responses
 from admission.dialects.document import Document, parse
-from admission.request import Delivery, Malformed, Params, Purpose, Request
+from admission.request import Malformed, Purpose, Request
 from admission.v1 import verdict_pb2 as pb
 
 
@@ -56,6 +56,11 @@ DIALECTS = (
     COMPLETIONS := Dialect("/completions", openai.read_completions),
     Dialect("/chat/completions/batch", openai.read_batch),
     EMBEDDINGS := Dialect("/embeddings", openai.read_embeddings),
+    Dialect("/classify", openai.read_embeddings),
+    Dialect("/pooling", openai.read_embeddings),
+    Dialect("/rerank", pooling.read_pairs),
+    Dialect("/score", pooling.read_pairs),
+    Dialect("/v2/embed", pooling.read_cohere),
     Dialect("/invocations", openai.read_invocation),
     RESPONSES := Dialect("/responses", responses.read, errors.responses_error, usage="responses"),
     MESSAGES := Dialect("/v1/messages", anthropic.read, errors.anthropic_error, usage="messages"),
@@ -128,13 +133,18 @@ def is_harmless(method: str, path: str) -> bool:
     return bool(HARMLESS.fullmatch(f"{method} {path}"))
 
 
-def _unread(method: str, path: str, limits: Limits) -> Checks[Request]:
+def _barred(_: Limits) -> Checks[Request]:
     yield from ()
-    purpose = Purpose.UNKNOWN if is_barred(method, path, limits) else Purpose.PASSED
-    delivery = Delivery(continues=response_named(path))
-    return Request("", (), Params(), str, lambda _: b"", lambda _: None, purpose, delivery)
+    return passed.UNREAD._replace(purpose=Purpose.UNKNOWN)
 
 
-def unknown_path(method: str, path: str) -> Submission:
-    """A request to a path that no dialect reads. The policy says whether it passes."""
-    return Submission(0, partial(_unread, method, path))
+def unknown_path(
+    method: str, path: str, limits: Limits, body: bytes = b"", kind: str = "", size: int = 0
+) -> Submission:
+    """A request to a path that no dialect reads. The policy says whether it passes.
+
+    `kind` is its Content-Type. An oversized body is unread, and has only a size.
+    """
+    if is_barred(method, path, limits):
+        return Submission(0, _barred)
+    return Submission(size or len(body), partial(passed.decode, body, kind))

@@ -10,11 +10,11 @@ from admission.doctor.probe import NoReply, Probe
 from admission.doctor.problem import Problem
 from admission.doctor.trials import Trials
 from admission.engines.external.client import addresses_of
-from admission.engines.external.metrics_page import PageLost, parse
+from admission.engines.external.metrics_page import PageLost, parse, together
 from admission.model import Model
-from admission.model.served import Served, load_served
-from admission.policy.policy import OTHER, engines_of
-from admission.policy.schema import EngineSection, PolicyFile, authorization
+from admission.model.served import Served, base_for, bases_of, load_served
+from admission.policy.policy import OTHER
+from admission.policy.schema import EngineSection, PolicyFile
 from admission.process.errors import SetupError
 from admission.scheduler.load import Load
 
@@ -23,17 +23,19 @@ from admission.scheduler.load import Load
 class Expected:
     """A model as the operator has described it. The first replica to answer fills in the rest."""
 
-    # Empty for the default model, which goes by whatever names its engine lists.
+    # Its key in the policy, and the names that its engine must list. Both are empty for the default
+    # model, which goes by whatever names its engine lists.
+    key: str
     names: tuple[str, ...]
     path: str | None
     revision: str | None
     context_tokens: int | None
-    # The guard asks the engine for what is left out only if the model's own section has a url.
+    # The guard asks the engine for what is left out only if that has a url.
     is_asked: bool = False
     model: Model | None = None
 
     def setting(self, key: str, flag: str) -> str:
-        return f"models.{self.names[0]}.{key}" if self.names else flag
+        return f"models.{self.key}.{key}" if self.key else flag
 
 
 @dataclass
@@ -59,19 +61,21 @@ class Examination:
                 yield Problem(f"tenant {name}", what, fix, is_fault=False)
 
     def of_engines(self) -> Iterator[Problem]:
-        engines = {n: e for n, e in engines_of(self.policy).items() if e.url or e.metrics_url}
+        engines = {n: e for n, e in self.policy.engines.items() if e.url or e.metrics_url}
         expected = {name: list[Expected]() for name in engines}
         for name, section in self.policy.models.items():
             described = section.path, section.revision, section.context_tokens
-            model = Expected(
-                (name, *section.aliases), *described, bool(section.engine and section.engine.url)
-            )
+            names = (section.served_as,) if section.served_as else (name, *section.aliases)
+            model = Expected(name, names, *described, name in engines and bool(engines[name].url))
             expected.get(name, expected.get("", [])).append(model)
         if "" in engines:
             self.default.is_asked = bool(engines[""].url)
             expected[""].append(self.default)
         for name, engine in engines.items():
-            yield from self._of_engine(name or "default", engine, expected[name])
+            alike = [other for other in engines if engines[other] == engine]
+            if name == alike[0]:
+                models = [model for other in alike for model in expected[other]]
+                yield from self._of_engine(name or "default", engine, models)
 
     def _of_engine(
         self, name: str, engine: EngineSection, models: list[Expected]
@@ -85,7 +89,7 @@ class Examination:
                 continue
             for address in addresses:
                 self.replicas += 1
-                probe = Probe(url, address, authorization(engine.api_key_file))
+                probe = Probe(url, address, engine)
                 yield from self._of_replica(f"engine {name} at {address}", probe, engine, models)
 
     def _of_replica(
@@ -100,12 +104,15 @@ class Examination:
                 fix = "Put the engine's --api-key in a file, and name that in api_key_file."
             yield Problem(where, f"It does not answer ({error}).", fix)
             return
-        load = None
+        load, is_sglang = None, any(each.owned_by == "sglang" for each in served)
         try:
-            load = parse(probe.get(urlsplit(probe.url).path or "/metrics"))
+            load = together(parse(probe.get(urlsplit(probe.url).path or "/metrics")))
         except (NoReply, PageLost) as error:
             what = f"Its metrics page can't be used ({error}), so its room can't be learned."
-            fix = "Start vLLM without --disable-log-stats, or state max_sequences and cache_tokens."
+            start = (
+                "SGLang with --enable-metrics" if is_sglang else "vLLM without --disable-log-stats"
+            )
+            fix = f"Start {start}, or state max_sequences and cache_tokens."
             yield Problem(where, what, fix, is_fault=not engine.max_sequences)
         for expected in models:
             yield from self._of_model(where, probe, served, expected, load)
@@ -120,7 +127,7 @@ class Examination:
     ) -> Iterator[Problem]:
         ids, is_asked = [each.id for each in served], expected.is_asked
         if not (names := expected.names):
-            taken = {a for n, model in self.policy.models.items() for a in (n, *model.aliases)}
+            taken = {a for n, m in self.policy.models.items() for a in (n, m.served_as, *m.aliases)}
             served = [each for each in served if each.id not in taken]
             learned = [each.id for each in served]
             if not (learned or expected.path or self._default_names):
@@ -135,30 +142,33 @@ class Examination:
             names = self._default_names = names or (str(expected.path),)
         if missing := [name for name in names if name not in ids]:
             what = f"It serves {', '.join(map(repr, ids))}, and not {missing[0]!r}."
-            fix = f"Use its name in the policy, or start it with --served-model-name {missing[0]}."
+            fix = f"Give its name as served_as, or start it with --served-model-name {missing[0]}."
             yield Problem(where, what, fix)
         if not (entries := [each for each in served if each.id in names]):
             return
         files = expected.setting("path", "--model")
         try:
             model = expected.model = expected.model or load_served(
-                served if is_asked else [],
+                base_for(entries[0].id, bases_of(served)) if is_asked else None,
                 expected.path,
                 expected.revision,
                 expected.context_tokens,
             )
         except SetupError as error:
-            yield Problem(where, str(error), f"Set {files} to the model's folder or hub name.")
+            fix = f"Set {files} to the model's folder or hub name, or its tokens are estimated."
+            yield Problem(where, str(error), fix, is_fault=bool(expected.path))
             return
         if (context := entries[0].max_model_len) and context != model.context_tokens:
             what = f"Its context is {context} tokens, and ours is {model.context_tokens}."
             key = expected.setting("context_tokens", "--context-tokens")
             fix = f"Set {key} to {context}, or change this replica's --max-model-len."
             yield Problem(where, what, fix)
-        trials = Trials(probe, where, entries[0].id, model)
+        trials = Trials(probe, where, entries[0].id, model, entries[0].owned_by == "sglang")
         try:
             yield from trials.compare_counts(files)
-            yield from trials.try_cache(self.policy.cached_token_price != 1)
+            price = section.price if (section := self.policy.models.get(expected.key)) else None
+            discounts = self.policy.cached_token_price != 1 or (price and price.cached is not None)
+            yield from trials.try_cache(bool(discounts))
             if targets := {n: t.target for n, t in self.policy.tenants.items() if t.target}:
                 yield from trials.try_targets(targets, idle=not (load and load.running))
             if load and not load.running and context == model.context_tokens:

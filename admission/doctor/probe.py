@@ -1,7 +1,8 @@
 """What the doctor asks one replica. Each call raises NoReply if it gets no good answer."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,7 +10,10 @@ from urllib.parse import urlsplit
 import httpx2
 from pydantic import BaseModel
 
-from admission.model.served import TIMEOUT_SECONDS, Listing, Served
+from admission.engines.external.client import TIMEOUT_SECONDS, trust_of
+from admission.model.served import Listing, Served, bases_of
+from admission.policy.schema import EngineSection, authorization
+from admission.policy.source import Facts
 
 # A busy engine may take this long to make one token.
 GENERATION_SECONDS = 60.0
@@ -39,7 +43,7 @@ class _Completion(BaseModel):
 class Probe:
     url: str
     address: str
-    headers: Mapping[str, str]
+    engine: EngineSection
 
     def get(self, path: str) -> str:
         return self._call("GET", path, None, TIMEOUT_SECONDS)
@@ -62,12 +66,12 @@ class Probe:
         parts = urlsplit(self.url)
         user, at, host = parts.netloc.rpartition("@")
         try:
-            with httpx2.Client(trust_env=False, verify=parts.scheme == "https") as client:
+            with httpx2.Client(trust_env=False, verify=trust_of(self.engine) or False) as client:
                 reply = client.request(
                     method,
                     f"{parts.scheme}://{user}{at}{self.address}{path}",
                     json=body,
-                    headers={"host": host, **self.headers},
+                    headers={"host": host, **authorization(self.engine.api_key_file)},
                     timeout=seconds,
                     extensions={"sni_hostname": parts.hostname},
                 )
@@ -76,6 +80,15 @@ class Probe:
         if not reply.is_success:
             raise NoReply(f"status {reply.status_code}", reply.status_code)
         return reply.text
+
+
+def facts_of(engines: Iterable[EngineSection]) -> Facts:
+    """Of those that answer."""
+    facts = {}
+    for url, engine in {url: each for each in engines for url in each.url}.items():
+        with suppress(NoReply):
+            facts[url] = bases_of(Probe(url, urlsplit(url).netloc, engine).models())
+    return facts
 
 
 def new_text(words: int) -> str:

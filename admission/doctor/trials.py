@@ -35,6 +35,7 @@ class Trials:
     # As the engine serves it, and as the guard knows it.
     name: str
     model: Model
+    is_sglang: bool
 
     def compare_counts(self, flag: str) -> Iterator[Problem]:
         """`flag` is where the operator names the model's files."""
@@ -67,14 +68,15 @@ class Trials:
         details = [self._complete(text).prompt_tokens_details for _ in range(2)][-1]
         if not details or details.cached_tokens is None:
             what = "Its replies don't say how many tokens were cached, so bills show none."
-            what += " cached_token_price has no effect." * has_price
-            fix = "Start vLLM with --enable-prompt-tokens-details."
+            what += " Their lower price has no effect." * has_price
+            fix = self._start("with --enable-prompt-tokens-details", "with --enable-cache-report")
             yield Problem(self.where, what, fix, is_fault=has_price)
         elif not details.cached_tokens:
             what = (
                 "It read a repeated prompt anew, so each turn of an agent costs its whole history."
             )
-            yield Problem(self.where, what, "Start vLLM with --enable-prefix-caching.", False)
+            fix = self._start("with --enable-prefix-caching", "without --disable-radix-cache")
+            yield Problem(self.where, what, fix, False)
 
     def try_long_prompt(self) -> Iterator[Problem]:
         """It keeps the replica busy for a while, so it is for one that is idle."""
@@ -90,7 +92,10 @@ class Trials:
             long.result()
         if max(waits) > max(0.5, (time.monotonic() - began) / 2):
             what = f"A short prompt waited {max(waits):.1f} seconds while it read a long one."
-            fix = "Start vLLM with --long-prefill-token-threshold 1024."
+            fix = self._start(
+                "with --long-prefill-token-threshold 1024",
+                "with --chunked-prefill-size 2048 --enable-mixed-chunk",
+            )
             yield Problem(self.where, what, fix, is_fault=False)
 
     def try_targets(self, targets: Mapping[str, TargetSection], idle: bool) -> Iterator[Problem]:
@@ -108,6 +113,9 @@ class Trials:
             if pace < (wanted := target.tokens_per_second or 0):
                 what = f"{misses} makes {pace:.0f} tokens a second for one stream, not {wanted:g}."
                 yield Problem(self.where, what, fix, is_fault=idle)
+
+    def _start(self, vllm: str, sglang: str) -> str:
+        return f"Start SGLang {sglang}." if self.is_sglang else f"Start vLLM {vllm}."
 
     def _time(self, more: Mapping[str, object]) -> tuple[float, int]:
         began, body = time.monotonic(), {"model": self.name, "prompt": new_text(20), **more}

@@ -61,6 +61,10 @@ class Backend(ABC):
         """The key of the policy's section for the engine that runs a model."""
         return ""
 
+    def engine_name(self, model: str) -> str:
+        """As metrics have it."""
+        return "sampler"
+
     def queue(self, model: str) -> FairQueue:
         """Where a request for the model of this name waits."""
         return self.queues[0]

@@ -7,6 +7,7 @@ from admission.envoy.inner import ROUTE_HEADER
 from admission.envoy.options import EnvoyOptions, host_and_port
 from admission.envoy.parts import (
     BODY_BYTES,
+    HOST_HEADER,
     INNER,
     KEEPALIVE,
     REPLY_BYTES,
@@ -19,7 +20,14 @@ from admission.envoy.parts import (
 
 def clusters(options: EnvoyOptions) -> list[Config]:
     static = [_engine(options.engine)] if options.engine else []
-    return [_inner_hop(), _guards(options), _chosen_replica(), *static]
+    by_name = {
+        "auto_sni": True,
+        "auto_san_validation": True,
+        "override_auto_sni_header": HOST_HEADER,
+    }
+    secured = _chosen_replica("tls_replica", upstream_http_protocol_options=by_name)
+    secured |= tls.to_engines(options.engine_secrets)
+    return [_inner_hop(), _guards(options), _chosen_replica("replica"), secured, *static]
 
 
 def _inner_hop() -> Config:
@@ -80,14 +88,14 @@ def _guards(options: EnvoyOptions) -> Config:
     }
 
 
-def _chosen_replica() -> Config:
+def _chosen_replica(name: str, **http: Config) -> Config:
     """Exactly the address in the stamp, so replicas come and go without Envoy being told."""
     return {
-        "name": "replica",
+        "name": name,
         "type": "ORIGINAL_DST",
         "lb_policy": "CLUSTER_PROVIDED",
         "original_dst_lb_config": {"metadata_key": in_stamp("replica")},
-        **_to_an_engine(),
+        **_to_an_engine(**http),
     }
 
 
@@ -102,7 +110,7 @@ def _engine(address: str) -> Config:
     }
 
 
-def _to_an_engine() -> Config:
+def _to_an_engine(**http: Config) -> Config:
     return {
         "connect_timeout": "2s",
         "per_connection_buffer_limit_bytes": REPLY_BYTES,
@@ -113,6 +121,7 @@ def _to_an_engine() -> Config:
         **_http(
             explicit_http_config={"http_protocol_options": {}},
             common_http_protocol_options={"max_requests_per_connection": 1},
+            **http,
         ),
     }
 

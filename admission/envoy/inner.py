@@ -6,6 +6,7 @@ from admission.envoy import local_replies
 from admission.envoy.options import EnvoyOptions
 from admission.envoy.parts import (
     BODY_BYTES,
+    HOST_HEADER,
     INNER,
     LONGEST_WAIT,
     NO_TIMEOUT,
@@ -54,14 +55,15 @@ def listener(options: EnvoyOptions) -> Config:
     }
 
 
-def _virtual_host(options: EnvoyOptions) -> Config:
-    chosen = {
-        "match": {
-            "prefix": "/",
-            "dynamic_metadata": [stamp_matches("replica", present_match=True)],
-        },
-        "route": {"cluster": "replica", "timeout": "0s"},
+def _to_chosen(cluster: str, key: str) -> Config:
+    return {
+        "match": {"prefix": "/", "dynamic_metadata": [stamp_matches(key, present_match=True)]},
+        "route": {"cluster": cluster, "timeout": "0s", "host_rewrite_header": HOST_HEADER},
     }
+
+
+def _virtual_host(options: EnvoyOptions) -> Config:
+    chosen = [_to_chosen("tls_replica", "tls"), _to_chosen("replica", "replica")]
     another_host = extension(
         "envoy.retry_host_predicates.previous_hosts",
         "retry.host.previous_hosts.v3.PreviousHostsPredicate",
@@ -75,7 +77,12 @@ def _virtual_host(options: EnvoyOptions) -> Config:
     }
     static = {
         "match": {"prefix": "/"},
-        "route": {"cluster": "engine", "timeout": "0s", "retry_policy": retries},
+        "route": {
+            "cluster": "engine",
+            "timeout": "0s",
+            "retry_policy": retries,
+            "auto_host_rewrite": True,
+        },
     }
     # Until the guard has chosen a replica, a request needs some route for its buffer's size.
     unrouted = {"match": {"prefix": "/"}, "route": {"cluster": "replica"}}
@@ -87,7 +94,7 @@ def _virtual_host(options: EnvoyOptions) -> Config:
         "request_headers_to_remove": ["accept-encoding"],
         # An engine can't ask for a request to be run again.
         "response_headers_to_remove": [RETRY_HEADER],
-        "routes": [chosen, static if options.engine else unrouted],
+        "routes": [*chosen, static if options.engine else unrouted],
     }
 
 

@@ -22,6 +22,8 @@ class EnvoyOptions:
     # These two need that folder to name a CA.
     tls_to_guard: bool = False
     demands_certificates: bool = False
+    # A folder that `write_engine_authorities` has filled. Without it no engine's TLS is trusted.
+    engine_secrets: str | None = None
     # A file that gets each request that has a body.
     record: str | None = None
     # The path of a unix socket for Envoy's admin interface.

@@ -15,6 +15,8 @@ MOST_RETRIES = 20
 TENANT_HEADER = "x-admission-tenant"
 # The outer hop tells each try when its request came, in milliseconds on Envoy's own clock.
 ARRIVAL_HEADER = "x-admission-arrived"
+# The guard gives the Host of the replica that it has chosen in this one.
+HOST_HEADER = "x-admission-host"
 # These would let a client jump an engine's queue, or choose its data-parallel rank.
 STEERING_HEADERS = ("x-vllm-priority", "x-override-priority", "x-data-parallel-rank")
 # The internal listener, and the cluster through which the outer hop reaches it.

@@ -1,4 +1,4 @@
-"""HTTPS for clients, and mutual TLS to the guard.
+"""HTTPS for clients and to engines, and mutual TLS to the guard.
 
 Envoy reads a renewed certificate only if a secret in a file of its own names it. So the
 configuration names those files, and they name the certificates.
@@ -12,6 +12,8 @@ from pathlib import Path
 from admission.envoy.parts import Config, extension, typed
 
 SOCKET, KIND = "envoy.transport_sockets.tls", "transport_sockets.tls.v3"
+# No certificate has this hash. Without any rule, Envoy would accept every certificate.
+TRUSTS_NOBODY = {"verify_certificate_hash": ["f" * 64]}
 
 
 def write_tls_secrets(files: Sequence[Path], secrets: Path) -> None:
@@ -21,8 +23,28 @@ def write_tls_secrets(files: Sequence[Path], secrets: Path) -> None:
     for authority in authorities:
         contents["authority"] = {"validation_context": {"trusted_ca": authority}}
     for name, content in contents.items():
-        secret = typed(f"{KIND}.Secret", name=name, **content)
-        (secrets / f"{name}.yaml").write_text(json.dumps({"resources": [secret]}))
+        _write_secret(secrets, name, content)
+
+
+def write_engine_authorities(files: Sequence[Path], secrets: Path) -> None:
+    bundle = "\n".join(each.read_text("ascii", "ignore") for each in files)
+    context = {"trusted_ca": {"inline_string": bundle}} if bundle else TRUSTS_NOBODY
+    _write_secret(secrets, "engines", {"validation_context": context})
+
+
+def _write_secret(secrets: Path, name: str, content: Config) -> None:
+    """Envoy notices only a file that is moved into place."""
+    secret = typed(f"{KIND}.Secret", name=name, **content)
+    (draft := secrets / f"{name}.new").write_text(json.dumps({"resources": [secret]}))
+    draft.replace(secrets / f"{name}.yaml")
+
+
+def to_engines(secrets: str | None) -> Config:
+    context: Config = {"validation_context": TRUSTS_NOBODY}
+    if secrets:
+        context = {"validation_context_sds_secret_config": _secret(secrets, "engines")}
+    # A resumed session would skip the check of another engine's name.
+    return _transport("UpstreamTlsContext", context, max_session_keys=0)
 
 
 def to_clients(secrets: str, demands_certificates: bool) -> Config:
@@ -49,7 +71,7 @@ def to_guard(secrets: str, host: str) -> Config:
     return _transport("UpstreamTlsContext", context)
 
 
-def _transport(message: str, context: Config, **more: bool) -> Config:
+def _transport(message: str, context: Config, **more: int) -> Config:
     socket = extension(SOCKET, f"{KIND}.{message}", common_tls_context=context, **more)
     return {"transport_socket": socket}
 

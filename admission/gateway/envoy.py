@@ -7,12 +7,12 @@ from admission.accounts.bill import PREEMPTED
 from admission.accounts.caller import Caller
 from admission.dialects.errors import QUEUE_HEADER, HttpAnswer, other_error, verdict_headers
 from admission.engines.external.backend import Route
-from admission.envoy.parts import RETRY_HEADER, STAMP, STEERING_HEADERS, TENANT_HEADER
+from admission.envoy.parts import HOST_HEADER, RETRY_HEADER, STAMP, STEERING_HEADERS, TENANT_HEADER
 from admission.internal.v1 import ext_proc_pb2 as pb
 from admission.scheduler.ticket import Ticket
 from admission.v1.verdict_pb2 import Admission
 
-PRIORITY_HEADER = "x-vllm-priority"
+PRIORITY_HEADER, RANK_HEADER = "x-vllm-priority", "x-data-parallel-rank"
 PREEMPTED_DETAILS = "admission_preempted"
 
 
@@ -60,15 +60,20 @@ def stamp(
     answer: pb.ProcessingResponse, caller: Caller, admission: Admission, route: Route, **more: Any
 ) -> pb.ProcessingResponse:
     """Make it the last answer to a request that may go on to the engine."""
-    more |= {"replica": route.address} if route.address else {}
+    headers = dict(route.headers)
+    if route.address:
+        scheme, _, headers[HOST_HEADER] = route.url.partition("://")
+        more |= {"replica": route.address} | ({"tls": True} if scheme == "https" else {})
+    if route.rank is not None:
+        headers[RANK_HEADER] = str(route.rank)
     more |= {"authenticated": True} if caller.key_id else {}
     more["headers"] = verdict_headers(admission) | _naming_tenant(caller)
     answer.dynamic_metadata.update({STAMP: {"judged": True, **more}})
-    if route.headers:
+    if headers:
         phase = (
             answer.request_headers if answer.HasField("request_headers") else answer.request_body
         )
-        phase.response.header_mutation.MergeFrom(_set(route.headers))
+        phase.response.header_mutation.MergeFrom(_set(headers))
     return answer
 
 

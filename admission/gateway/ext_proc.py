@@ -29,6 +29,7 @@ from admission.dialects.errors import (
 )
 from admission.dialects.table import (
     ASKS_USAGE,
+    CHAT,
     LISTS_MODELS,
     Dialect,
     dialect_of,
@@ -123,32 +124,39 @@ class ExternalProcessor:
         dialect = dialect_of(path)
         if ASKS_USAGE.fullmatch(f"{method} {path}"):
             return await self._frontend.usage(caller)
-        if self._engines.is_fleet and (asked := LISTS_MODELS.fullmatch(f"{method} {path}")):
+        asked = LISTS_MODELS.fullmatch(f"{method} {path}")
+        if asked and (models := self._engines.models(tenant)) is not None:
             self._pipeline.log_unjudged(caller, "answered")
-            return model_listing(self._engines.models(), asked["id"] and unquote(asked["id"]))
+            return model_listing(models, asked["id"] and unquote(asked["id"]))
         if privacy.is_anothers(
             stored := response_named(path), config.owner, config.marks_responses
         ):
             return openai_error(self._pipeline.turn_away(caller, refusing(privacy.not_found(""))))
-        if is_barred(method, path, tenant.limits):
-            barred = unknown_path(method, path)
-            return await self._judge_on_headers(caller, barred, None, body, has_body)
-        if not dialect or not (has_body or method == "POST"):
-            self._pipeline.pass_unchecked(caller, has_body and not is_harmless(method, path))
+        barred = is_barred(method, path, tenant.limits)
+        if is_harmless(method, path) and not barred:
+            self._pipeline.pass_unchecked(caller)
             return await self._let_pass(caller, body, has_body, stored)
+        if barred or not (has_body or method == "POST"):
+            dialect = None
 
-        length, encoding = headers.get("content-length", ""), headers.get("content-encoding", "")
-        declared = int(length) if length.isdecimal() else None
-        most = config.largest_read
+        def received(content: bytes, size: int) -> Submission:
+            if dialect:
+                return dialect.received(content, headers.get("content-encoding", ""), size)
+            kind = headers.get("content-type", "")
+            return unknown_path(method, path, tenant.limits, content, kind, size)
+
+        length, most = headers.get("content-length", ""), config.largest_read
+        declared, api = int(length) if length.isdecimal() else None, dialect or CHAT
         # An empty body has no phase of its own, and an oversized one needs no upload.
-        if not has_body or (declared or 0) > most:
-            unread = dialect.received(b"", encoding, declared or 0)
-            return await self._judge_on_headers(caller, unread, dialect, body, has_body)
+        if barred or not has_body or (declared or 0) > most:
+            verdict = await self._pipeline.admit(caller, received(b"", declared or 0))
+            if isinstance(verdict, pb.Refusal):
+                return api.error(verdict)
+            return await self._let_pass(caller, body, has_body, stored)
 
         async def read() -> Submission:
             await body.begin()
-            content, size = await body.read(TRANSPORT_BYTES if tenant.observes else most)
-            return dialect.received(content, encoding, size)
+            return received(*await body.read(TRANSPORT_BYTES if tenant.observes else most))
 
         attempt = headers.get("x-envoy-attempt-count", "")
         arrived = headers.get(ARRIVAL_HEADER, "")
@@ -159,10 +167,10 @@ class ExternalProcessor:
             through_envoy=True,
             attempt=int(attempt) if attempt.isdecimal() else 1,
         )
-        received = await self._frontend.receive(caller, declared, read)
-        if isinstance(received, pb.Refusal):
-            return dialect.error(received)
-        return await self._judge_body(caller, received, dialect, body)
+        submission = await self._frontend.receive(caller, declared, read)
+        if isinstance(submission, pb.Refusal):
+            return api.error(submission)
+        return await self._judge_body(caller, submission, api, body)
 
     def _deadline(self, longest: int, tenant: Tenant) -> float:
         if tenant.limits.of(pb.BOUND_QUEUE_SECONDS) > longest + 1 and not self._warned_of_wait:
@@ -171,21 +179,8 @@ class ExternalProcessor:
             log.warning(says, longest)
         return time.monotonic() + longest
 
-    async def _judge_on_headers(
-        self,
-        caller: Caller,
-        submission: Submission,
-        dialect: Dialect | None,
-        body: Buffered,
-        has_body: bool,
-    ) -> HttpAnswer | None:
-        verdict = await self._pipeline.admit(caller, submission)
-        if isinstance(verdict, pb.Refusal):
-            return (dialect.error if dialect else openai_error)(verdict)
-        return await self._let_pass(caller, body, has_body)
-
     async def _let_pass(
-        self, caller: Caller, body: Buffered, has_body: bool, stored: str = ""
+        self, caller: Caller, body: Buffered, has_body: bool, stored: str
     ) -> HttpAnswer | None:
         route = await self._engines.route(response_id=stored)
         await body.context.write(envoy.stamp(body.after_headers(), caller, pb.Admission(), route))

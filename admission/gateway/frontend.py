@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from admission.accounts.caller import NAME_CHARACTERS, Caller, user_name
 from admission.accounts.lease import Lease
-from admission.accounts.totals import Payer
+from admission.accounts.totals import Payer, in_currency
 from admission.bounds.validation import Submission
 from admission.dialects.errors import HttpAnswer, other_error, usage_report
 from admission.gateway.arrivals import Arrivals
@@ -56,10 +56,9 @@ class Frontend:
         spending = await settlement.budgets.record.latest(Payer(tenant.name))
         left = settlement.budgets.allowances(tenant, caller.user)
         left += await settlement.quotas.allowances(tenant, caller.user)
-        month = f"{spending.day:%Y-%m}"
-        return usage_report(
-            {"tenant": tenant.name, "month": month, **spending.this_month._asdict()}, left
-        )
+        month = spending.this_month
+        used = {"tenant": tenant.name, "month": f"{spending.day:%Y-%m}", **month._asdict()}
+        return usage_report(used | {"cost": float(in_currency(month.cost))}, left)
 
     async def receive(
         self, caller: Caller, size: int | None, read: Callable[[], Awaitable[Submission]]

@@ -86,7 +86,10 @@ class HttpService:
 
     async def _list_models(self, request: web.Request) -> web.Response:
         self._pipeline.log_unjudged(request[CALLER], "answered")
-        return _answer(model_listing([self._model], request.match_info.get("name")))
+        config = self._pipeline.config(request[CALLER].tenant)
+        own = config.limits.models
+        listed = [self._model] if own is None or config.models.is_among("", own) else []
+        return _answer(model_listing(listed, request.match_info.get("name")))
 
     async def _generate(
         self, dialect: Dialect, shape: type[Reply], request: web.Request

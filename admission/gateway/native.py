@@ -68,7 +68,8 @@ def _decode(kind: Envelope, wire: list[bytes], limits: Limits) -> Checks[Request
     elif not isinstance(envelope, GenerateRequest) and envelope.HasField("http"):
         path = envelope.http.path
         found = None if is_barred("POST", path, limits) else dialect_of(path)
-        body = found.submission(envelope.http.body) if found else unknown_path("POST", path)
+        sent = envelope.http.body
+        body = found.submission(sent) if found else unknown_path("POST", path, limits, sent)
         decode = body.take()
     else:
         raise Malformed("", "is empty. Set one of its inputs")
@@ -134,6 +135,7 @@ def _rewrite(sent: GenerationRequest, changes: Mapping[str, Any]) -> GenerationR
         values["bad_token_sequences"] = [{"ids": ids} for ids in values["bad_token_sequences"]]
     rewritten = GenerationRequest()
     rewritten.CopyFrom(sent)
+    rewritten.model = values.pop("model", sent.model)
     for field, _ in sent.params.ListFields():
         if field.name in values:
             rewritten.params.ClearField(field.name)  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ import asyncio
 import json
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import grpc
@@ -23,6 +24,7 @@ from admission.envoy.parts import MOST_RETRIES
 from admission.gateway.envoy import PREEMPTED_DETAILS
 from admission.internal.v1.rate_limit_pb2 import RateLimitRequest
 from admission.pipeline.road import Pipeline
+from admission.policy.policy import FREE, Price
 from admission.request import Delivery
 
 SERVICE = "envoy.service.ratelimit.v3.RateLimitService"
@@ -70,6 +72,7 @@ class Stamp(NamedTuple):
     flex: bool = False
     path: str = ""
     arrived_at: float = 0
+    price: Sequence[int] = FREE
 
     def caller(self) -> Caller:
         caller = Caller("ExtProc", self.tenant, self.request_id, self.user, self.key_id)
@@ -147,6 +150,7 @@ class Reports:
             flex=lease.tenant.flex,
             path=lease.caller.path,
             arrived_at=lease.caller.arrived_at,
+            price=lease.price,
         )
 
     def release(self, stamp: Stamp) -> None:
@@ -173,6 +177,7 @@ class Reports:
         if not (lease := self._awaited.pop(stamp.id, None)):
             seconds = max(0, time.time() - stamp.started_at)
             lease = self._pipeline.restore(stamp.caller(), stamp.measured(), seconds)
+            lease.price = Price(*stamp.price)
         if metered.final and metered.output_tokens:
             self._tells_cached[stamp.model, stamp.api] = metered.cached_tokens is not None
         outcome = outcome_of(metered, details := entries.get("ending", ""), stamp)

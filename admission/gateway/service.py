@@ -13,6 +13,7 @@ from admission.accounts.caller import Caller, Want
 from admission.accounts.lease import Lease
 from admission.bounds.table import TABLE
 from admission.bounds.validation import Submission
+from admission.engines.external.follower import without_rank
 from admission.engines.sampler.client import SamplerClient
 from admission.engines.sampler.generation import FAULTS, Generation
 from admission.gateway import native, responses, status
@@ -136,9 +137,14 @@ class AdmissionService:
         return wire
 
     async def _hold(self, lease: Lease, context: Context) -> None:
-        outcome, replica = Outcome(Ending.NEVER_RAN), lease.ticket.address or ""
+        outcome, (replica, rank) = (
+            Outcome(Ending.NEVER_RAN),
+            without_rank(lease.ticket.address or ""),
+        )
         try:
-            await context.write(api.AcquireResponse(**_fields(lease), replica=replica))
+            await context.write(
+                api.AcquireResponse(**_fields(lease), replica=replica, data_parallel_rank=rank)
+            )
             lease.forget_input()
             # A gateway that goes away without a word has probably sent the prompt on.
             outcome = Outcome(Ending.ABANDONED, output_tokens=0)

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 MOST_GROWTH = 448 * MIB
 # One that has kept this much, in a tokenizer's cache or the allocator's, is replaced.
 MOST_KEPT = 128 * MIB
+# On a busy machine a judge gets little of a CPU, so it may take so many times its seconds.
+SLOWEST = 6
 # Judges share the CPUs out by their number, and not by threads of their own.
 ONE_THREAD = {"FASTOKENS_BPE_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -40,7 +42,7 @@ class Judge:
         # We have ended its process ourselves.
         self.stopped = False
         self._sound = False
-        self._seconds = self._deadline = 0.0
+        self._seconds = self._deadline = self._cpu_deadline = 0.0
 
     async def live(self, preloaded: object, on_ready: Callable[["Judge"], None]) -> int:
         """Runs for as long as the process does, and returns its exit status."""
@@ -78,7 +80,8 @@ class Judge:
         return self._sound and self._memory.growth < MOST_KEPT
 
     def begin(self, seconds: float) -> None:
-        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._seconds, self._deadline = seconds, time.monotonic() + SLOWEST * seconds
+        self._cpu_deadline = self._memory.cpu_seconds + seconds
 
     def stop(self) -> None:
         self.stopped |= self._sound
@@ -102,10 +105,14 @@ class Judge:
     async def _watch(self, stage: object, arguments: tuple[object, ...]) -> Any:
         exchange = asyncio.create_task(self._exchange(stage, *arguments))
         bloated = asyncio.create_task(self._memory.until_grown_by(MOST_GROWTH))
-        patience = self._deadline - time.monotonic()
-        done, _ = await asyncio.wait(
-            [exchange, bloated], timeout=patience, return_when=asyncio.FIRST_COMPLETED
-        )
+        done, patience = set[asyncio.Task[Any]](), self._seconds / 10
+        while not done and patience > 0:
+            done, _ = await asyncio.wait(
+                [exchange, bloated], timeout=patience, return_when=asyncio.FIRST_COMPLETED
+            )
+            if not done:
+                cpu_left = self._cpu_deadline - self._memory.cpu_seconds
+                patience = min(cpu_left, self._deadline - time.monotonic())
         bloated.cancel()
         if exchange in done and not exchange.exception():
             return exchange.result()

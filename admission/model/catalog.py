@@ -1,6 +1,6 @@
 """The models that requests may name."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from admission.model.model import Model
@@ -11,8 +11,11 @@ class Catalog:
     default: Model | None = None
     named: Mapping[str, Model] = field(default_factory=dict)
     # Each name that an engine lists, such as an adapter's, with the key of `named` whose tokenizer
-    # and engine it has. That is "" for the default.
+    # and engine it has. That is "" for the default. The name "" is for a request that gives none.
     listed: Mapping[str, str] = field(default_factory=dict)
+    adapters: Collection[str] = ()
+    # For a model whose engine knows it by another name.
+    served_as: Mapping[str, str] = field(default_factory=dict)
 
     def find(self, name: str) -> Model | None:
         for base in _bases(name):
@@ -24,13 +27,29 @@ class Catalog:
 
     def lists(self, name: str) -> bool:
         """An engine serves it, though we may have no tokenizer for it."""
-        if not name:
-            return "" in self.listed.values()
-        return any(base in self.listed for base in _bases(name))
+        return any(base in self.listed for base in _bases(name) if base or not name)
+
+    def is_among(self, name: str, others: Collection[str]) -> bool:
+        """Whether one of the others is a name of the same model."""
+        return name in others or self._identity(name) in map(self._identity, others)
+
+    def for_engine(self, name: str) -> str:
+        """The name as its engine must be sent it. An alias that the engine lists stays as it is."""
+        for base in (each for each in _bases(name) if each in self.named):
+            key = self.named[base].name
+            if key in self.served_as and (base == key or base not in self.listed):
+                return self.served_as[key] + name.removeprefix(base)
+        return name
 
     def any(self) -> Model | None:
         """One that has a tokenizer to lend."""
         return next((m for m in (self.default, *self.named.values()) if m and m.tokenizer), None)
+
+    def _identity(self, name: str) -> str:
+        """An adapter is a model of its own, unless the policy makes it an alias."""
+        is_adapter = name in self.adapters or (":" in name and name not in self.listed)
+        found = self.named.get(name) if is_adapter else self.find(name)
+        return found.name if found else name
 
 
 def _bases(name: str) -> tuple[str, ...]:

@@ -18,6 +18,8 @@ USUAL_HIDDEN_SIZE = 4096
 SPARSE_CONFIGS = {"gemma3_text": {"vocab_size": 262_208, "max_position_embeddings": 131_072}}
 # The ids of a model whose vocabulary we don't know must still fit the integers that engines use.
 ANY_VOCABULARY = 2**31
+# Taken for a model whose context nobody has told us.
+LONG_CONTEXT = 2**18
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,19 @@ class Model:
     # None if it can't be loaded. A guard then estimates.
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
-    folder: Path
+    folder: Path | None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process reads the same files, once."""
+        if not self.folder:
+            return without_files, (self.name, self.context_tokens)
         return _in_this_process, (self.name, str(self.folder), self.context_tokens)
+
+
+def without_files(name: str, context_tokens: int | None = None) -> Model:
+    """One whose engine is absent, or has the only copy. Its tokens are estimated."""
+    context = context_tokens or LONG_CONTEXT
+    return Model(name, ANY_VOCABULARY, context, USUAL_HIDDEN_SIZE, None, (), "", None, None, None)
 
 
 @functools.cache

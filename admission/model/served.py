@@ -1,20 +1,20 @@
-"""Learning a model and its context from an engine that serves it."""
+"""Learning a model and its context from what its engine lists."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from admission.model.model import Model, load_model
 from admission.process.errors import SetupError
 
-TIMEOUT_SECONDS = 3.0
 
-
-class Served(BaseModel):
+class Served(BaseModel, extra="allow"):
     """An entry of GET /v1/models. Only the id is OpenAI's. The rest is vLLM's and SGLang's."""
 
     id: str
+    owned_by: str | None = None
     # The folder or hub name that the engine was given.
     root: str | None = None
     # Set for an adapter.
@@ -26,41 +26,32 @@ class Listing(BaseModel):
     data: list[Served]
 
 
-class NoAnswer(SetupError):
-    """No replica could be reached, as while an engine is still loading."""
+class Base(NamedTuple):
+    """What an engine says of a model that is no adapter."""
+
+    id: str
+    root: str | None
+    context_tokens: int | None
 
 
-def ask_engine(urls: Sequence[str], headers: Mapping[str, str]) -> list[Served]:
-    """What the first replica to answer serves. It is empty if that one won't say."""
-    # Imported here so that a guard that follows no engine doesn't pay for an HTTP client.
-    import httpx2
+def bases_of(entries: Iterable[Served]) -> tuple[Base, ...]:
+    return tuple(Base(e.id, e.root, e.max_model_len) for e in entries if not e.parent)
 
-    cause: object = None
-    for url in urls:
-        try:
-            reply = httpx2.get(
-                f"{url}/v1/models", headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False
-            )
-            if reply.status_code < 500:
-                return Listing.model_validate_json(reply.content).data
-            cause = f"status {reply.status_code}"
-        except (httpx2.HTTPError, UnicodeError) as error:
-            cause = error
-        except ValueError:
-            return []
-    raise NoAnswer(f"The engine at {urls[0]} does not answer ({cause})")
+
+def base_for(name: str, bases: Sequence[Base]) -> Base | None:
+    """An engine has one model, though it may list it under several names."""
+    return min(bases, key=lambda each: each.id != name, default=None)
 
 
 def load_served(
-    served: Sequence[Served], path: str | None, revision: str | None, context_tokens: int | None
+    base: Base | None, path: str | None, revision: str | None, context_tokens: int | None
 ) -> Model:
     """The engine fills in what the operator has left out."""
-    base = next((each for each in served if not each.parent), None)
-    context_tokens = context_tokens or (base.max_model_len if base else None)
+    context_tokens = context_tokens or (base.context_tokens if base else None)
     if path:
         return load_model(path, revision, context_tokens)
     if not base:
-        raise SetupError("Its engine does not list its models")
+        raise SetupError("Its engine does not list its models.")
     try:
         return replace(load_model(base.root or base.id, revision, context_tokens), name=base.id)
     except SetupError:

@@ -79,8 +79,11 @@ class Backlog:
         """Refuses a request that would have to join a full line in one of these queues."""
         line, bound = tenant.terms.line, pb.BOUND_QUEUED_REQUESTS
         waiting = self.headcount.in_line[line] + 1
-        if waiting > tenant.limits.of(bound) and any(q.has_line(line, user) for q in queues):
-            return self._judge(tenant, bound, waiting)
+        for queue in queues if waiting > tenant.limits.of(bound) else ():
+            if queue.has_line(line, user):
+                # It is demand all the same. An SDK tries a request three times.
+                queue.sizing.arrive(tenant.terms, 1 / 3, queue.clock())
+                return self._judge(tenant, bound, waiting)
         return NOTHING
 
     async def wait_for_room(self, lease: Lease, queue: FairQueue) -> Findings:
@@ -93,7 +96,7 @@ class Backlog:
             if lease.caller.attempt == 1:
                 findings = self._judge_line(lease, queue)
             if not findings.violations:
-                findings |= await self._wait(tenant, woken, patience)
+                findings |= await self._wait(lease, queue, woken, patience)
         if lease.ticket.displaced:
             waiting = tenant.limits.of(pb.BOUND_QUEUED_REQUESTS) + 1
             findings |= self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting)
@@ -113,8 +116,10 @@ class Backlog:
         gets_a_place = found.violations and not tenant.observes and queue.displace_for(lease.ticket)
         return NOTHING if gets_a_place else found
 
-    async def _wait(self, tenant: Tenant, woken: asyncio.Event, patience: float) -> Findings:
-        bound, began = pb.BOUND_QUEUE_SECONDS, time.monotonic()
+    async def _wait(
+        self, lease: Lease, queue: FairQueue, woken: asyncio.Event, patience: float
+    ) -> Findings:
+        tenant, bound, began = lease.tenant, pb.BOUND_QUEUE_SECONDS, time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 await woken.wait()
@@ -122,6 +127,8 @@ class Backlog:
         findings = self._judge(tenant, bound, min(waited, patience))
         if woken.is_set():
             return findings
+        if not any(each.takes(lease.ticket.engine) for each in queue.replicas):
+            return findings | self._backend.gone()
         message = f"The engine had no room within {patience:g} seconds."
         if not self.headcount.may_start(tenant.terms):
             message = f"This tenant stayed at its running_requests for {patience:g} seconds."

@@ -17,14 +17,14 @@ from admission.bounds.config import ValidationConfig
 from admission.bounds.cost import Cost
 from admission.bounds.findings import NOTHING, Findings, in_order
 from admission.bounds.statuses import status_of
-from admission.bounds.table import NAMES
+from admission.bounds.table import NAMES, OF_ROOM
 from admission.bounds.validation import Measured, Submission, Validation
 from admission.engines import Backend
 from admission.judging.executor import Executor, Unjudged
 from admission.judging.judges import Judges
 from admission.pipeline.backlog import Backlog, crowded_out, patience_of
 from admission.pipeline.settlement import Settlement
-from admission.policy.policy import Tenant
+from admission.policy.policy import FREE, Policy, Tenant
 from admission.policy.source import PolicySource
 from admission.request import Purpose
 from admission.scheduler.room import NO_ROOM, Room
@@ -43,10 +43,15 @@ class _Refused(Exception):
     pass
 
 
+class _Outdated(Exception):
+    """While the request waited, its model became known, or another took its name."""
+
+
 class _Decision:
     """What the stages have found so far. A violation ends the road, unless the tenant observes."""
 
-    def __init__(self, caller: Caller, tenant: Tenant) -> None:
+    def __init__(self, caller: Caller, policy: Policy) -> None:
+        self.policy, tenant = policy, policy.tenant(caller.tenant)
         self.lease = Lease(tenant, UNMEASURED, caller, Ticket(tenant.terms), arrived_at=time.time())
         self.findings = NOTHING
 
@@ -79,9 +84,21 @@ class Pipeline:
         return self.settlement.metrics
 
     async def admit(self, caller: Caller, submission: Submission) -> Lease | pb.Refusal:
-        # A request keeps the policy that it arrived under.
-        policy = self.policies.current
-        decision = _Decision(caller, tenant := policy.tenant(caller.tenant))
+        waited = 0.0
+        while True:
+            # A request keeps the policy that it arrived under, unless that becomes outdated.
+            decision = _Decision(caller, self.policies.current)
+            decision.lease.queue_seconds = waited
+            may_wait = caller.wants is Want.LEASE and decision.policy.engines
+            try:
+                return await self._decide(submission.copy() if may_wait else submission, decision)
+            except _Outdated:
+                waited = decision.lease.queue_seconds
+                # Its quotas get back what it had taken.
+                await asyncio.sleep(0)
+
+    async def _decide(self, submission: Submission, decision: _Decision) -> Lease | pb.Refusal:
+        policy, caller, tenant = decision.policy, decision.lease.caller, decision.lease.tenant
         config = self.backend.config(policy, tenant, caller.tenant)
         if caller.waits:
             hashes = caller.wants is Want.LEASE and bool(policy.engines)
@@ -93,7 +110,8 @@ class Pipeline:
         except _Refused:
             self.settlement.settle(decision.lease, Outcome(Ending.REFUSED))
         except BaseException as error:
-            self.settlement.settle(decision.lease, Outcome(Ending.NEVER_RAN))
+            again = isinstance(error, _Outdated)
+            self.settlement.settle(decision.lease, Outcome(Ending.NEVER_RAN, runs_again=again))
             if isinstance(error, asyncio.CancelledError) and caller.waits:
                 self.metrics.abandoned.labels(tenant.name).inc()
                 self._trace(decision.lease, None)
@@ -102,7 +120,7 @@ class Pipeline:
 
     def turn_away(self, caller: Caller, findings: Findings) -> pb.Refusal:
         """For a request that is not even received."""
-        decision = _Decision(caller, self.tenant(caller))
+        decision = _Decision(caller, self.policies.current)
         decision.findings = findings
         refusal = self._conclude(decision)
         assert isinstance(refusal, pb.Refusal)
@@ -116,8 +134,8 @@ class Pipeline:
         found = self.backlog.look_ahead(tenant, caller.user, self.backend.queues)
         return self.turn_away(caller, found) if found.violations else None
 
-    def pass_unchecked(self, caller: Caller, may_run_a_model: bool) -> None:
-        self.metrics.count_unchecked(may_run_a_model)
+    def pass_unchecked(self, caller: Caller) -> None:
+        self.metrics.count_unchecked(may_run_a_model=False)
         self.log_unjudged(caller, "unchecked")
 
     def note_slow_reader(self, lease: Lease) -> None:
@@ -128,7 +146,7 @@ class Pipeline:
     def log_unjudged(self, caller: Caller, ending: str) -> None:
         """The line of a request that gets no verdict."""
         if request_log := self.settlement.request_log:
-            request_log.write(_Decision(caller, self.tenant(caller)).lease, ending)
+            request_log.write(_Decision(caller, self.policies.current).lease, ending)
 
     def tenant(self, caller: Caller) -> Tenant:
         return self.policies.current.tenant(caller.tenant)
@@ -139,7 +157,7 @@ class Pipeline:
 
     def restore(self, caller: Caller, measured: Measured, seconds_run: float) -> Lease:
         """The lease of a late report. The guard that held it has counted it in its share."""
-        lease = _Decision(caller, self.tenant(caller)).lease
+        lease = _Decision(caller, self.policies.current).lease
         lease.measured, lease.arrived_at = measured, time.time() - seconds_run
         lease.tenant = lease.tenant.for_flex if measured.delivery.flex else lease.tenant
         lease.ticket.seconds_run = seconds_run
@@ -178,7 +196,7 @@ class Pipeline:
         decision: _Decision,
     ) -> bool:
         """Fills in the lease's `measured`. Returns whether quotas and budgets pay for it."""
-        lease, caller = decision.lease, decision.lease.caller
+        lease, caller, has_body = decision.lease, decision.lease.caller, bool(submission.size)
         if not (
             summary := decision.result(await executor.run(Validation.screen, submission, config))
         ):
@@ -186,33 +204,37 @@ class Pipeline:
         lease.measured = UNMEASURED._replace(model=summary.model, user=summary.user)
         lease.tenant = lease.tenant.for_flex if summary.flex else lease.tenant
         charged = (caller.waits or summary.charge_quota) and not summary.free
+        lease.price = decision.policy.prices.get(summary.model, FREE)
         if summary.purpose in (Purpose.PASSED, Purpose.UNKNOWN):
-            self.metrics.count_unchecked(may_run_a_model=True)
+            self.metrics.count_unchecked(may_run_a_model=has_body)
         # Tokenizing is the costly part, so what is sure to refuse later refuses now.
         if caller.waits:
             decision.enforce(self.backend.turns_away(caller.wants, summary.model, NO_ROOM))
         if caller.waits and charged and caller.attempt == 1:
             queue = self.backend.queue(summary.model)
             decision.add(self.backlog.look_ahead(lease.tenant, lease.user, [queue]))
-        left = self.settlement.budgets.left(lease.tenant, lease.user) if charged else math.inf
-        if left < 1:
-            decision.add(self.settlement.budgets.check(lease.tenant, lease.user, Cost()))
+        budgets = self.settlement.budgets
+        funds = list(budgets.funds(lease).values()) if charged else []
+        if any(each.left < 1 for each in funds):
+            decision.add(budgets.check(lease.tenant, lease.user, Cost(), lease.price))
         if charged:
             likely = partial(executor.run, Validation.likely_tokens)
             decision.add(
                 await self.settlement.quotas.look_ahead(lease, summary.least_tokens, likely)
             )
-        measured = decision.result(await executor.run(Validation.measure, left))
+        measured = decision.result(await executor.run(Validation.measure, funds))
         lease.measured = measured or lease.measured
         return charged and bool(measured)
 
     async def _reserve(self, decision: _Decision) -> None:
         lease, settlement = decision.lease, self.settlement
-        decision.add(settlement.budgets.check(lease.tenant, lease.user, lease.measured.cost))
+        decision.add(
+            settlement.budgets.check(lease.tenant, lease.user, lease.measured.cost, lease.price)
+        )
         if settles := lease.caller.waits:
             began = time.monotonic()
             findings = await settlement.budgets.reserve(lease, patience_of(lease))
-            lease.queue_seconds = time.monotonic() - began
+            lease.queue_seconds += time.monotonic() - began
             decision.add(findings)
         decision.add(await settlement.quotas.reserve(lease, settles))
         if not settles:
@@ -234,7 +256,16 @@ class Pipeline:
         finally:
             self.metrics.count_wait(lease.tenant.name, model, waited := time.monotonic() - began)
             lease.queue_seconds += earlier + waited
-        if lease.ticket.state is State.RELEASED:
+        then, now, runs = (
+            decision.policy,
+            self.policies.current,
+            lease.ticket.state is State.RUNNING,
+        )
+        if caller.wants is Want.LEASE and then.engines and now is not then:
+            still_served = not model or model in now.models or now.entry(model) == then.entry(model)
+            if still_served and (now.entry(model) != then.entry(model) or not runs):
+                raise _Outdated
+        if not runs:
             decision.enforce(self.backend.gone())
 
     def _conclude(self, decision: _Decision) -> Lease | pb.Refusal:
@@ -242,6 +273,11 @@ class Pipeline:
         caller, tenant, request_log = lease.caller, lease.tenant.name, self.settlement.request_log
         if caller.attempt == 1 or findings.violations:
             self.metrics.count(caller.rpc, tenant, findings)
+        for bound in (
+            findings.violations.keys() & OF_ROOM if lease.measured is not UNMEASURED else ()
+        ):
+            engine = self.backend.engine_name(lease.measured.model)
+            self.metrics.engine_refusals.labels(engine, NAMES[bound]).inc()
         if broken := in_order(findings.violations or findings.audited):
             event = "refused" if findings.violations else "audited"
             self._log.write(event, caller.rpc, tenant, caller.request_id, broken)

@@ -24,11 +24,16 @@ def describe_change(old: Policy, new: Policy) -> str:
             for key in (key for key in before | after if before.get(key) != after.get(key)):
                 change = f"{key} from {_show(before.get(key))} to {_show(after.get(key))} for"
                 touched[change].append(name)
-    touched["Engines changed"] = [
-        name or "default"
-        for name in {**old.engines, **new.engines}
-        if old.engines.get(name) != new.engines.get(name)
-    ]
+    for what, before_by_model, after_by_model in (
+        ("Engines", old.engines, new.engines),
+        ("Served names", old.served_as, new.served_as),
+        ("Prices", old.prices, new.prices),
+    ):
+        touched[f"{what} changed"] = [
+            name or "default"
+            for name in {**before_by_model, **after_by_model}
+            if before_by_model.get(name) != after_by_model.get(name)
+        ]
     changes = [
         f"{what}: {_some(names, MOST_NAMES, ', ')}" for what, names in touched.items() if names
     ]

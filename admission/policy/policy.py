@@ -3,22 +3,21 @@
 import hashlib
 import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from admission.bounds.limits import EMBEDDING_INPUTS, Limits
-from admission.bounds.table import Bound
-from admission.model import Model
+from admission.bounds.table import BUDGETS, Bound
+from admission.model.model import Model, without_files
 from admission.policy.profiles import PROFILES
 from admission.policy.schema import (
     EngineSection,
-    ModelSection,
     PolicyFile,
+    PriceSection,
     TargetSection,
     TenantSection,
-    parse,
 )
 from admission.process.errors import SetupError
 from admission.scheduler.ticket import Target, Terms
@@ -35,6 +34,20 @@ UNLISTED = TenantSection()
 NO_LIMITS = Limits({})
 # A flex request may wait at least this long.
 FLEX_SECONDS = 900
+
+
+class Price(NamedTuple):
+    """For one token, in trillionths of the policy's currency, so that sums are exact."""
+
+    prompt: int = 0
+    cached: int = 0
+    output: int = 0
+
+    def of(self, prompt: int, cached: int, output: int) -> int:
+        return (prompt - cached) * self.prompt + cached * self.cached + output * self.output
+
+
+FREE = Price()
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,12 @@ class Tenant:
     flex: bool = False
 
     @cached_property
+    def has_budgets(self) -> bool:
+        """Of its own or for its users."""
+        stated = (*self.limits[:2], *self.user_limits[:2])
+        return any(bound in each for each in stated for bound in BUDGETS)
+
+    @cached_property
     def for_flex(self) -> "Tenant":
         patience = max(FLEX_SECONDS, self.limits.of(BOUND_QUEUE_SECONDS))
         enforced = {**self.limits.enforced, BOUND_QUEUE_SECONDS: patience}
@@ -86,9 +105,17 @@ class Policy:
     tenants: Mapping[str, Tenant]
     # A guard's further models, by name and by alias.
     models: Mapping[str, Model]
-    # By the name of the model that has one of its own, and under "" the policy's.
+    # A guard's own model.
+    default: Model | None
+    # These three are by a model's name. The policy's own engine is under "".
     engines: Mapping[str, EngineSection]
+    served_as: Mapping[str, str]
+    prices: Mapping[str, Price]
     digest: str
+
+    def entry(self, model: str) -> object:
+        """All of the catalogue that decides how a request for this model is judged."""
+        return self.models.get(model, self.default), self.served_as.get(model)
 
     def tenant(self, name: str) -> Tenant:
         return self.tenants.get(name) or self.tenants[OTHER]
@@ -98,39 +125,38 @@ class Policy:
 
 
 def build_policy(
-    content: bytes,
+    file: PolicyFile,
     kind: BackendKind,
-    load: Callable[[ModelSection], Model],
-    engine_url: Sequence[str] = (),
+    loaded: Mapping[str, Model | None] = {},
+    default: Model | None = None,
+    content: bytes = b"",
 ) -> Policy:
-    kind.vet(file := parse(content, engine_url))
+    """`loaded` has the file's models, as far as they are known."""
     models: dict[str, Model] = {}
     for name, section in file.models.items():
         for alias in dict.fromkeys((name, *section.aliases)):
             if alias in models:
                 raise SetupError(f"models.{name}: the name {alias} is used twice")
-            try:
-                models[alias] = replace(load(section), name=name)
-            except SetupError as error:
-                raise SetupError(f"models.{name}.path: {error}") from error
+            models[alias] = replace(loaded.get(name) or without_files(name), name=name)
 
     tenants = tenants_of(file)
     for name, tenant in tenants.items():
         if (file.tenants.get(name, UNLISTED).mode or file.mode) == "observe":
             tenants[name] = replace(kind.observing(tenant), takes_turns=file.mode != "observe")
-    return Policy(tenants, models, engines_of(file), hashlib.sha256(content).hexdigest()[:12])
+    return Policy(
+        tenants,
+        models,
+        default,
+        file.engines,
+        {name: each.served_as for name, each in file.models.items() if each.served_as},
+        {name: _price(each.price) for name, each in file.models.items() if each.price},
+        hashlib.sha256(content).hexdigest()[:12],
+    )
 
 
-def engines_of(file: PolicyFile) -> dict[str, EngineSection]:
-    sections = {"": file.engine} | {name: model.engine for name, model in file.models.items()}
-    engines = {name: section for name, section in sections.items() if section}
-    if file.engine and file.engine.url:
-        # A model whose engine says only how large it is runs where the others do.
-        shared = {"url": file.engine.url, "api_key_file": file.engine.api_key_file}
-        for name, own in engines.items():
-            if not (own.url or own.metrics_url):
-                engines[name] = own.model_copy(update=shared)
-    return engines
+def _price(section: PriceSection) -> Price:
+    cached = section.prompt if section.cached is None else section.cached
+    return Price(*(int(each * 10**6) for each in (section.prompt, cached, section.output)))
 
 
 def tenants_of(file: PolicyFile) -> dict[str, Tenant]:
@@ -158,6 +184,7 @@ def _tenant(name: str, section: TenantSection, file: PolicyFile, has_rivals: boo
         refused_fields=fields or (),
         allowed_fields=allowed or (),
         passed_paths=file.passed_paths,
+        models=section.models,
         known_models_only=file.unknown_models == "refuse" if file.unknown_models else None,
         known_paths_only=file.unknown_paths == "refuse",
         states_text_bytes=BOUND_TEXT_BYTES in stated,

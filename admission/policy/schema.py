@@ -3,8 +3,11 @@
 import difflib
 import gc
 import re
+import ssl
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from decimal import Decimal
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -135,6 +138,7 @@ class TenantSection(_LimitedSection):
     target: TargetSection | None = None
     preemptible: bool = False
     isolate_cache: bool = True
+    models: Names | None = None
     mode: Mode | None = None
 
 
@@ -143,9 +147,10 @@ def _origins(given: Any) -> tuple[str, ...]:
     origins = []
     for each in given if isinstance(given, list) else [given]:
         text = str(each).strip()
-        if not (found := re.fullmatch(r"(?:http://)?([^/@?#\s]+)(?:/v1)?/?", text, re.I)):
-            raise ValueError(f"must be http://HOST:PORT, without TLS or a path, and not {text}")
-        origins.append(str(HttpUrl(f"http://{found[1]}")).rstrip("/"))
+        if not (found := re.fullmatch(r"(https?://)?([\w.:\[\]-]+)(?:/v1)?/?", text, re.I)):
+            hint = ". Variables are not filled in" * ("$" in text)
+            raise ValueError(f"must be http://HOST:PORT or https://HOST:PORT, not {text}{hint}")
+        origins.append(str(HttpUrl(f"{found[1] or 'http://'}{found[2]}")).rstrip("/"))
     return tuple(dict.fromkeys(origins))
 
 
@@ -164,6 +169,8 @@ class EngineSection(Section):
     # Each address of each of these is a replica, and the guard chooses among them.
     url: Annotated[tuple[str, ...], BeforeValidator(_origins)] = ()
     api_key_file: Path | None = None
+    # The CA of its certificates, in place of the system's.
+    ca_file: Path | None = None
     max_sequences: int | None = Field(default=None, ge=1)
     cache_tokens: int | None = Field(default=None, ge=1)
     metrics_url: HttpUrl | None = None
@@ -173,6 +180,19 @@ class EngineSection(Section):
     def _holds_a_key(cls, file: Path) -> Path:
         authorization(file)
         return file
+
+    @field_validator("ca_file")
+    @classmethod
+    def _holds_certificates(cls, file: Path) -> Path:
+        try:
+            ssl.create_default_context(cafile=file)
+        except OSError as error:
+            raise ValueError(f"{file} must hold certificates in PEM: {error.strerror}") from error
+        return file
+
+    @property
+    def has_tls(self) -> bool:
+        return any(str(url).startswith("https") for url in (*self.url, self.metrics_url))
 
     @model_validator(mode="after")
     def _says_something(self) -> "EngineSection":
@@ -189,19 +209,26 @@ class EngineSection(Section):
         return self
 
 
+# For a million tokens. With six decimals, a token costs a whole number of trillionths.
+Rate = Annotated[Decimal, Field(ge=0, le=10**9, decimal_places=6)]
+
+
+class PriceSection(Section):
+    prompt: Rate = Decimal(0)
+    # That of the prompt if it is left out.
+    cached: Rate | None = None
+    output: Rate = Decimal(0)
+
+
 class ModelSection(Section):
     # If it is left out, the model's engine is asked.
     path: str | None = None
     revision: str | None = None
-    aliases: tuple[str, ...] = ()
+    served_as: str | None = None
+    aliases: Names = ()
     context_tokens: int | None = Field(default=None, ge=2)
+    price: PriceSection | None = None
     engine: EngineSection | None = None
-
-    @model_validator(mode="after")
-    def _can_be_found(self) -> "ModelSection":
-        if not (self.path or (self.engine and self.engine.url)):
-            raise _KeyProblem("path", "is needed, unless the model has an engine with a url")
-        return self
 
 
 class PolicyFile(_LimitedSection):
@@ -216,6 +243,18 @@ class PolicyFile(_LimitedSection):
     engine: EngineSection | None = None
     tenants: dict[str, TenantSection] = {}
     models: dict[str, ModelSection] = {}
+
+    @cached_property
+    def engines(self) -> dict[str, EngineSection]:
+        """By the name of each model that has one, and under "" the policy's own."""
+        sections = {"": self.engine} | {name: each.engine for name, each in self.models.items()}
+        if self.engine and self.engine.url:
+            # A model whose engine is not located runs where the policy's own does.
+            shared = {key: getattr(self.engine, key) for key in ("url", "api_key_file", "ca_file")}
+            for name, own in sections.items():
+                if not (own and (own.url or own.metrics_url)):
+                    sections[name] = own.model_copy(update=shared) if own else self.engine
+        return {name: section for name, section in sections.items() if section}
 
     @field_validator("passed_paths")
     @classmethod

@@ -33,8 +33,12 @@ class Reloaded(ABC, Generic[T]):
         self.path = path
         # Whether the file as it stands is the value in force.
         self.in_step = True
-        self._content = self._read()
+        self._content = self._good = self._read()
         self.current = self._load(self._content)
+        self.changing = asyncio.Lock()
+        # A new value comes into force once the first has returned, and the second is then called.
+        self.prepare: Callable[[T], Awaitable[None]] | None = None
+        self.on_change: Callable[[], Awaitable[None]] | None = None
 
     @abstractmethod
     def build(self, content: bytes) -> T:
@@ -44,15 +48,8 @@ class Reloaded(ABC, Generic[T]):
     def describe_change(self, before: T) -> str:
         """What follows the file's name in the log."""
 
-    async def watch(
-        self,
-        on_reload: Callable[[], Awaitable[None]],
-        prepare: Callable[[T], Awaitable[None]] | None = None,
-    ) -> None:
-        """Compare content, which follows a ConfigMap's symlink swap where inotify would not.
-
-        A new value comes into force once `prepare` has returned.
-        """
+    async def watch(self) -> None:
+        """Compare content, which follows a ConfigMap's symlink swap where inotify would not."""
         previous, steady_polls, late_polls = self._content, 0, 0
         while True:
             await asyncio.sleep(POLL_SECONDS)
@@ -64,25 +61,35 @@ class Reloaded(ABC, Generic[T]):
             is_due = steady_polls % RETRY_POLLS == STEADY_POLLS or late_polls >= self.most_polls
             if is_new and is_due:
                 late_polls = 0
-                if (new := await self._reload(content)) is not None:
-                    if prepare:
-                        await prepare(new)
-                    before, self.current, self.in_step = self.current, new, True
-                    # At once, so that no request meets the new value beside parts of the old.
-                    await on_reload()
-                    changed = await asyncio.to_thread(self.describe_change, before)
-                    log.info("Reloaded the %s %s %s", self.kind, self.path, changed)
+                async with self.changing:
+                    await self._reload(content)
 
-    async def _reload(self, content: bytes | str) -> T | None:
-        self._content = content
+    async def rebuild(self) -> None:
+        """For when something else that the value is built from has changed."""
+        await self._put_in_force(self._good)
+
+    async def _reload(self, content: bytes | str) -> None:
+        self._content, before = content, self.current
         if isinstance(content, bytes) and _says_nothing(content):
             content = "it is empty; write {} to drop everything in it"
+        self.in_step = await self._put_in_force(content)
+        if self.in_step:
+            changed = await asyncio.to_thread(self.describe_change, before)
+            log.info("Reloaded the %s %s %s", self.kind, self.path, changed)
+
+    async def _put_in_force(self, content: bytes | str) -> bool:
         try:
-            return await asyncio.to_thread(self._load, content)
+            new = await asyncio.to_thread(self._load, content)
         except Exception as error:  # Whatever is wrong with a file, the service goes on.
-            self.in_step = False
             log.error("%s The last good %s stays in force.", error, self.kind)
-            return None
+            return False
+        if self.prepare:
+            await self.prepare(new)
+        self.current, self._good = new, content
+        # At once, so that no request meets the new value beside parts of the old.
+        if self.on_change:
+            await self.on_change()
+        return True
 
     def _read(self) -> bytes | str:
         """The file's content, or why it can't be read."""

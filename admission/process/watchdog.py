@@ -23,6 +23,12 @@ class MemoryWatchdog:
             return self._process.memory_info().rss - self._baseline
         return 0
 
+    @property
+    def cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            return sum(self._process.cpu_times()[:2])
+        return 0
+
     async def until_grown_by(self, most: float) -> None:
         await asyncio.sleep(POLL_SECONDS)
         while self.growth <= most:

@@ -41,8 +41,8 @@ class Dispatch:
             ticket.lack = found
             if self.lacks.get(workload, Lack.TURN) is Lack.TURN:
                 self.lacks[workload] = found
-            # One that waits for its own replica, or for the tokenizer, is in nobody else's way.
-            if not ticket.continues and found not in (Lack.TOKENIZER, Lack.REPLICA):
+            # One that waits for its own replica, or for what few need, is in nobody else's way.
+            if not ticket.continues and found not in (Lack.TOKENIZER, Lack.ADAPTER, Lack.REPLICA):
                 self.blocked[ticket] = workload
         return None
 
@@ -76,7 +76,8 @@ class Dispatch:
             return None if allowed else Lack.TARGET
 
         lack, choice = None, ticket.first_choice
-        if choice is not None and (home := self._replicas.get(choice)):
+        home = self._replicas.get(choice) if choice is not None else None
+        if home and home.takes(ticket.engine):
             if not (lack := lacks(home)):
                 return home
             if ticket.expected and lack is Lack.CACHE:
@@ -88,7 +89,7 @@ class Dispatch:
         for replica in sorted(able, key=lambda each: each.batch.unread_tokens + each.sequences):
             if not (found := lacks(replica)):
                 return replica
-            lack = lack or found
+            lack = found if lack in (None, Lack.ADAPTER) else lack
         return lack or Lack.REPLICA
 
     def _waits_for_home(self, ticket: Ticket, home: Replica, lack: Lack) -> bool:

@@ -17,6 +17,7 @@ from admission.scheduler.readings import Readings
 from admission.scheduler.replica import Replica
 from admission.scheduler.room import NO_ROOM, Lack, Room
 from admission.scheduler.shares import Shares
+from admission.scheduler.sizing import SIZING_SECONDS, Sizing
 from admission.scheduler.steps import Step, StepModel
 from admission.scheduler.targets import Promises
 from admission.scheduler.ticket import State, Terms, Ticket, Usage
@@ -44,6 +45,7 @@ class FairQueue:
         self._turns: FairTurns[Workload] = FairTurns()
         self._shares, self._conversations = Shares(), Conversations()
         self._ledger, self.promises = Ledger(self._turns, self._shares), Promises()
+        self.sizing = Sizing(self.model)
         self._running: dict[Ticket, Replica] = {}
         self._started_at_sum = 0.0
         # The last look that found nothing to start.
@@ -52,7 +54,7 @@ class FairQueue:
         self._claimants: dict[Ticket, None] = {}
         # A wide request for which places stand empty, where, and that batch's `token_seconds`.
         self._saving: tuple[Ticket, Replica, float] | None = None
-        self._review_at = self._reclaim_at = self._learn_at = -math.inf
+        self._review_at = self._reclaim_at = self._learn_at = self._size_at = -math.inf
 
     def refresh(self, replicas: Sequence[Replica] | None = None) -> None:
         """Call it when a replica has come or gone, or its room has changed."""
@@ -97,6 +99,7 @@ class FairQueue:
         output = ticket.sequences * (ticket.most_steps if exact else ticket.likely_steps)
         ticket.size = Room(ticket.sequences, ticket.prompt_tokens + round(output))
         self.promises.join(workload, now)
+        self.sizing.arrive(ticket.terms, ticket.attempt == 1, now)
         self._conversations.recognize(ticket, now)
         if ticket.opening and any(replica.shared for replica in self.replicas):
             self._conversations.agree_on_home(ticket, self.replicas)
@@ -120,8 +123,7 @@ class FairQueue:
 
     def force(self, ticket: Ticket) -> None:
         """Start a waiting ticket although there is no room."""
-        able = [each for each in self.replicas if each.takes(ticket.engine)] or self.replicas
-        if able:
+        if able := [each for each in self.replicas if each.takes(ticket.engine)]:
             choice = ticket.first_choice
             self._start(ticket, min(able, key=lambda r: (r.address != choice, r.sequences)))
 
@@ -140,6 +142,7 @@ class FairQueue:
                 ticket.steps_run = min(self.steps_in(ticket.seconds_run), ticket.most_steps)
             self._ledger.close(workload, ticket, now)
             self.promises.release(workload, ticket, len(self._up) or 1)
+            self.sizing.end(ticket, now)
             self._started_at_sum -= ticket.started_at
             workload.recent_ends.add(ticket.sequences, now)
             workload.held = workload.held.plus(ticket.size, -1)
@@ -192,6 +195,9 @@ class FairQueue:
         if now >= self._reclaim_at:
             self._reclaim_at = now + REVIEW_SECONDS
             self._reclaim(now)
+        if now >= self._size_at:
+            self._size_at = now + SIZING_SECONDS
+            self.sizing.review(self.workloads.values(), self._up.values(), now)
         self._dispatch()
 
     def turn_away_waiting(self, but_for: Container[str] = ()) -> None:

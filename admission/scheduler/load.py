@@ -24,6 +24,10 @@ class Load(NamedTuple):
     begun: float = 0
     # How long its sequences have waited for the tokens in `made`, summed, or 0 if it doesn't say.
     token_seconds: float = 0
+    # The most LoRA adapters in one step, or 0 if it doesn't say.
+    adapters: float = 0
+    # Above 1 where it is the sum of several that each make steps of their own.
+    parts: int = 1
 
     def since(self, earlier: "Load") -> "Load":
         """With the rise of each counter in its place. Counters fall when an engine restarts."""

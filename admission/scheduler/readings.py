@@ -42,6 +42,7 @@ class Readings:
             self.window.see_again(replica.sequences)
         rise, self._last = load.since(self._last or load), load
         self._blind, replica.followed = False, True
+        replica.parts, replica.adapters.places = load.parts, load.adapters or math.inf
         history.append((now, replica.sequences_released))
         while len(history) > 2 and now - history[1][0] > SURE_SECONDS / 2:
             history.popleft()

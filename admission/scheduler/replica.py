@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 
+from admission.scheduler.adapters import Adapters
 from admission.scheduler.batch import CHUNK, RunningBatch
 from admission.scheduler.cache import CacheForecast
 from admission.scheduler.room import ENDLESS, NO_ROOM, Access, Lack, Room
@@ -26,18 +27,19 @@ class Replica:
         self.room, self.exact = room, exact
         # Further sequences that it probably has. Shares are judged by them, too.
         self.unexplored = 0.0
-        # HOST:PORT where we choose among replicas, and otherwise empty.
-        self.address = address
+        # It is empty where the gateway chooses among replicas, and `parts` is then their number.
+        self.address, self.parts = address, 1
         self.up = True
         # The engines of its queue that it is no replica of.
         self.foreign: Collection[str] = ()
-        # It has broken a request off, and gets no other until it has passed a health check.
+        # It has failed requests, and gets no other until it has passed a health check.
         self.in_doubt = False
         # Its metrics page is being read, and shows that other guards send it requests too.
         self.followed = self.shared = False
         self.running: dict[Ticket, None] = {}
         self.sequences = 0
         self.batch, self.cache, self.tokenizing = RunningBatch(model), CacheForecast(), Tokenizing()
+        self.adapters = Adapters()
         # What its conversations are expected to add in their next turns.
         self.room_to_grow = 0.0
         # Of all time: the requests that ran the model and have ended, and the sequences of all.
@@ -110,6 +112,8 @@ class Replica:
     def lacks(self, ticket: Ticket, access: Access, now: float) -> Lack | None:
         if self.in_doubt:
             return Lack.SEQUENCES
+        if ticket.adapter and not self.adapters.admit(ticket, now):
+            return Lack.ADAPTER
         if self.room == ENDLESS:
             return None
         if ticket.surplus_bytes and self.tokenizing.done_at > now + STEP_SECONDS:
@@ -140,6 +144,8 @@ class Replica:
             self.cache.add(ticket, 0, ticket.sequences * ticket.likely_steps)
         if ticket.runs_model:
             self.batch.add(ticket, now)
+        if ticket.adapter:
+            self.adapters.count(ticket.adapter, 1, now)
         self.tokenizing.add(ticket, now)
 
     def release(self, ticket: Ticket, now: float) -> None:
@@ -147,6 +153,8 @@ class Replica:
         was_read = not (ticket.preempted and self.batch.unread_of(ticket))
         self.batch.remove(ticket, now)
         del self.running[ticket]
+        if ticket.adapter:
+            self.adapters.count(ticket.adapter, -1, now)
         self.sequences -= ticket.sequences
         self.sequences_released += ticket.sequences
         self.departures += ticket.runs_model
@@ -173,7 +181,7 @@ class Replica:
         else:
             twice = access.headroom is NO_ROOM or (self.shared and ticket.continues)
             chunks = 1 + twice
-        if batch.chunks(only_light=access.light) < chunks:
+        if batch.chunks(only_light=access.light) < chunks * self.parts:
             return True
         step = batch.longest_step(ticket, cached)
         return batch.model.seconds(step) <= (1 + twice) * STEP_SECONDS

@@ -46,6 +46,8 @@ class Lack(StrEnum):
     PREFILL = auto()
     # It has text enough to tokenize for calls that count it or cut it off.
     TOKENIZER = auto()
+    # Other LoRA adapters have all its places for them.
+    ADAPTER = auto()
     # It would put the latency target of a higher priority at risk.
     TARGET = auto()
     # Another request goes first.

@@ -83,6 +83,7 @@ class Ticket:
     attempt: int = 1
     # How long its client had waited before it joined.
     age: float = 0
+    adapter: str = ""
     # Tells its holder that it has been started, turned away or preempted.
     notify: Callable[[], None] = lambda: None
 

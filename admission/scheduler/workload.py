@@ -46,7 +46,7 @@ class Workload:
         # Its new requests wait in their users' lines. Those that go before them, because they are
         # run again or continue another, wait by the replica that they are meant for.
         self.users: FairTurns[Ticket] = FairTurns()
-        self._ahead: dict[str | None, OrderedDict[Ticket, None]] = {}
+        self._ahead: dict[tuple[str | None, str], OrderedDict[Ticket, None]] = {}
         # Each user's sequences, waiting and running.
         self._user_demand: Counter[str] = Counter()
         # The room of its running requests, and of those and the waiting ones together.
@@ -67,18 +67,21 @@ class Workload:
 
     def line_up(self, ticket: Ticket) -> None:
         if ticket.continues or ticket.attempt > 1:
-            self._ahead.setdefault(ticket.first_choice, OrderedDict())[ticket] = None
+            key = ticket.first_choice, ticket.adapter
+            self._ahead.setdefault(key, OrderedDict())[ticket] = None
         else:
             # Only requests that wait for the same things hold each other up.
-            lane = ticket.engine, ticket.home or "", bool(ticket.surplus_bytes)
+            lane = ticket.engine, ticket.home or "", ticket.adapter, bool(ticket.surplus_bytes)
             self.users.join(ticket.user, ticket, lane)
 
     def step_out(self, ticket: Ticket) -> None:
         self.users.leave(ticket.user, ticket)
-        if (lane := self._ahead.get(ticket.first_choice)) and ticket in lane:
+        if (
+            lane := self._ahead.get(key := (ticket.first_choice, ticket.adapter))
+        ) and ticket in lane:
             del lane[ticket]
             if not lane:
-                del self._ahead[ticket.first_choice]
+                del self._ahead[key]
 
     def heads(self, may_start: Callable[[str], bool], now: float) -> list[Ticket]:
         """The requests that may go next, in their order. `may_start` takes a user."""

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -180,7 +181,7 @@ class App:
 
     def _start_envoy(self, listener: socket.socket, pipeline: Pipeline, folder: Path) -> "OwnEnvoy":
         """`listener` has shown that Envoy's port is free."""
-        from admission.server.own_envoy import OwnEnvoy, envoy_options
+        from admission.server.own_envoy import OwnEnvoy, envoy_options, trust_engines
 
         host = str(self._settings.http_listen).rpartition(":")[0]
         clients = f"{host}:{listener.getsockname()[1]}"
@@ -188,6 +189,7 @@ class App:
         self._settings = settings = replace(self._settings, http_listen=clients)
         guard = f"unix:{folder / GUARD_SOCKET}"
         envoy = OwnEnvoy(envoy_options(settings, pipeline.policies.current, folder, guard), folder)
+        self._parts.trust_engines = partial(trust_engines, folder=folder)
         self._tasks.spawn(envoy.run())
         return envoy
 
@@ -212,8 +214,6 @@ class App:
     async def _announce_when_ready(
         self, address: str, metrics: str, envoy: "OwnEnvoy | None"
     ) -> None:
-        if self._parts.engines:
-            await self._parts.engines.checked()
         if envoy:
             await envoy.ready.wait()
         while not self.ready():

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from admission.accounts.buckets import LocalBuckets
@@ -30,7 +31,7 @@ from admission.policy.source import PolicySource
 from admission.process.errors import SetupError
 from admission.process.machine import usable_cpus
 from admission.process.tasks import Tasks
-from admission.server.guard import chosen_by_envoy, learn_model, load_policy
+from admission.server.guard import chosen_by_envoy, load_policy
 from admission.server.settings import Settings
 from admission.telemetry.metrics import Metrics, with_series
 from admission.telemetry.request_log import RequestLog
@@ -46,7 +47,9 @@ USUAL_MOST_JUDGES = 9
 class Assembly:
     def __init__(self, settings: Settings, metrics: Metrics, tasks: Tasks) -> None:
         """Blocks the loop, on which nothing runs yet, so that Ctrl-C interrupts a download."""
-        self._settings, self._tasks = settings, tasks
+        self._settings, self._tasks, self._started = settings, tasks, False
+        # Is given each policy before it comes into force.
+        self.trust_engines: Callable[[Policy], None] = lambda _: None
         self._buckets = SharedBuckets(settings.quota_store) if settings.quota_store else None
         self._keys = _open_keys(settings.keys) if settings.keys else None
         request_log = RequestLog(settings.request_log) if settings.request_log else None
@@ -82,18 +85,26 @@ class Assembly:
         )
 
     async def start(self) -> None:
-        await self.pipeline.backend.prepare(self.pipeline.policies.current)
+        policies = self.pipeline.policies
+        policies.prepare, policies.on_change = self._prepare, self._follow_policy
+        await self._prepare(policies.current)
         await self._follow_policy()
-        tenants = self.pipeline.policies.current.tenants.values()
+        if self.engines:
+            await self.engines.checked()
+        # Only now, so that no judge loads a model that an engine's answer was about to replace.
+        self._started = True
+        self.pipeline.judges.switch_to(self._models_of(policies.current))
+        tenants = policies.current.tenants.values()
         await self._record.start(
             [t.name for t in tenants if BUDGETS.keys() & t.user_limits.enforced]
         )
         self._tasks.spawn(self._record.run())
         self._tasks.spawn(self.pipeline.backend.run())
         if self._settings.policy:
-            self._tasks.spawn(self.pipeline.policies.watch(self._follow_policy, self._prepare))
+            self._tasks.spawn(policies.watch())
         if self._keys:
-            self._tasks.spawn(self._keys.watch(self._check_keys))
+            self._keys.on_change = self._check_keys
+            self._tasks.spawn(self._keys.watch())
         if self._buckets:
             self._tasks.spawn(self._buckets.watch())
 
@@ -108,9 +119,9 @@ class Assembly:
         settings = self._settings
         if settings.sampler == "none":
             policies = load_policy(settings)
-            model = learn_model(settings, policies)
             alone = settings.own_envoy and not chosen_by_envoy(policies.current)
-            self.engines = External(model, self._tasks, alone, settings.cache_secret)
+            self.engines = External(self._tasks, alone, settings.cache_secret)
+            self.engines.learn = policies.learn
             return policies, self.engines
         assert settings.model
         policies = PolicySource(settings.policy, Sampler)
@@ -133,10 +144,13 @@ class Assembly:
             raise SetupError("engine.metrics_url: a new address needs a restart, or give url")
 
     def _models_of(self, policy: Policy) -> list[Model]:
-        return [model for model in (self.pipeline.backend.model, *policy.models.values()) if model]
+        own = self.sampler.model if self.sampler else policy.default
+        return [model for model in (own, *policy.models.values()) if model]
 
     async def _prepare(self, policy: Policy) -> None:
-        await self.pipeline.judges.prepare(self._models_of(policy))
+        self.trust_engines(policy)
+        if self._started:
+            await self.pipeline.judges.prepare(self._models_of(policy))
         await self.pipeline.backend.prepare(policy)
 
     async def _follow_policy(self) -> None:
@@ -155,7 +169,9 @@ class Assembly:
         models = self._models_of(policy)
         if models != pipeline.judges.models:
             self.frontend.intake.memory.rebase()
-        pipeline.judges.switch_to(models)
+        if self._started:
+            pipeline.judges.switch_to(models)
+        pipeline.metrics.start_engines(map(backend.engine_name, policy.engines))
         names = {model.name for model in models}
         await asyncio.to_thread(pipeline.metrics.start_series, with_series(policy.tenants), names)
         for tenant in (name for name, each in policy.tenants.items() if each.target):

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import signal
+import ssl
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 import httpx2
 
 from admission.envoy import EnvoyOptions, as_yaml, configuration, write_tls_secrets
+from admission.envoy.tls import write_engine_authorities
 from admission.policy.policy import Policy
 from admission.process.errors import SetupError
 from admission.process.machine import usable_cpus
@@ -44,10 +46,19 @@ def find_envoy() -> str:
     )
 
 
+def trust_engines(policy: Policy, folder: Path) -> None:
+    """Envoy trusts the CAs of all engines. A replica is up only if its own engine's has signed."""
+    system = ssl.get_default_verify_paths().cafile
+    files = {each.ca_file or system for each in policy.engines.values() if each.has_tls}
+    write_engine_authorities(sorted(map(Path, filter(None, files))), folder)
+
+
 def envoy_options(settings: Settings, policy: Policy, folder: Path, guard: str) -> EnvoyOptions:
-    """With TLS, it writes the files that name the certificates into `folder`."""
+    """It writes the files that name the certificates into `folder`."""
     assert settings.http_listen
+    trust_engines(policy, folder)
     options = EnvoyOptions(
+        engine_secrets=str(folder),
         listen=settings.http_listen,
         guard=guard,
         engine=chosen_by_envoy(policy),

@@ -7,8 +7,9 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from admission.accounts.bill import Bill, Ending
+from admission.accounts.totals import TRILLION
 from admission.bounds.findings import Findings
-from admission.bounds.table import NAMES, TABLE
+from admission.bounds.table import NAMES, OF_ROOM, TABLE
 from admission.policy.policy import OTHER
 
 RPCS = ("Check", "Generate", "ExtProc", "Acquire", "Http")
@@ -45,6 +46,10 @@ class Metrics:
 
         self.requests = counter("requests", "Verdicts.", "rpc", "verdict", "tenant")
         self.refusals = counter("refusals", "One for each bound in a refusal.", "bound", "tenant")
+        self.engine_refusals = counter(
+            "engine_refusals", "Refusals for want of an engine's room.", "engine", "bound"
+        )
+        self.cost = counter("usage_cost", "What the tokens cost.", "tenant", "model")
         self.audited = counter(
             "audited",
             "Limits that admitted requests broke, audited or observed.",
@@ -113,10 +118,17 @@ class Metrics:
         self.usage.labels(tenant, model, "prompt").inc(bill.prompt_tokens)
         self.usage.labels(tenant, model, "output").inc(bill.output_tokens)
         self.cached.labels(tenant, model).inc(bill.cached_tokens)
+        self.cost.labels(tenant, model).inc(bill.cost / TRILLION)
+
+    def start_engines(self, engines: Iterable[str]) -> None:
+        for engine, bound in product(engines, OF_ROOM):
+            self.engine_refusals.labels(engine, NAMES[bound])
 
     def start_target(self, tenant: str, models: Collection[str]) -> None:
         for model, outcome in product(models or [UNKNOWN_MODEL], OUTCOMES):
             self._timed.labels(tenant, model, outcome)
+            self._first_tokens.labels(tenant, model)
+            self._paces.labels(tenant, model)
 
     def count_timing(self, tenant: str, model: str, bill: Bill) -> None:
         if bill.first_token_seconds is not None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from admission.accounts.bill import Bill, Ending
 from admission.accounts.lease import Lease
+from admission.accounts.totals import TRILLION
 from admission.process.errors import SetupError
 
 # A disk that falls further behind than this costs lines, and never a request's time.
@@ -65,6 +66,7 @@ class RequestLog:
                 "prompt_tokens": bill.prompt_tokens,
                 "cached_tokens": bill.cached_tokens,
                 "output_tokens": bill.output_tokens,
+                "cost": bill.cost / TRILLION,
                 "attempts": lease.caller.attempt,
                 "ending": ending,
                 "bound": bound or None,

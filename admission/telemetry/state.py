@@ -12,7 +12,7 @@ from admission.accounts.budgets import budgets_of
 from admission.accounts.keys import KeySource
 from admission.accounts.record import UsageRecord
 from admission.accounts.shared_buckets import SharedBuckets
-from admission.bounds.table import NAMES
+from admission.bounds.table import NAMES, RULES
 from admission.engines import Backend
 from admission.policy.policy import OTHER, Policy
 from admission.policy.source import PolicySource
@@ -82,14 +82,17 @@ class StateCollector(Collector):
         yield self._oldest_leases()
 
     def _budgets(self, policy: Policy) -> Iterator[Metric]:
-        limits, spent, known = {}, {}, self.record.known_tenants()
-        for tenant in map(policy.tenant, self.record.budgeted):
-            for budget in (each for each in budgets_of(tenant) if not each.audited):
-                key = tenant.name, NAMES[budget.bound]
-                limits[key] = budget.limit
-                spent[key] = budget.spent(known[tenant.name], tenant) if tenant.name in known else 0
-        yield gauge_by("tenant bound", "budget_tokens", "A tenant's budget.", limits)
-        yield gauge_by("tenant bound", "budget_spent_tokens", "How much of it is spent.", spent)
+        known = self.record.known_tenants()
+        for unit in ("tokens", "cost"):
+            limits, spent = {}, {}
+            for tenant in map(policy.tenant, self.record.budgeted):
+                for budget in budgets_of(tenant):
+                    if RULES[budget.bound].unit == unit and not budget.audited:
+                        key, spending = (tenant.name, NAMES[budget.bound]), known.get(tenant.name)
+                        limits[key] = budget.limit
+                        spent[key] = budget.spent(spending, tenant) / budget.unit if spending else 0
+            yield gauge_by("tenant bound", f"budget_{unit}", "A tenant's budget.", limits)
+            yield gauge_by("tenant bound", f"budget_spent_{unit}", "How much is spent.", spent)
 
     def _oldest_leases(self) -> Metric:
         ages = dict.fromkeys(with_series(self.policies.current.tenants), 0.0)

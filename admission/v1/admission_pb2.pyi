@@ -248,10 +248,13 @@ class AcquireResponse(_message.Message):
     ADJUSTED_REQUEST_FIELD_NUMBER: _builtins.int
     ADJUSTED_OPENAI_BODY_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
+    DATA_PARALLEL_RANK_FIELD_NUMBER: _builtins.int
     adjusted_openai_body: _builtins.bytes
     """For `openai` and `http` alike."""
     replica: _builtins.str
     """Where to run it, as IP:PORT. Set only when the policy gives its engine a `url`."""
+    data_parallel_rank: _builtins.int
+    """Set where that replica has several ranks. Send it in the header X-Data-Parallel-Rank."""
     @_builtins.property
     def admission(self) -> _verdict_pb2.Admission: ...
     @_builtins.property
@@ -266,15 +269,20 @@ class AcquireResponse(_message.Message):
         adjusted_request: _generation_pb2.GenerationRequest | None = ...,
         adjusted_openai_body: _builtins.bytes = ...,
         replica: _builtins.str = ...,
+        data_parallel_rank: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adjusted", b"adjusted", "adjusted_openai_body", b"adjusted_openai_body", "adjusted_request", b"adjusted_request", "admission", b"admission", "refusal", b"refusal", "verdict", b"verdict"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_data_parallel_rank", b"_data_parallel_rank", "adjusted", b"adjusted", "adjusted_openai_body", b"adjusted_openai_body", "adjusted_request", b"adjusted_request", "admission", b"admission", "data_parallel_rank", b"data_parallel_rank", "refusal", b"refusal", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adjusted", b"adjusted", "adjusted_openai_body", b"adjusted_openai_body", "adjusted_request", b"adjusted_request", "admission", b"admission", "refusal", b"refusal", "replica", b"replica", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_data_parallel_rank", b"_data_parallel_rank", "adjusted", b"adjusted", "adjusted_openai_body", b"adjusted_openai_body", "adjusted_request", b"adjusted_request", "admission", b"admission", "data_parallel_rank", b"data_parallel_rank", "refusal", b"refusal", "replica", b"replica", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__data_parallel_rank: _TypeAlias = _typing.Literal["data_parallel_rank"]  # noqa: Y015
+    _WhichOneofArgType__data_parallel_rank: _TypeAlias = _typing.Literal["_data_parallel_rank", b"_data_parallel_rank"]  # noqa: Y015
     _WhichOneofReturnType_adjusted: _TypeAlias = _typing.Literal["adjusted_request", "adjusted_openai_body"]  # noqa: Y015
     _WhichOneofArgType_adjusted: _TypeAlias = _typing.Literal["adjusted", b"adjusted"]  # noqa: Y015
     _WhichOneofReturnType_verdict: _TypeAlias = _typing.Literal["admission", "refusal"]  # noqa: Y015
     _WhichOneofArgType_verdict: _TypeAlias = _typing.Literal["verdict", b"verdict"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__data_parallel_rank) -> _WhichOneofReturnType__data_parallel_rank | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_adjusted) -> _WhichOneofReturnType_adjusted | None: ...
     @_typing.overload

@@ -146,6 +146,8 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_ENGINE: _Bound.ValueType  # 89
     BOUND_TOKENS_PER_DAY: _Bound.ValueType  # 90
     BOUND_TOKENS_PER_MONTH: _Bound.ValueType  # 91
+    BOUND_COST_PER_DAY: _Bound.ValueType  # 92
+    BOUND_COST_PER_MONTH: _Bound.ValueType  # 93
 
 class Bound(_Bound, metaclass=_BoundEnumTypeWrapper):
     """The rule that was broken. Lower-cased and without its prefix, each name is
@@ -211,6 +213,8 @@ BOUND_JUDGING: Bound.ValueType  # 88
 BOUND_ENGINE: Bound.ValueType  # 89
 BOUND_TOKENS_PER_DAY: Bound.ValueType  # 90
 BOUND_TOKENS_PER_MONTH: Bound.ValueType  # 91
+BOUND_COST_PER_DAY: Bound.ValueType  # 92
+BOUND_COST_PER_MONTH: Bound.ValueType  # 93
 Global___Bound: _TypeAlias = Bound  # noqa: Y015
 
 @_typing.final
@@ -265,9 +269,14 @@ class Allowance(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     REMAINING_FIELD_NUMBER: _builtins.int
     FULL_AFTER_FIELD_NUMBER: _builtins.int
+    COST_LIMIT_FIELD_NUMBER: _builtins.int
+    COST_REMAINING_FIELD_NUMBER: _builtins.int
     bound: Global___Bound.ValueType
     limit: _builtins.int
     remaining: _builtins.int
+    cost_limit: _builtins.float
+    """For a budget of cost, the same two figures with their decimals."""
+    cost_remaining: _builtins.float
     @_builtins.property
     def full_after(self) -> _duration_pb2.Duration: ...
     def __init__(
@@ -277,10 +286,12 @@ class Allowance(_message.Message):
         limit: _builtins.int = ...,
         remaining: _builtins.int = ...,
         full_after: _duration_pb2.Duration | None = ...,
+        cost_limit: _builtins.float = ...,
+        cost_remaining: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["full_after", b"full_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound", b"bound", "full_after", b"full_after", "limit", b"limit", "remaining", b"remaining"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound", b"bound", "cost_limit", b"cost_limit", "cost_remaining", b"cost_remaining", "full_after", b"full_after", "limit", b"limit", "remaining", b"remaining"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

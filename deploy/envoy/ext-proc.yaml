@@ -264,9 +264,23 @@ static_resources:
                             dynamic_metadata:
                               - filter: admission
                                 path:
+                                  - key: tls
+                                value: {present_match: true}
+                          route:
+                            cluster: tls_replica
+                            timeout: 0s
+                            host_rewrite_header: x-admission-host
+                        - match:
+                            prefix: /
+                            dynamic_metadata:
+                              - filter: admission
+                                path:
                                   - key: replica
                                 value: {present_match: true}
-                          route: {cluster: replica, timeout: 0s}
+                          route:
+                            cluster: replica
+                            timeout: 0s
+                            host_rewrite_header: x-admission-host
                         - match: {prefix: /}
                           route:
                             cluster: engine
@@ -279,6 +293,7 @@ static_resources:
                                 - name: envoy.retry_host_predicates.previous_hosts
                                   typed_config:
                                     "@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
+                            auto_host_rewrite: true
                 http_filters:
                   - name: envoy.filters.http.ext_proc
                     typed_config:
@@ -770,6 +785,42 @@ static_resources:
           explicit_http_config:
             http_protocol_options: {}
           common_http_protocol_options: {max_requests_per_connection: 1}
+    - name: tls_replica
+      type: ORIGINAL_DST
+      lb_policy: CLUSTER_PROVIDED
+      original_dst_lb_config:
+        metadata_key:
+          key: admission
+          path:
+            - key: replica
+      connect_timeout: 2s
+      per_connection_buffer_limit_bytes: 131072
+      upstream_connection_options:
+        tcp_keepalive: {keepalive_time: 60, keepalive_interval: 15, keepalive_probes: 4}
+      circuit_breakers:
+        thresholds:
+          - max_connections: 50000
+            max_pending_requests: 50000
+            max_requests: 50000
+            max_retries: 50000
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config:
+            http_protocol_options: {}
+          common_http_protocol_options: {max_requests_per_connection: 1}
+          upstream_http_protocol_options:
+            auto_sni: true
+            auto_san_validation: true
+            override_auto_sni_header: x-admission-host
+      transport_socket:
+        name: envoy.transport_sockets.tls
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
+          common_tls_context:
+            validation_context:
+              verify_certificate_hash: [ffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff]
+          max_session_keys: 0
     - name: engine
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED

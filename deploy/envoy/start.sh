@@ -4,6 +4,7 @@
 #   LISTEN, GUARD, ENGINE   HOST:PORT of each, in place of the file's loopback addresses
 #   GUARD_HAS_KEYS          1 if the guard runs with --keys
 #   TLS                     a folder with tls.crt and tls.key, for clients, and maybe ca.crt, for the guard
+#   ENGINE_CA               the CAs of engines that have HTTPS, in place of the system's
 #   RECORD                  a file that gets each request that has a body, for `admission check`
 set -eu
 # A record holds prompts.
@@ -54,6 +55,11 @@ if [ -n "${TLS:-}" ]; then
     fill SECRETS "$work"
     edit "s/{exact: 127.0.0.1}/{exact: \"$(printf %s "${GUARD%:*}" | tr -d '[]')\"}/"
     printf %s "$GUARD" | grep -Eq '^(\[|[0-9.]+:)' || edit 's/san_type: IP_ADDRESS/san_type: DNS/'
+fi
+
+if [ -n "${ENGINE_CA:-}" ] || [ -e "${ENGINE_CA:=/etc/ssl/certs/ca-certificates.crt}" ]; then
+    edit 's/verify_certificate_hash: .*/trusted_ca: {filename: "<ENGINE_CA>"}/'
+    fill ENGINE_CA "$ENGINE_CA"
 fi
 
 if [ -n "${RECORD:-}" ]; then

@@ -43,7 +43,8 @@ async def test_a_file_that_keeps_changing_holds_no_revocation_up(tmp_path, monke
         return file.read_bytes()
 
     monkeypatch.setattr(source, "_read", read_another)
-    watching = asyncio.create_task(source.watch(lambda: reloaded.put(list(source.current))))
+    source.on_change = lambda: reloaded.put(list(source.current))
+    watching = asyncio.create_task(source.watch())
     assert await reloaded.get() == [digest("sk-new-6")]
     watching.cancel()
 

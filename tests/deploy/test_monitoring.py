@@ -47,7 +47,8 @@ def other_kind(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guard")
     (folder / "keys").write_text("{}")
     flags = ("--keys", folder / "keys", "--usage-store", folder / "usage")
-    tenants = {"team": {"limits": {"tokens_per_day": 10**6}}}
+    target = {"first_token_seconds": 1, "tokens_per_second": 10}
+    tenants = {"team": {"limits": {"tokens_per_day": 10**6}, "target": target}}
     with Upstream(model="m") as engine:
         policy = {"engine": {"url": engine.url, "max_sequences": 1}, "tenants": tenants}
         with guard(*flags, policy=json.dumps(policy)) as running:

@@ -6,7 +6,7 @@ import pytest
 
 from admission.engines import External, Sampler
 from admission.policy import source
-from admission.policy.policy import build_policy
+from admission.policy.source import PolicySource
 from admission.process import reloading
 from admission.process.errors import SetupError
 from admission.v1 import verdict_pb2 as pb
@@ -23,7 +23,7 @@ tenants:
 
 
 def build(text):
-    return build_policy(text if isinstance(text, bytes) else text.encode(), Sampler, load=None)
+    return PolicySource(None, Sampler).build(text if isinstance(text, bytes) else text.encode())
 
 
 def test_a_tenant_overrides_the_file_which_overrides_the_profile():
@@ -94,7 +94,7 @@ async def test_reloading_follows_a_configmap_and_survives_a_bad_file(tmp_path, m
     publish("first", "limits: {n: 1}")
     (tmp_path / "policy.yaml").symlink_to("..data/policy.yaml")
     policies = source.PolicySource(tmp_path / "policy.yaml", External)
-    watching = asyncio.create_task(policies.watch(lambda: asyncio.sleep(0)))
+    watching = asyncio.create_task(policies.watch())
     caplog.set_level("INFO")
 
     steps = [

@@ -16,6 +16,7 @@ from admission.engines import External
 from admission.engines.external.follower import interval
 from admission.gateway.envoy import PRIORITY_HEADER, priority_header
 from admission.policy.policy import build_policy
+from admission.policy.schema import parse
 from admission.scheduler.fair_queue import TICK_SECONDS, FairQueue
 from admission.scheduler.headcount import Headcount
 from admission.scheduler.load import Load
@@ -181,23 +182,26 @@ class World:
         seed=0,
     ):
         """`chunk` is vLLM's --long-prefill-token-threshold."""
-        self.shape, self.chunk = shape, chunk
+        self.shape, self.chunk, self.refuses = shape, chunk, False
         self.now, self._events, self._order = 0.0, [], itertools.count()
         self.random, self.guarded, self.patience = random.Random(seed), guarded, patience
-        self.policy = build_policy(json.dumps({"tenants": tenants}).encode(), External, None)
-        self.engines = {
-            str(n): Engine(self, sequences, cache_tokens, slower) for n in range(engines)
-        }
+        self.policy = build_policy(parse(json.dumps({"tenants": tenants}).encode()), External)
+        self.engines, self._size = {}, (sequences, cache_tokens, slower)
         self.queues = [FairQueue(Headcount(), lambda: self.now) for _ in range(guards)]
         self.queue = self.queues[0]
         self._names = {}
         self.calls, self.done = defaultdict(list), defaultdict(list)
         self.engine_seconds, self.taken_back = Counter(), Counter()
-        for queue in self.queues:
-            queue.refresh([Replica(queue.model, address=name) for name in self.engines])
-            for replica in queue.replicas:
-                self._follow(queue, Readings(replica, ENDLESS), -9)
+        for _ in range(engines):
+            self.add_engine()
         self._tick()
+
+    def add_engine(self):
+        self.engines[name := str(len(self.engines))] = Engine(self, *self._size)
+        for queue in self.queues:
+            replica = Replica(queue.model, address=name)
+            queue.refresh([*queue.replicas, replica])
+            self._follow(queue, Readings(replica, ENDLESS), -9)
 
     def after(self, seconds, action, *arguments):
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
@@ -227,7 +231,18 @@ class World:
         )
         call.ticket.attempt, call.queue = attempt, self.random.choice(self.queues)
         call.ticket.notify = lambda: self.after(0, self._notified, call)
+        if self.refuses:
+            self.after(self.patience, self._give_up, call)
         return call.queue.join(call.ticket, self.patience)
+
+    def remove_engine(self):
+        """It drains. Names are not used again."""
+        for queue in self.queues:
+            queue.refresh(queue.replicas[:-1])
+
+    def _give_up(self, call):
+        if call.ticket.state is State.WAITING:
+            call.queue.release(call.ticket)
 
     def finish(self, call):
         if call.ticket:

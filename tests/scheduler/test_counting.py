@@ -8,6 +8,7 @@ from admission.accounts.caller import Caller, Want
 from admission.dialects.table import dialect_of
 from admission.engines import Backend
 from admission.policy.policy import build_policy
+from admission.policy.schema import parse
 from admission.scheduler.room import Lack
 from admission.scheduler.ticket import State
 from tests.support.pipelines import Bench, settle
@@ -72,7 +73,7 @@ async def test_a_fault_in_a_tick_is_counted_and_the_queue_goes_on(smol, monkeypa
 async def test_a_raised_running_requests_reaches_those_that_wait(smol):
     bench = Bench(smol, "limits: {running_requests: 1}", guard=True)
     calls = [await begin(bench, "", "/v1/completions") for _ in range(4)]
-    raised = build_policy(b"limits: {running_requests: 3}", bench.pipeline.backend, None)
+    raised = build_policy(parse(b"limits: {running_requests: 3}"), bench.pipeline.backend)
     bench.queue.follow({"other": raised.tenant("").terms})
     await settle()
     assert [call.done() for call in calls] == [True, True, True, False]

@@ -4,14 +4,15 @@ import math
 
 from admission.engines import External
 from admission.policy.policy import build_policy
+from admission.policy.schema import parse
 from admission.scheduler.fair_queue import FairQueue
 from admission.scheduler.headcount import Headcount
 from admission.scheduler.replica import Replica
 from admission.scheduler.room import Room
-from admission.scheduler.ticket import State, Ticket
+from admission.scheduler.ticket import State, Terms, Ticket
 
 TENANTS = b"tenants: {chat: {priority: 1}, firm: {priority: 1}, batch: {preemptible: true}}"
-POLICY = build_policy(TENANTS, External, None)
+POLICY = build_policy(parse(TENANTS), External)
 
 
 class Fleet:
@@ -82,3 +83,45 @@ def test_a_turn_that_leaves_the_queue_and_comes_again_keeps_its_home():
     for each in fleet.replicas:
         each.in_doubt = False
     assert fleet.places([fleet.join("firm", blocks=blocks)]) == [home]
+
+
+def test_adapters_take_turns_at_the_one_place_and_hold_no_other_request_up():
+    now = [0.0]
+    queue = FairQueue(Headcount(), lambda: now[0])
+    queue.refresh([replica := Replica(queue.model, Room(100, 10**6))])
+    replica.adapters.places = 1
+
+    def ask(adapter):
+        queue.join(ticket := Ticket(Terms("team"), 10, most_steps=10, adapter=adapter))
+        return ticket
+
+    steady, other = ask("a"), ask("b")
+    while other.state is State.WAITING:
+        assert now[0] < 5
+        plain = ask("")
+        assert plain.state is State.RUNNING
+        now[0] += 0.5
+        following = ask("a")
+        for ended in (plain, steady):
+            queue.release(ended)
+        steady = following
+    assert (now[0] > 2, steady.state) == (True, State.WAITING)
+    queue.release(other)
+    assert steady.state is State.RUNNING
+
+
+def test_flex_and_silence_want_no_replica():
+    now = [0.0]
+    queue = FairQueue(Headcount(), lambda: now[0])
+
+    def wanted_after(seconds):
+        now[0] += seconds
+        queue.tick()
+        return queue.sizing.wanted
+
+    queue.join(Ticket(Terms("team").for_flex(), 10))
+    assert wanted_after(2) == 0
+    queue.join(ticket := Ticket(Terms("team"), 10))
+    assert wanted_after(2) == 1
+    queue.release(ticket)
+    assert [wanted_after(200), wanted_after(200)] == [1, 0]

@@ -9,7 +9,7 @@ import pytest
 
 from admission.engines.external.client import EngineClient, EngineKey
 from admission.engines.external.follower import read_every_address
-from admission.engines.external.metrics_page import Load, PageLost, parse
+from admission.engines.external.metrics_page import Load, PageLost, parse, together
 from admission.scheduler.window import FIRST, USUAL, Demand, Window
 from tests.support.upstream import Upstream
 
@@ -112,8 +112,12 @@ sglang:num_running_reqs{priority="2",tp_rank="0"} 4
 sglang:num_queue_reqs 2
 sglang:token_usage 0.5
 sglang:max_total_num_tokens 2000
+sglang:generation_tokens_total 1
+sglang:realtime_tokens_total{mode="decode",tp_rank="0"} 50
+sglang:realtime_tokens_total{mode="prefill_compute",tp_rank="0"} 30
+sglang:realtime_tokens_total{mode="prefill_cache",tp_rank="0"} 10
 """,
-        Load(7, 2, 0.5, 0, 2000),
+        Load(7, 2, 0.5, 50, 2000, 40, 10),
     ),
     "llama.cpp": (
         """llamacpp:requests_processing 7
@@ -128,7 +132,8 @@ llamacpp:tokens_predicted_total 5
 @pytest.mark.parametrize("engine", PAGES)
 def test_each_engines_page_is_read(engine):
     page, load = PAGES[engine]
-    assert parse(page) == load
+    ranks = parse(page + 'vllm:lora_requests_info{max_lora="2"} 1e9\n')
+    assert together(ranks)._replace(parts=1) == load._replace(adapters=2 * len(ranks))
 
 
 @pytest.mark.parametrize(

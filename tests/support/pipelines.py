@@ -19,6 +19,7 @@ from admission.pipeline.backlog import Backlog
 from admission.pipeline.road import Pipeline
 from admission.pipeline.settlement import Settlement
 from admission.policy.policy import build_policy
+from admission.policy.schema import parse
 from admission.policy.source import PolicySource
 from admission.process.tasks import Tasks
 from admission.telemetry.metrics import Metrics
@@ -36,7 +37,7 @@ class Bench:
     def __init__(self, model, policy="", sequences=1, cache_tokens=10_000, guard=False):
         self.now, self.day = 0.0, date(2030, 1, 30)
         self.buckets = LocalBuckets(lambda: self.now)
-        engine = External(model, Tasks()) if guard else Sampler(model)
+        engine = External(Tasks()) if guard else Sampler(model)
         self._hello = Hello(
             fingerprint=model.fingerprint,
             context_tokens=model.context_tokens,
@@ -44,7 +45,7 @@ class Bench:
             cache_tokens=cache_tokens,
         )
         policies = PolicySource(None, engine)
-        policies.current = build_policy(policy.encode(), engine, None)
+        policies.current = build_policy(parse(policy.encode()), engine, default=model)
         engine.configure(policies.current)
         self.queue = engine.queue("")
         self.queue.clock = lambda: self.now

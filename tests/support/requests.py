@@ -11,8 +11,8 @@ from admission.bounds.validation import Measured, measure, screen
 from admission.engines import External, Sampler
 from admission.engines.backend import as_limits
 from admission.gateway import native
-from admission.model import Catalog, load_model
-from admission.policy.policy import build_policy
+from admission.model import Catalog
+from admission.policy.source import PolicySource
 from admission.v1.admission_pb2 import CheckRequest
 from admission.v1.generation_pb2 import GenerationRequest
 
@@ -62,7 +62,7 @@ class Judged(NamedTuple):
 
 def judge(sent, model, *, policy="", guard=False, room=None, wire=None, path=None):
     kind = External if guard else Sampler
-    loaded = build_policy(policy.encode(), kind, lambda section: load_model(section.path))
+    loaded = PolicySource(None, kind).build(policy.encode())
     rooms = {"": as_limits(room)} if room else {}
     config = ValidationConfig(
         "other", loaded.tenant("").limits, Catalog(model, loaded.models), kind.rules, rooms

@@ -15,6 +15,7 @@ Request headers script a reply:
 
 import asyncio
 import json
+import ssl
 import threading
 from contextlib import suppress
 from typing import NamedTuple
@@ -46,12 +47,26 @@ class Gate:
 
 class Upstream:
     def __init__(
-        self, capacity=10**6, seconds_per_token=0.0, host="127.0.0.1", port=0, model=None, root=SMOL
+        self,
+        capacity=10**6,
+        seconds_per_token=0.0,
+        host="127.0.0.1",
+        port=0,
+        model=None,
+        root=SMOL,
+        certificate=None,
     ):
         """With a `model`, it answers a guard's own questions and keeps no record of them."""
         self._model = model and {"id": model, "root": root, "max_model_len": 1000}
         self.healthy, self.stored, self.adapters = True, set(), []
-        self.received = []
+        # It answers every POST with 500.
+        self.broken = False
+        self.ranks, self.more_metrics = 1, ""
+        # By Host, where it stands for a virtual host: the name of that one's model.
+        self.hosts = None
+        self.received, context = [], None
+        if certificate:
+            certificate.configure_cert(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
         self.running = self.waiting = self.made = 0
         # "live", "frozen", "slow" or "gone".
         self.page = "live"
@@ -60,7 +75,7 @@ class Upstream:
         self._slots = asyncio.Semaphore(capacity)
         self._loop = asyncio.new_event_loop()
         self.go_on = Gate(self._loop)
-        serve = asyncio.start_server(self._serve, host, port, backlog=8192)
+        serve = asyncio.start_server(self._serve, host, port, backlog=8192, ssl=context)
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self._server = asyncio.run_coroutine_threadsafe(serve, self._loop).result()
@@ -87,7 +102,7 @@ class Upstream:
 
     async def _serve(self, reader, writer):
         # Like an engine, it gives a request up when its connection closes.
-        with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
+        with suppress(asyncio.IncompleteReadError, OSError, asyncio.CancelledError):
             answering = None
             try:
                 while True:
@@ -99,19 +114,24 @@ class Upstream:
                 writer.close()
 
     async def _answer(self, request, writer):
+        model = self._model
+        if self.hosts is not None:
+            if request.headers["host"] not in self.hosts:
+                return whole(writer, 404, "")
+            model = model | {"id": self.hosts[request.headers["host"]]}
         if request.path == "/metrics":
             return await self._show_metrics(writer)
         if self._model and request.path == "/health":
             return whole(writer, 200 if self.healthy else 503, "")
         if self._model and request.path == "/v1/models":
-            return whole(writer, 200, {"object": "list", "data": [self._model, *self.adapters]})
+            return whole(writer, 200, {"object": "list", "data": [model, *self.adapters]})
         if self._model and request.path.startswith("/v1/responses/"):
             id_ = request.path.partition("?")[0].split("/")[3]
             return whole(writer, 200 if id_ in self.stored else 404, {})
         self.received.append(request)
         if request.path == "/health":
             return whole(writer, 200, "")
-        if request.headers.get("x-fault") == "status":
+        if self.broken or request.headers.get("x-fault") == "status":
             return whole(writer, 500, {"error": {"message": "broken"}})
         self.waiting += 1
         try:
@@ -167,10 +187,11 @@ class Upstream:
 
     async def _show_metrics(self, writer):
         if self.page != "frozen":
-            self._shown = (
-                f'vllm:num_requests_running{{engine="0"}} {self.running}\n'
-                f'vllm:num_requests_waiting{{engine="0"}} {self.waiting}\n'
-                f'vllm:generation_tokens_total{{engine="0"}} {self.made}\n'
+            self._shown = self.more_metrics + "".join(
+                f'vllm:num_requests_running{{engine="{rank}"}} {self.running // self.ranks}\n'
+                f'vllm:num_requests_waiting{{engine="{rank}"}} {self.waiting}\n'
+                f'vllm:generation_tokens_total{{engine="{rank}"}} {self.made}\n'
+                for rank in range(self.ranks)
             )
         if self.page == "slow":
             await asyncio.sleep(60)

@@ -10,7 +10,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from tests.support.gateway import OwnEnvoy, finish
-from tests.support.processes import eventually, free_port, is_gone, listens, run
+from tests.support.processes import eventually, is_gone, listens, run
 from tests.support.upstream import Upstream
 
 CHAT = "/v1/chat/completions"
@@ -25,7 +25,7 @@ def policy_for(**engines):
         name: {"engine": {"url": [each.url for each in replicas], "max_sequences": 4}}
         for name, replicas in engines.items()
     }
-    return {"models": models}
+    return {"models": models, "tenants": {"hasty": {"limits": {"queue_seconds": 0.2}}}}
 
 
 def generations(engine):
@@ -39,7 +39,7 @@ def shared():
             name: [stack.enter_context(Upstream(model=name)) for _ in range(3)]
             for name in ("small", "large")
         }
-        yield stack.enter_context(OwnEnvoy(policy_for(**engines))), engines
+        yield stack.enter_context(OwnEnvoy(policy_for(**engines), "--trust-headers")), engines
 
 
 @pytest.fixture
@@ -127,8 +127,9 @@ def test_an_unhealthy_replica_gets_nothing_and_an_engine_without_any_is_named(fl
     assert len(generations(well)) == 9
     well.healthy = False
     eventually(lambda: guard.metric("admission_replica_up", engine="small") == 0)
-    refused = guard.post(CHAT, chat("small", "Hi"))
+    refused = guard.post(CHAT, chat("small", "Hi"), headers={"x-tenant": "hasty"})
     assert (refused.status, refused.verdict) == (503, "engine")
+    assert guard.metric("admission_engine_refusals_total", engine="small", bound="engine") == 1
 
 
 def test_an_engines_failure_is_counted_and_logged_and_not_run_again(fleet):
@@ -167,12 +168,16 @@ def test_a_reload_moves_replicas_cuts_no_stream_and_refuses_a_removed_engines_qu
         eventually(lambda: guard.metric("admission_queued_requests") == 6)
         guard.policy.write_text(json.dumps(policy_for(m=[new])))
         eventually(lambda: new.running == 4)
+        assert guard.metric("admission_replica_draining", replica=old.url[7:]) == 1
+        assert "has drained" not in guard.log
         guard.policy.write_text(json.dumps(policy_for(other=[new])))
         eventually(lambda: guard.metric("admission_queued_requests") == 0)
         old.go_on.set(), new.go_on.set()
         replies = [finish(call) for call in calls]
         assert sum(reply.body.endswith(b"[DONE]\n\n") for reply in replies) == 8
         assert [reply.verdict for reply in replies if reply.status != 200] == ["engine"] * 2
+        guard.wait_for_line(f"{old.url[7:]} has drained")
+        assert guard.metric("admission_replica_draining") == 0
 
 
 def test_one_flag_is_enough_and_envoy_is_restarted_drained_and_never_left_behind():
@@ -198,16 +203,6 @@ def test_one_flag_is_enough_and_envoy_is_restarted_drained_and_never_left_behind
             eventually(lambda: all(map(is_gone, children)))
 
 
-def test_it_says_what_to_give_where_the_engine_does_not_tell():
-    port = free_port()
-    with OwnEnvoy(None, "--engine", f"127.0.0.1:{port}", wait=False) as guard:
-        guard.wait_for_line("does not answer .* give --model")
-        with Upstream(port=port, model="private", root="/no/such/folder"):
-            guard.wait_for_line("Ready on")
-            assert "until you give --model" in guard.log
-            assert guard.post(CHAT, chat("private", "Hi")).status == 200
-
-
 def test_without_envoy_it_says_how_to_get_it(tmp_path):
     program = "import sys, admission.cli; sys.executable = sys.argv.pop(); admission.cli.main()"
     done = run("python", "-c", program, "guard", tmp_path / "python", check=False, env={"PATH": ""})
@@ -221,6 +216,9 @@ def test_the_printed_configuration_is_the_one_that_runs(fleet):
     arguments = guard.envoy.cmdline()
     running = YAML(typ="safe").load(Path(arguments[arguments.index("--config-path") + 1]))
     assert running.pop("admin")
+    # Only its own can be given a CA by a reload.
+    assert "engines.yaml" in str(running["static_resources"]["clusters"].pop(3))
+    assert "verify_certificate_hash" in str(printed["static_resources"]["clusters"].pop(3))
     # Its own Envoy finds the guard by a unix socket.
     assert "pipe" in str(running["static_resources"]["clusters"].pop(1))
     assert str(guard.port) in str(printed["static_resources"]["clusters"].pop(1))

@@ -1,7 +1,10 @@
 """Somebody else's engines, to which a gateway sends the caller's own bytes."""
 
+import asyncio
+import logging
 import math
-from collections.abc import Iterator, Mapping
+import random
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,27 +16,35 @@ from admission.accounts.lease import Lease
 from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import NOTHING, Findings, refusing, violation
 from admission.bounds.limits import Limits
-from admission.bounds.table import Bound
+from admission.bounds.table import COST_BUDGETS, NAMES, Bound
 from admission.engines.backend import Backend, as_limits
 from admission.engines.external.directory import Directory, healthy
+from admission.engines.external.follower import without_rank
 from admission.engines.external.gauges import pool_metrics
 from admission.engines.external.grouping import EngineGroup, grouped, resolve
 from admission.engines.external.pool import Pool, stated_room
 from admission.engines.external.rules import ExternalRules
-from admission.model import Catalog, Model
+from admission.model import Catalog
+from admission.model.served import Served, bases_of
 from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
+from admission.policy.source import Facts
+from admission.process.errors import SetupError
 from admission.process.tasks import Tasks
 from admission.scheduler.fair_queue import FairQueue
 from admission.scheduler.room import Room
 from admission.v1 import verdict_pb2 as pb
 
+log = logging.getLogger(__name__)
+
 
 class Route(NamedTuple):
-    # Empty where the gateway chooses.
-    address: str
     # What the engine is to be sent.
     headers: Mapping[str, str]
+    # These are empty where the gateway chooses.
+    address: str = ""
+    url: str = ""
+    rank: int | None = None
 
 
 class External(Backend):
@@ -41,22 +52,21 @@ class External(Backend):
 
     rules = ExternalRules()
 
-    def __init__(
-        self,
-        model: Model | None,
-        tasks: Tasks,
-        alone: bool = False,
-        cache_secret: str | None = None,
-    ) -> None:
+    def __init__(self, tasks: Tasks, alone: bool = False, cache_secret: str | None = None) -> None:
         """`alone` says that the gateway has no engine of its own to fall back on."""
-        super().__init__(model)
+        super().__init__(None)
         self._tasks, self._alone, self._cache_secret = tasks, alone, cache_secret or ""
+        # Is told what the engines serve, and returns once the policy in force heeds it.
+        self.learn: Callable[[Facts], Coroutine[None, None, None]] | None = None
+        self._facts: Facts = {}
         self._pools: list[Pool] = []
+        # Those that have left the policy, while their replicas drain.
+        self._closed: list[Pool] = []
         self._pool_of: dict[str, Pool] = {}
         self._addresses: dict[str, list[str]] = {}
         self._rooms: dict[str, dict[Bound, float]] = {}
-        # Each model that an engine lists, with that engine's key, and whether all of them list any.
-        self._listed: dict[str, str] = {}
+        self._catalog, self._entries = Catalog(), dict[str, Served]()
+        # Every engine lists its models, so any other name is refused.
         self._all_listed = False
         self._directory = Directory()
 
@@ -64,7 +74,12 @@ class External(Backend):
         self._addresses = await resolve(policy.engines)
 
     def configure(self, policy: Policy) -> None:
-        groups = grouped(policy.engines, self._addresses)
+        for model in {m.name: m for m in (*policy.models.values(), policy.default) if m}.values():
+            if model.folder and model != self._catalog.find(model.name):
+                log.info("The model %s has a context of %d.", model.name, model.context_tokens)
+        self.model = policy.default
+        self._catalog = Catalog(policy.default, policy.models, served_as=policy.served_as)
+        groups = grouped(policy.engines, self._addresses, self._facts)
         groups += [] if "" in policy.engines else [EngineGroup({})]
         unused, self._pools = self._pools.copy(), []
         for group in groups:
@@ -72,48 +87,62 @@ class External(Backend):
             alike = [each for each in unused if each.group.places & group.places]
             alike += [each for each in unused if {*_keys(each.group)} & {*_keys(group)}]
             pool = (
-                alike[0]
-                if alike
-                else Pool(self.headcount, self._tasks, self._take_stock, self.guarded)
+                alike[0] if alike else Pool(self.headcount, self._tasks, self._learn, self.guarded)
             )
             unused = [each for each in unused if each is not pool]
             pool.configure(group)
             self._pools.append(pool)
         for pool in unused:
             pool.close()
+        self._closed = [each for each in (*self._closed, *unused) if each.draining]
         self._pool_of = {key: pool for pool in self._pools for key in _keys(pool.group)}
         self._rooms, self.queues = stated_rooms(policy), [pool.queue for pool in self._pools]
         self._take_stock()
 
     async def checked(self) -> None:
         """Returns once each replica is known to be up or down."""
-        for pool in self._pools:
+        while pool := next((each for each in self._pools if not each.known.is_set()), None):
             await pool.known.wait()
 
-    @property
-    def is_fleet(self) -> bool:
-        """No one engine can list all its models."""
-        return any(pool.chooses for key, pool in self._pool_of.items() if key)
-
-    def models(self) -> list[Any]:
-        """The engines' own entries, each id once. One that has never answered has its name."""
-        entries = [each for pool in self._pools for each in pool.listing()]
-        silent = self._pool_of.keys() - {"", *(key for key, _ in entries)}
-        named = {key: {"id": key, "object": "model"} for key in sorted(silent)}
-        return list(({entry["id"]: entry for _, entry in entries} | named).values())
+    def models(self, tenant: Tenant) -> list[Any] | None:
+        """What GET /v1/models lists, or None where the one engine can answer for itself."""
+        catalog, own = self._catalog, tenant.limits.models
+        default = self._pool_of[""]
+        is_fleet = any(pool.chooses for key, pool in self._pool_of.items() if key)
+        is_absent = default.chooses and not healthy([default])
+        if not (is_fleet or is_absent or catalog.served_as or own is not None):
+            return None
+        hidden = set(catalog.served_as.values())
+        entries = {id_: each for id_, each in self._entries.items() if id_ not in hidden}
+        for name in (m.name for m in (*catalog.named.values(), catalog.default) if m):
+            # One that its engine has never listed has only its name.
+            found = self._entries.get(catalog.for_engine(name)) or Served(id=name)
+            if name in catalog.named or not self._entries:
+                entries[name] = found.model_copy(update={"id": name})
+        return [
+            {"object": "model", **each.model_dump(exclude_unset=True)}
+            for name, each in entries.items()
+            if own is None or catalog.is_among(name, own)
+        ]
 
     async def route(self, lease: Lease | None = None, response_id: str = "") -> Route:
         model = lease.measured.model if lease else ""
         own = self._pool(model)
-        if lease and lease.ticket.address is not None:
-            return Route(lease.ticket.address, own.key.headers)
+        if lease and (replica := lease.ticket.address) is not None:
+            pools = (each for each in (*self._pools, *self._closed) if each.queue is lease.queue)
+            member = (own := next(pools, own)).member_of(replica)
+            address, rank = without_rank(replica)
+            return Route(own.key.headers, address, member.url if member else "", rank)
         holder = await self._directory.holder(response_id, self._pools) if response_id else None
         members = [holder] if holder else healthy([own])
         # A path that names no model, such as /health, may go to any engine.
         members = members or (healthy(self._pools) if self._alone and not model else [])
         if not members:
-            return Route("", own.key.headers)
-        return Route(members[0].replica.address, members[0].key.headers)
+            return Route(own.key.headers)
+        return Route(members[0].key.headers, members[0].address, members[0].url)
+
+    def engine_name(self, model: str) -> str:
+        return self._pool(model).name
 
     def engine_of(self, model: str) -> str:
         if self._alone and not model and not self._pool_of[""].chooses:
@@ -130,7 +159,7 @@ class External(Backend):
         return ValidationConfig(
             tenant.name,
             limits,
-            Catalog(self.model, policy.models, self._listed),
+            self._catalog,
             self.rules,
             self._rooms,
             tenant.observes,
@@ -142,17 +171,23 @@ class External(Backend):
 
     def note_ending(self, lease: Lease, ending: Ending) -> None:
         for pool in (each for each in self._pools if each.queue is lease.queue):
-            pool.note_ending(lease.ticket.address or "", ending)
+            pool.note_ending(lease, ending)
 
     async def replica_for(self, lease: Lease) -> str | None:
         if not (response_id := lease.measured.delivery.continues):
             return None
         holder = await self._directory.holder(response_id, [self._pool(lease.measured.model)])
-        return holder.replica.address if holder else None
+        return random.choice(holder.follower.replicas).address if holder else None
 
     @staticmethod
     def vet(file: PolicyFile) -> None:
-        """A guard can follow any policy."""
+        for name, model in file.models.items():
+            if not (model.path or (name in file.engines and file.engines[name].url)):
+                raise SetupError(f"models.{name}.path: is needed, unless its engine has a url")
+        if not any(model.price for model in file.models.values()):
+            for section in (file, *file.tenants.values()):
+                for bound in COST_BUDGETS.keys() & {*section.limits, *section.user_limits}:
+                    raise SetupError(f"{NAMES[bound]}: would never be reached; give models a price")
 
     @staticmethod
     def observing(tenant: Tenant) -> Tenant:
@@ -181,26 +216,46 @@ class External(Backend):
         if self._alone and not model and not self._pool_of[""].chooses and room.cache_tokens:
             message = "model is not served here. GET /v1/models lists those that are."
             return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message))
-        return self.gone() if self._pool(model).is_down(self.engine_of(model)) else NOTHING
+        return NOTHING
 
     def gone(self) -> Findings:
         message = "No replica of the model's engine is up."
         return refusing(violation(pb.REASON_UNAVAILABLE, pb.BOUND_ENGINE, "", message), 1.0)
 
     def metrics(self) -> Iterator[Metric]:
-        return pool_metrics(list(self._pools))
+        return pool_metrics(self._pools, self._closed)
 
     def _pool(self, model: str) -> Pool:
         return self._pool_of[self.engine_of(model)]
 
+    async def _learn(self) -> None:
+        self._take_stock()
+        listings = {url: each for pool in self._pools for url, each in pool.listings.items()}
+        urls = {url for pool in self._pools if pool.section for url in pool.section.url}
+        known = {**self._facts, **{url: bases_of(each) for url, each in listings.items()}}
+        self._facts = {url: bases for url, bases in known.items() if url in urls}
+        if self.learn:
+            # The policy that comes of it may well end the task that called us.
+            await asyncio.shield(self._tasks.spawn(self.learn(self._facts)))
+
     def _take_stock(self) -> None:
-        self._listed = {entry["id"]: key for pool in self._pools for key, entry in pool.listing()}
+        catalog, entries = self._catalog, dict[str, Served]()
+        listed = {served: name for name, served in catalog.served_as.items()}
+        for pool in self._pools:
+            sections = pool.group.sections
+            owners = {catalog.for_engine(name): name for name in sections}
+            for name, section in sections.items():
+                for each in (e for url in section.url for e in pool.listings.get(url, ())):
+                    owner = owners.get(each.id, owners.get(each.parent or each.id, name))
+                    entries.setdefault(each.id, each)
+                    listed.setdefault(each.id, owner)
+                    # The policy's own engine also takes the requests that name no model.
+                    listed |= {} if name or "" in listed else {"": owner}
+        adapters = {id_ for id_, each in entries.items() if each.parent}
+        self._catalog, self._entries = replace(catalog, listed=listed, adapters=adapters), entries
         # A name that no model has goes to the policy's own engine, or else to the gateway's.
         fallback = self._pool_of.get("")
-        if fallback and fallback.chooses:
-            self._all_listed = any(member.listing for member in fallback.members.values())
-        else:
-            self._all_listed = self._alone
+        self._all_listed = "" in listed if fallback and fallback.chooses else self._alone
 
 
 def _keys(group: EngineGroup) -> list[str]:

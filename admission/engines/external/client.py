@@ -3,6 +3,7 @@
 import asyncio
 import math
 import socket
+import ssl
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from admission.engines.external.metrics_page import PageLost
-from admission.policy.schema import authorization
+from admission.policy.schema import EngineSection, authorization
 
 TIMEOUT_SECONDS = 3.0
 KEY_SECONDS = 1.0
@@ -32,6 +33,12 @@ async def addresses_of(url: str) -> list[str]:
     return sorted({form.format(each[4][0], port) for each in found if each[0] == family})
 
 
+def trust_of(section: EngineSection | None) -> ssl.SSLContext | None:
+    """None for an engine without TLS, since certificates are slow to load."""
+    has_tls = section and section.has_tls
+    return ssl.create_default_context(cafile=section.ca_file) if section and has_tls else None
+
+
 class EngineKey:
     """The engine's own API key, which may be renewed on disk."""
 
@@ -51,23 +58,29 @@ class EngineKey:
 
 
 class EngineClient:
-    def __init__(self, tls: bool = False) -> None:
+    def __init__(self, trust: ssl.SSLContext | None) -> None:
         # Imported here so that a guard that follows no engine doesn't pay for an HTTP client.
         import httpx2
 
         self._errors, self._refusal = (httpx2.HTTPError, OSError), httpx2.ConnectError
-        # vLLM closes a connection that is idle for 5 seconds. Certificates are slow to load.
+        # vLLM closes a connection that is idle for 5 seconds.
         limits = httpx2.Limits(max_connections=None, keepalive_expiry=4)
-        self._client = httpx2.AsyncClient(trust_env=False, timeout=None, limits=limits, verify=tls)
+        self._client = httpx2.AsyncClient(
+            trust_env=False, timeout=None, limits=limits, verify=trust or False
+        )
 
-    async def get(self, url: str, address: str, headers: Mapping[str, str]) -> str:
+    async def ask(
+        self, url: str, address: str, headers: Mapping[str, str], body: object = None
+    ) -> str:
         """Raises PageLost unless the answer is 200."""
         parts = urlsplit(url)
         user, at, host = parts.netloc.rpartition("@")
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                reply = await self._client.get(
+                reply = await self._client.request(
+                    "POST" if body else "GET",
                     parts._replace(netloc=user + at + address).geturl(),
+                    json=body,
                     headers={"host": host, **headers},
                     extensions={"sni_hostname": parts.hostname},
                 )

@@ -17,7 +17,7 @@ SEARCHES_AT_ONCE = 4
 
 def healthy(pools: Iterable[Pool]) -> list[Member]:
     """In a random order, so that a retry finds another one."""
-    members = [each for pool in pools for each in pool.members.values() if each.replica.up]
+    members = [each for pool in pools for each in pool.members.values() if each.up]
     return random.sample(members, len(members))
 
 
@@ -31,13 +31,13 @@ class Directory:
         members = healthy(pools)
         known = self._holders.get(response_id)
         if len(members) < 2 or known:
-            return next((m for m in members if not known or m.replica.address == known), None)
+            return next((m for m in members if not known or m.address == known), None)
         path = f"/v1/responses/{quote(response_id[:256], safe='').replace('.', '%2E')}"
         async with self._searches:
-            asked = (each.get(path) for each in members)
+            asked = (each.ask(path) for each in members)
             answers = await asyncio.gather(*asked, return_exceptions=True)
         for member, answer in zip(members, answers, strict=True):
             if isinstance(answer, str):
-                self._holders[response_id] = member.replica.address
+                self._holders[response_id] = member.address
                 return member
         return None

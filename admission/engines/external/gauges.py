@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from prometheus_client.core import CounterMetricFamily, Metric
 
@@ -12,13 +13,16 @@ from admission.process.gauges import gauge_by
 Series = dict[tuple[str, ...], float]
 
 
-def pool_metrics(pools: Sequence[Pool]) -> Iterator[Metric]:
-    total, used, room, taken, up = (Series() for _ in range(5))
+def pool_metrics(pools: Sequence[Pool], closed: Sequence[Pool]) -> Iterator[Metric]:
+    total, used, room, taken, up, draining, queued = (Series() for _ in range(7))
     failures = CounterMetricFamily(
         "admission_engine_failures_total",
         "Requests that an engine failed.",
         labels=["engine", "replica", "kind"],
     )
+    for pool in (*closed, *pools):
+        draining |= {(pool.name, address): 0 for address in pool.members}
+        draining |= {(pool.name, address): 1 for address in pool.draining}
     for pool in pools:
         replicas = pool.queue.replicas
         total["sequences", pool.name] = pool.queue.room.sequences
@@ -27,11 +31,16 @@ def pool_metrics(pools: Sequence[Pool]) -> Iterator[Metric]:
             key = pool.name, replica.address
             for resource, (size, part) in replica.gauges().items():
                 room[*key, resource], taken[*key, resource] = size, part
-            for ending in ENGINE_FAULTS:
-                count = pool.failures[replica.address, ending]
-                failures.add_metric([*key, ending.name.lower()], count)
             if replica.address:
                 up[key] = replica.up
+        for address, ending in product(pool.members if pool.chooses else [""], ENGINE_FAULTS):
+            count = pool.failures[address, ending]
+            failures.add_metric([pool.name, address, ending.name.lower()], count)
+        queued[pool.name,] = sum(len(each.waiting) for each in list(pool.queue.workloads.values()))
+    wanted = {pool.name: pool.queue.sizing.wanted for pool in pools if pool.section}
+    yield gauge_by("engine", "engine_wanted_replicas", "What the demand needs.", wanted)
+    yield gauge_by("engine", "engine_queued_requests", "Requests that wait for it.", queued)
+    yield gauge_by("engine replica", "replica_draining", "1 until its last request ends.", draining)
     yield gauge_by("resource engine", "room", "The engine's room.", _finite(total))
     yield gauge_by("resource engine", "room_used", "Room handed out.", used)
     labels = "engine replica resource"
@@ -42,7 +51,7 @@ def pool_metrics(pools: Sequence[Pool]) -> Iterator[Metric]:
     pages = {
         pool.name: any(each.up for each in followers)
         for pool in pools
-        if (followers := pool.followers.values())
+        if (followers := pool.followers)
     }
     yield gauge_by("engine", "engine_metrics_up", "0 while an engine's page is lost.", pages)
 

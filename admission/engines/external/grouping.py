@@ -1,4 +1,8 @@
-"""An engine is its address, however many of the policy's models name it."""
+"""An engine is its address, however many of the policy's models name it.
+
+Behind a virtual host several engines have one address. So two names that lead to the same address
+are taken for one engine only once both are known to serve the same models.
+"""
 
 import asyncio
 from collections.abc import Mapping
@@ -7,6 +11,7 @@ from typing import NamedTuple
 from admission.engines.external.client import addresses_of
 from admission.engines.external.metrics_page import PageLost
 from admission.policy.schema import EngineSection
+from admission.policy.source import Facts
 
 
 class EngineGroup(NamedTuple):
@@ -15,7 +20,7 @@ class EngineGroup(NamedTuple):
     # By the name of the model that has the section, and under "" the policy's own.
     sections: Mapping[str, EngineSection]
     # Its URLs, and the addresses that they had when the policy was loaded.
-    places: frozenset[str] = frozenset()
+    places: frozenset[object] = frozenset()
 
     @property
     def whole(self) -> EngineSection | None:
@@ -24,7 +29,7 @@ class EngineGroup(NamedTuple):
             return None
         stated = {
             key: min(filter(None, (getattr(each, key) for each in every)), default=None)
-            for key in ("max_sequences", "cache_tokens", "api_key_file")
+            for key in ("max_sequences", "cache_tokens", "api_key_file", "ca_file")
         }
         urls = dict.fromkeys(url for each in every for url in each.url)
         return every[0].model_copy(update={**stated, "url": tuple(urls)})
@@ -44,15 +49,16 @@ async def resolve(engines: Mapping[str, EngineSection]) -> dict[str, list[str]]:
 
 
 def grouped(
-    engines: Mapping[str, EngineSection], addresses: Mapping[str, list[str]]
+    engines: Mapping[str, EngineSection], addresses: Mapping[str, list[str]], facts: Facts
 ) -> list[EngineGroup]:
     groups: list[EngineGroup] = []
     for name, section in engines.items():
         # Replicas that we choose among can't share a queue with those that a gateway does.
         kind = "url" if section.url else "page"
-        places = {
-            f"{kind} {place}" for url in _urls(section) for place in (url, *addresses.get(url, ()))
-        }
+        places: set[object] = {(kind, url) for url in _urls(section)}
+        for url in facts.keys() & section.url:
+            names = frozenset(base.id for base in facts[url])
+            places |= {(address, names) for address in addresses.get(url, ())}
         same = [each for each in groups if each.places & places]
         sections = {key: value for each in same for key, value in each.sections.items()}
         groups = [each for each in groups if each not in same]

@@ -1,101 +1,132 @@
-"""One replica that the guard chooses itself: whether it is healthy, and what it is asked."""
+"""One replica that the guard chooses itself: its ranks, its health, and what it serves."""
 
 import asyncio
 import json
 import logging
-from collections.abc import Callable
+import math
+import ssl
+import time
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
 
-from admission.accounts.bill import Ending
+from admission.accounts.bill import ENGINE_FAULTS, Ending
+from admission.accounts.lease import Lease
 from admission.engines.external.client import EngineClient, EngineKey
 from admission.engines.external.follower import SMALL_FLEET, Follower
+from admission.engines.external.health import Health
 from admission.engines.external.metrics_page import PageLost, parse
+from admission.model.served import Listing, Served, bases_of
 from admission.scheduler.fair_queue import FairQueue
 from admission.scheduler.load import Load
-from admission.scheduler.replica import Replica
 
 log = logging.getLogger(__name__)
 
 HEALTH_SECONDS = 1.0
-# A busy engine can miss one check, so it is taken out only after so many in a row.
-MISSES = 2
 
 
 class Member:
     def __init__(
-        self, queue: FairQueue, replica: Replica, url: str, key: EngineKey, follower: Follower
+        self, queue: FairQueue, follower: Follower, key: EngineKey, on_change: Callable[[], None]
     ) -> None:
-        self.replica, self.follower = replica, follower
+        """`on_change` is called when its ranks, or what they may be given, have changed."""
+        self.follower, self.address, self.key = follower, follower.address, key
+        self._queue, self._on_change = queue, on_change
+        self.url, self.up = "", False
+        # The engines of its queue that it is no replica of.
+        self.foreign: Collection[str] = ()
         # Its first health check has ended.
         self.checked = asyncio.Event()
-        self._queue, self._url, self._client = queue, url, EngineClient()
-        self.key = key
-        # The entries of its /v1/models, as it last gave them. Adapters come and go.
-        self.listing: list[Any] = []
-        self._suspected = asyncio.Event()
+        # The entries of its /v1/models. None while it is down.
+        self.listing: list[Served] | None = None
+        self._health, self._suspected = Health(self.ask), asyncio.Event()
+        follower.on_ranks = self.apply
 
-    async def run(self, on_listing: Callable[[], None]) -> None:
+    @property
+    def running(self) -> int:
+        return sum(len(each.running) for each in self.follower.replicas)
+
+    async def run(
+        self, trust: ssl.SSLContext | None, on_listing: Callable[[], Awaitable[None]]
+    ) -> None:
+        """It gets no request for a model that it has begun to list until `on_listing` returns."""
+        self._client = EngineClient(trust)
         async with aclosing(self._client), asyncio.TaskGroup() as group:
-            group.create_task(self.follower.follow(self._read_load))
-            await self._check_health(on_listing)
+            group.create_task(self.follower.follow(self._read_loads))
+            await self._watch(on_listing)
 
-    async def get(self, path: str) -> str:
+    async def ask(self, path: str, body: Mapping[str, Any] | None = None) -> str:
         """Raises PageLost unless the answer is 200."""
-        return await self._client.get(self._url + path, self.replica.address, self.key.headers)
+        if body and (bases := bases_of(self.listing or ())):
+            body = {"model": bases[0].id, **body}
+        return await self._client.ask(self.url + path, self.address, self.key.headers, body)
 
-    def suspect(self, ending: Ending) -> None:
-        """A request has failed on it."""
-        if ending is Ending.UNREACHED:
-            self._set_up(False, "a request could not connect")
-        # The port of a process that has died can go on accepting, while a child of it lives.
-        self.replica.in_doubt |= ending is Ending.ENGINE_LOST
-        self._suspected.set()
+    def note_ending(self, lease: Lease, ending: Ending) -> None:
+        self._health.note(ending, lease.tenant.name, lease.caller.path)
+        if ending in ENGINE_FAULTS:
+            self._suspected.set()
+            self._set_up("a request could not connect" if ending is Ending.UNREACHED else None)
 
-    async def _read_load(self) -> Load:
-        return parse(await self.get("/metrics"))
+    def apply(self) -> None:
+        """Tell the scheduler what is known of it."""
+        adapters = {each.id for each in self.listing or () if each.parent}
+        for replica in self.follower.replicas:
+            replica.up, replica.in_doubt = self.up, self._health.in_doubt
+            replica.foreign, replica.adapters.offered = self.foreign, adapters
+        self._on_change()
 
-    async def _check_health(self, on_listing: Callable[[], None]) -> None:
-        misses = 0
+    async def _read_loads(self) -> list[Load]:
+        return parse(await self.ask("/metrics"))
+
+    async def _watch(self, on_listing: Callable[[], Awaitable[None]]) -> None:
+        health = self._health
         while True:
             self._suspected.clear()
-            try:
-                await self.get("/health")
-                misses, cause = 0, ""
-            except PageLost as error:
-                # An engine without that path has answered too.
-                sure, answers = error.refused or error.status >= 500, 0 < error.status < 500
-                misses, cause = 0 if answers else MISSES if sure else misses + 1, str(error)
-            if not misses and await self._list_models():
-                on_listing()
-            if not misses or misses >= MISSES or not self.checked.is_set():
-                self._set_up(not misses, cause)
-            if self.replica.in_doubt and not misses and not self._suspected.is_set():
-                self.replica.in_doubt = False
-                self._queue.refresh()
+            began, doubted = time.monotonic(), health.in_doubt
+            if not doubted:
+                health.served_at = max(health.served_at, self.follower.made_at)
+            if not (cause := await health.check(bool(self.running))):
+                if await self._list_models():
+                    await on_listing()
+                if not self.up:
+                    # Its page says how many ranks it has.
+                    await self.follower.read(self._read_loads)
+            health.in_doubt &= not doubted
+            self._set_up(cause)
             self.checked.set()
             # Even under a stream of failures it is not asked more often than this.
-            await asyncio.sleep(HEALTH_SECONDS / 10)
+            await asyncio.sleep(began + HEALTH_SECONDS / 10 - time.monotonic())
             leisure = max(1, len(self._queue.replicas) / SMALL_FLEET / 2)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._suspected.wait(), HEALTH_SECONDS * leisure)
 
     async def _list_models(self) -> bool:
-        """Returns whether their names have changed."""
-        before = [each["id"] for each in self.listing]
-        with suppress(PageLost, ValueError, KeyError, TypeError):
-            entries = json.loads(await self.get("/v1/models"))["data"]
-            self.listing = [each for each in entries if isinstance(each["id"], str)]
-        return before != [each["id"] for each in self.listing]
+        """Returns whether they have changed."""
+        before = self.listing
+        try:
+            self.listing = Listing.model_validate_json(await self.ask("/v1/models")).data
+        except (PageLost, ValueError):
+            self.listing = before or []
+        if before is not None and _facts(before) == _facts(self.listing):
+            return False
+        if any(each.owned_by == "sglang" for each in self.listing):
+            with suppress(PageLost, ValueError, LookupError, TypeError):
+                loads = json.loads(await self.ask("/v1/loads"))["loads"]
+                most = min(each["max_running_requests"] or math.inf for each in loads)
+                self.follower.restate(published=most)
+        return True
 
-    def _set_up(self, up: bool, cause: str) -> None:
-        if up == self.replica.up and self.checked.is_set():
-            return
-        if up:
-            log.info("The replica %s is up.", self.replica.address)
-        else:
-            log.warning(
-                "The replica %s is down (%s), and gets nothing.", self.replica.address, cause
-            )
-        self.replica.up = up
-        self._queue.refresh()
+    def _set_up(self, cause: str | None) -> None:
+        """`cause` says why it is down. With None, it stays as it is."""
+        if cause is not None and (self.up == bool(cause) or not self.checked.is_set()):
+            self.up = not cause
+            if cause:
+                self.listing = None
+                log.warning("The replica %s is down (%s), and gets nothing.", self.address, cause)
+            else:
+                log.info("The replica %s is up.", self.address)
+        self.apply()
+
+
+def _facts(listing: list[Served]) -> object:
+    return bases_of(listing), [each.id for each in listing]

@@ -10,7 +10,8 @@ from prometheus_client.samples import Sample
 
 from admission.scheduler.load import Load
 
-GAUGES = {
+# The series whose sum gives each figure. One of SGLang's is told apart by its label `mode`.
+FIGURES = {
     "running": (
         "vllm:num_requests_running",
         "sglang:num_running_reqs",
@@ -20,23 +21,30 @@ GAUGES = {
     "waiting_by_reason": ("vllm:num_requests_waiting_by_reason",),
     "cache": ("vllm:kv_cache_usage_perc", "sglang:token_usage"),
     "cache_tokens": ("vllm:cache_config_info", "sglang:max_total_num_tokens"),
-}
-COUNTERS = {
+    "adapters": ("vllm:lora_requests_info",),
+    # SGLang's plainer counters rise only when a request ends.
     "made": (
-        *("vllm:generation_tokens_total", "sglang:generation_tokens_total"),
+        *("vllm:generation_tokens_total", "sglang:realtime_tokens_total decode"),
         "llamacpp:tokens_predicted_total",
     ),
     "first_tokens": ("vllm:time_to_first_token_seconds_count",),
     "token_seconds": ("vllm:inter_token_latency_seconds_sum",),
-    # SGLang counts a prompt only when its request ends, and llama.cpp leaves cached tokens out.
-    "read": ("vllm:prompt_tokens_total",),
-    "read_cached": ("vllm:prompt_tokens_cached_total",),
+    # llama.cpp's leaves cached tokens out.
+    "read": (
+        *("vllm:prompt_tokens_total", "sglang:realtime_tokens_total prefill_compute"),
+        "sglang:realtime_tokens_total prefill_cache",
+    ),
+    "read_cached": (
+        "vllm:prompt_tokens_cached_total",
+        "sglang:realtime_tokens_total prefill_cache",
+    ),
     # These two rise when a prompt is first scheduled.
     "looked_up": ("vllm:prefix_cache_queries_total",),
     "found": ("vllm:prefix_cache_hits_total", "vllm:external_prefix_cache_hits_total"),
 }
-SERIES = {name: figure for figure, names in (GAUGES | COUNTERS).items() for name in names}
-PREFIXES = tuple(name + end for name in SERIES for end in "{ ")
+PREFIXES = tuple({e.split()[0] + end for names in FIGURES.values() for e in names for end in "{ "})
+# These series have their figure in a label.
+IN_LABEL = {"vllm:cache_config_info": "kv_cache_size_tokens", "vllm:lora_requests_info": "max_lora"}
 
 
 class PageLost(Exception):
@@ -47,7 +55,8 @@ class PageLost(Exception):
         self.status, self.refused = status, refused
 
 
-def parse(page: str) -> Load:
+def parse(page: str) -> list[Load]:
+    """One for each data-parallel rank, in their order."""
     # A page has thousands of lines, and the parser is slow.
     wanted = "\n".join(line for line in page.splitlines() if line.startswith(PREFIXES))
     try:
@@ -60,24 +69,34 @@ def parse(page: str) -> Load:
             continue
         if not 0 <= (value := _value(sample)) < math.inf:
             continue
-        figure, rank = (
-            SERIES[sample.name],
-            sample.labels.get("engine", sample.labels.get("dp_rank", "")),
-        )
-        # SGLang repeats a gauge for each tensor-parallel rank, and has a row for each priority
+        rank = sample.labels.get("engine", sample.labels.get("dp_rank", ""))
+        series = f"{sample.name} {sample.labels.get('mode', '')}".strip()
+        # SGLang repeats a series for each tensor-parallel rank, and has a row for each priority
         # beside the total. So within a data-parallel rank, the largest row is the whole.
-        seen = ranks[figure].get(rank, 0)
-        ranks[figure][rank] = max(seen, value) if figure in GAUGES else seen + value
-    if not (ranks["running"] and ranks["waiting"]):
+        ranks[rank][series] = max(ranks[rank].get(series, 0), value)
+    in_order = sorted(ranks, key=lambda rank: (len(rank), rank))
+    loads = [_load(ranks[""] | ranks[r]) for r in in_order if ranks[r].keys() & FIGURES["running"]]
+    if not loads:
         raise PageLost("it shows no queue of vLLM, SGLang or llama.cpp")
-    total = {figure: sum(values.values()) for figure, values in ranks.items()}
+    return loads
+
+
+def _load(series: dict[str, float]) -> Load:
+    total = {
+        figure: sum(series[name] for name in found)
+        for figure, names in FIGURES.items()
+        if (found := series.keys() & names)
+    }
+    # SGLang's counter is missing until it has read a prompt.
+    unread = 0 if "sglang:num_running_reqs" in series else None
     return Load(
         running=total["running"],
-        waiting=total.get("waiting_by_reason", total["waiting"]),
-        cache=fmean(ranks["cache"].values() or [0]),
+        waiting=total.get("waiting_by_reason", total.get("waiting", 0)),
+        cache=total.get("cache", 0),
         made=total.get("made", 0) - total.get("first_tokens", 0),
         cache_tokens=total.get("cache_tokens", 0),
-        read=total.get("read"),
+        read=total.get("read", unread),
+        adapters=total.get("adapters", 0),
         read_cached=total.get("read_cached", 0),
         begun=total.get("looked_up", 0) - total.get("found", 0),
         token_seconds=total.get("token_seconds", 0),
@@ -91,7 +110,7 @@ def together(loads: Sequence[Load]) -> Load:
 
 
 def _value(sample: Sample) -> float:
-    if sample.name != "vllm:cache_config_info":
+    if sample.name not in IN_LABEL:
         return sample.value
-    size = sample.labels.get("kv_cache_size_tokens", "")
+    size = sample.labels.get(IN_LABEL[sample.name], "")
     return int(size) if size.isdecimal() else math.nan

@@ -3,29 +3,36 @@
 import asyncio
 import logging
 import math
+import ssl
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
-from typing import Any
 
 from admission.accounts.bill import ENGINE_FAULTS, Ending
-from admission.engines.external.client import EngineClient, EngineKey, addresses_of
-from admission.engines.external.follower import SMALL_FLEET, Follower, Guarded, read_every_address
+from admission.accounts.lease import Lease
+from admission.engines.external.client import EngineClient, EngineKey, addresses_of, trust_of
+from admission.engines.external.follower import (
+    SMALL_FLEET,
+    Follower,
+    Guarded,
+    read_every_address,
+    without_rank,
+)
 from admission.engines.external.grouping import EngineGroup
 from admission.engines.external.member import Member
 from admission.engines.external.metrics_page import PageLost
+from admission.model.served import Served
 from admission.policy.schema import EngineSection
 from admission.process.tasks import Tasks
 from admission.scheduler.fair_queue import FairQueue
 from admission.scheduler.headcount import Headcount
-from admission.scheduler.replica import Replica
 from admission.scheduler.room import ENDLESS, Room
 
 log = logging.getLogger(__name__)
 
-DNS_SECONDS = 2.0
+DNS_SECONDS, DRAIN_SECONDS = 2.0, 0.2
 # Failed requests get one line of the log in this time.
 LOG_SECONDS = 5.0
 
@@ -37,28 +44,36 @@ def stated_room(section: EngineSection | None) -> Room:
 
 
 class Pool:
-    """With `url` each address is a replica. Otherwise the gateway chooses, and all count as one."""
+    """With `url` each address is a member. Otherwise the gateway chooses, and all count as one."""
 
     def __init__(
-        self, headcount: Headcount, tasks: Tasks, on_listing: Callable[[], None], guarded: Guarded
+        self,
+        headcount: Headcount,
+        tasks: Tasks,
+        on_listing: Callable[[], Awaitable[None]],
+        guarded: Guarded,
     ) -> None:
-        self._guarded = guarded
-        self.group, self._tasks, self._on_listing = EngineGroup({}), tasks, on_listing
+        self._tasks, self._on_listing, self._guarded = tasks, on_listing, guarded
+        self.group = EngineGroup({})
         self.section: EngineSection | None = None
-        self.key = EngineKey()
-        self.queue = FairQueue(headcount)
-        self._whole = Replica(self.queue.model, ENDLESS)
-        self.queue.refresh([self._whole])
+        self.key, self.queue = EngineKey(), FairQueue(headcount)
+        self._whole = Follower(self.queue, "", ENDLESS, guarded)
+        self._whole.fix_room(ENDLESS)
         # These are by address. They are replaced and never changed, since a scrape reads them.
         self.members: dict[str, Member] = {}
-        self.followers: dict[str, Follower] = {}
+        self.draining: dict[str, Member] = {}
+        # By URL: its addresses, and what they serve or last served.
+        self._addresses: dict[str, list[str]] = {}
+        self.listings: dict[str, list[Served]] = {}
         self.failures: Counter[tuple[str, Ending]] = Counter()
-        # Its replicas have all been checked once, so none that is up means an outage.
+        # Its members have all been checked once.
         self.known = asyncio.Event()
         self.known.set()
+        self._trust: ssl.SSLContext | None = None
         self._task: asyncio.Task[None] | None = None
         self._member_tasks: dict[str, asyncio.Task[None]] = {}
         self._logged_at = -math.inf
+        self._refresh()
 
     @property
     def chooses(self) -> bool:
@@ -68,40 +83,37 @@ class Pool:
     def name(self) -> str:
         return next(iter(self.group.sections), "") or "default"
 
-    def is_down(self, engine: str) -> bool:
-        return self.known.is_set() and not any(r.takes(engine) for r in self.queue.replicas)
-
-    def listing(self) -> Iterator[tuple[str, Any]]:
-        """What its replicas serve, each entry with the name of the section that it belongs to."""
-        for member in self.members.values():
-            names = [name for name in self.group.sections if name not in member.replica.foreign]
-            for entry in member.listing if names else ():
-                own = (name for name in names if name in (entry["id"], entry.get("parent")))
-                yield next(own, names[0]), entry
+    @property
+    def followers(self) -> list[Follower]:
+        if self.section and self.section.metrics_url:
+            return [self._whole]
+        return [each.follower for each in self.members.values()]
 
     def configure(self, group: EngineGroup) -> None:
         """The queue outlives a change of its sections, and with it every lease that it gave."""
-        unchanged, self.group, section = group.sections == self.group.sections, group, group.whole
-        if unchanged:
+        earlier, self.group, section = self.group.sections, group, group.whole
+        if group.sections == earlier:
             return
         self.queue.turn_away_waiting(but_for=group.sections)
-        stated, restated = stated_room(section), stated_room(section) != stated_room(self.section)
         self.section, self.key.file = section, section.api_key_file if section else None
+        self._trust = trust_of(section)
         self._stop_following()
         if section and section.url:
             self.known.clear()
-            self.queue.refresh([member.replica for member in self.members.values()])
-            self._task = self._tasks.spawn(self._follow_names(section.url, restated))
-            return
-        self._set_members({})
-        self.known.set()
-        if section and section.metrics_url:
-            follower = Follower(self.queue, self._whole, stated, self._guarded)
-            self.followers = {"": follower}
-            self._task = self._tasks.spawn(self._follow_page(follower, str(section.metrics_url)))
+            # No member runs a model whose section has changed, until that has been looked at.
+            changed = {name for name, own in group.sections.items() if own != earlier.get(name)}
+            for member in self.members.values():
+                member.foreign = changed.union(member.foreign)
+                member.follower.restate(stated_room(section))
+                member.apply()
+            self._task = self._tasks.spawn(self._follow_names(section.url))
         else:
-            self._whole.room = stated
-        self.queue.refresh([self._whole])
+            self._set_members({})
+            self._whole.fix_room(stated_room(section))
+            if section and section.metrics_url:
+                self._whole.restate(stated_room(section))
+                self._task = self._tasks.spawn(self._follow_page(str(section.metrics_url)))
+        self._refresh()
 
     def close(self) -> None:
         """The engine has left the policy. What runs on it goes on to its end."""
@@ -109,65 +121,16 @@ class Pool:
         self._stop_following()
         self._set_members({})
 
-    def _stop_following(self) -> None:
-        if self._task:
-            self._task.cancel()
-        self._whole.unfollow()
+    def member_of(self, replica: str) -> Member | None:
+        address = without_rank(replica)[0]
+        return self.members.get(address) or self.draining.get(address)
 
-    async def _follow_page(self, follower: Follower, url: str) -> None:
-        async with aclosing(EngineClient(tls=url.startswith("https"))) as client:
-            await follower.follow(partial(read_every_address, client, url, self.key))
-
-    async def _follow_names(self, urls: tuple[str, ...], restated: bool) -> None:
-        found: dict[str, list[str]] = {}
-        while True:
-            for url in urls:
-                try:
-                    found[url] = await addresses_of(url)
-                except PageLost as error:
-                    # The last addresses stay, and their health checks say whether they are gone.
-                    if url not in found:
-                        log.warning(
-                            "The engine %s has no replica at %s: %s.", self.name, url, error
-                        )
-                    found.setdefault(url, [])
-            self._set_members({each: url for url in urls for each in found[url]}, restated)
-            restated = False
-            for address, member in self.members.items():
-                member.replica.foreign = {
-                    name
-                    for name, section in self.group.sections.items()
-                    if not any(address in found[url] for url in section.url)
-                }
-            for member in self.members.values():
-                await member.checked.wait()
-            self._on_listing()
-            self.known.set()
-            await asyncio.sleep(DNS_SECONDS * max(1, len(urls) / SMALL_FLEET))
-
-    def _set_members(self, urls: dict[str, str], restated: bool = False) -> None:
-        """`urls` has the URL of each address. A member that is `restated` keeps its replica."""
-        replicas = {address: member.replica for address, member in self.members.items()}
-        members = {} if restated else {a: m for a, m in self.members.items() if a in urls}
-        for address in self.members.keys() - members.keys():
-            self._member_tasks.pop(address).cancel()
-            replicas[address].up &= address in urls
-        for address in (address for address in urls if address not in members):
-            if not (replica := replicas.get(address)):
-                replica = Replica(self.queue.model, address=address)
-                replica.up = False
-            follower = Follower(self.queue, replica, stated_room(self.section), self._guarded)
-            members[address] = Member(self.queue, replica, urls[address], self.key, follower)
-            if earlier := self.members.get(address):
-                members[address].listing = earlier.listing
-            self._member_tasks[address] = self._tasks.spawn(members[address].run(self._on_listing))
-        self.members, self.followers = members, {a: each.follower for a, each in members.items()}
-        if self.chooses:
-            self.queue.refresh([member.replica for member in members.values()])
-
-    def note_ending(self, address: str, ending: Ending) -> None:
-        if ending is Ending.ENGINE_FULL and (follower := self.followers.get(address)):
-            follower.see_refusal()
+    def note_ending(self, lease: Lease, ending: Ending) -> None:
+        replica = lease.ticket.address or ""
+        if member := self.members.get(address := without_rank(replica)[0]):
+            member.note_ending(lease, ending)
+        if ending is Ending.ENGINE_FULL:
+            (member.follower if member else self._whole).see_refusal(replica)
         if ending not in ENGINE_FAULTS:
             return
         self.failures[address, ending] += 1
@@ -175,5 +138,87 @@ class Pool:
             self._logged_at = time.monotonic()
             where = f"{self.name} at {address}" if address else self.name
             log.warning("A request failed on the engine %s: %s.", where, ending.name.lower())
-        if member := self.members.get(address):
-            member.suspect(ending)
+
+    def _refresh(self) -> None:
+        followers = self.followers if self.chooses else [self._whole]
+        self._guarded(partial(self.queue.refresh, [r for f in followers for r in f.replicas]))
+
+    def _stop_following(self) -> None:
+        self.known.set()
+        for task in (self._task, *self._member_tasks.values()):
+            if task:
+                task.cancel()
+        self._member_tasks = {}
+
+    async def _follow_page(self, url: str) -> None:
+        async with aclosing(EngineClient(self._trust)) as client:
+            await self._whole.follow(partial(read_every_address, client, url, self.key))
+
+    async def _follow_names(self, urls: tuple[str, ...]) -> None:
+        found = self._addresses = {url: a for url, a in self._addresses.items() if url in urls}
+        self.listings = {url: each for url, each in self.listings.items() if url in urls}
+        while True:
+            for url in urls:
+                try:
+                    found[url] = await addresses_of(url)
+                except PageLost as error:
+                    # The last addresses stay, and their health checks say whether they are gone.
+                    if url not in found:
+                        log.warning("The engine %s has no replica: %s.", self.name, error)
+                    found.setdefault(url, [])
+            self._set_members({each: url for url in urls for each in found[url]})
+            await self._take_listings()
+            for address, member in self.members.items():
+                member.foreign = {
+                    name
+                    for name, section in self.group.sections.items()
+                    if not any(address in found[url] for url in section.url)
+                }
+                member.apply()
+            for member in self.members.values():
+                await member.checked.wait()
+            self.known.set()
+            await asyncio.sleep(DNS_SECONDS * max(1, len(urls) / SMALL_FLEET))
+
+    async def _take_listings(self) -> None:
+        """Where replicas differ on a model's context, as during an update, the smallest holds."""
+        for url, addresses in self._addresses.items():
+            members = filter(None, map(self.members.get, addresses))
+            if listings := [each.listing for each in members if each.listing is not None]:
+                every = (entry for listing in listings for entry in listing)
+                longest_first = sorted(every, key=lambda each: -(each.max_model_len or 0))
+                self.listings[url] = list({each.id: each for each in longest_first}.values())
+        await self._on_listing()
+
+    def _set_members(self, urls: dict[str, str]) -> None:
+        """`urls` has the URL of each address."""
+        known = self.draining | self.members
+        for address in self.members.keys() - urls.keys():
+            if task := self._member_tasks.pop(address, None):
+                task.cancel()
+            self._tasks.spawn(self._drain(known[address]))
+        self.members = {address: known.get(address) or self._new(address) for address in urls}
+        self.draining = {address: each for address, each in known.items() if address not in urls}
+        for address, member in self.members.items():
+            member.url = urls[address]
+            if address not in self._member_tasks:
+                watching = member.run(self._trust, self._take_listings)
+                self._member_tasks[address] = self._tasks.spawn(watching)
+        self._refresh()
+
+    def _new(self, address: str) -> Member:
+        follower = Follower(self.queue, address, stated_room(self.section), self._guarded)
+        member = Member(self.queue, follower, self.key, self._refresh)
+        member.foreign = self.group.sections
+        member.apply()
+        return member
+
+    async def _drain(self, member: Member) -> None:
+        if member.running:
+            says = "The replica %s was removed, and drains %d requests."
+            log.info(says, member.address, member.running)
+        while member.running and member.address in self.draining:
+            await asyncio.sleep(DRAIN_SECONDS)
+        if member.address in self.draining:
+            self.draining = {a: each for a, each in self.draining.items() if each is not member}
+            log.info("The replica %s has drained, and may be stopped.", member.address)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from admission.bounds.config import Output, ValidationConfig
 from admission.bounds.estimates import as_text, media_of
 from admission.bounds.findings import Checks, violation
+from admission.bounds.shape import not_served
 from admission.bounds.table import MIB
 from admission.engines.external import privacy
 from admission.model import Model
@@ -13,13 +14,6 @@ from admission.v1 import verdict_pb2 as pb
 
 MOST_REPEATED = 16 * MIB
 FILLED_IN = pb.ADJUSTMENT_KIND_FILLED_IN
-NAME_CHARACTERS = 100
-
-
-def not_served(name: str) -> pb.Violation:
-    what = f"The model {name[:NAME_CHARACTERS]!r} is not served here" if name else "Name a model"
-    message = f"{what}. GET /v1/models lists those that are served."
-    return violation(pb.REASON_UNSUPPORTED, pb.BOUND_MODEL, "model", message)
 
 
 class ExternalRules:
@@ -29,6 +23,7 @@ class ExternalRules:
         self, request: Request, model: Model | None, config: ValidationConfig
     ) -> Checks[Request]:
         runs = request.purpose in (Purpose.GENERATE, Purpose.EMBED)
+        runs |= request.purpose is Purpose.PASSED and bool(request.model)
         known = model or config.models.lists(request.model)
         if runs and not known and config.limits.known_models_only:
             yield not_served(request.model)

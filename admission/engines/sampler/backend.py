@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from admission.accounts.caller import Want
 from admission.bounds.findings import NOTHING, Findings, refusing, violation
 from admission.bounds.limits import Limits
-from admission.bounds.table import DEFAULTS, Bound
+from admission.bounds.table import COST_BUDGETS, DEFAULTS, NAMES, Bound
 from admission.engines.backend import Backend, as_limits
 from admission.engines.sampler.client import SamplerClient
 from admission.engines.sampler.rules import SamplerRules
@@ -50,6 +50,9 @@ class Sampler(Backend):
             raise SetupError("mode: only a guard (--sampler none) may observe; use audit_limits")
         if file.models:
             raise SetupError("models: only a guard (--sampler none) has further models")
+        for section in (file, *file.tenants.values()):
+            for bound in COST_BUDGETS.keys() & {*section.limits, *section.user_limits}:
+                raise SetupError(f"{NAMES[bound]}: only a guard's models have prices; limit tokens")
         if file.engine:
             raise SetupError("engine: only a guard (--sampler none) has one; use --max-sequences")
 

@@ -1,0 +1,259 @@
+"""Engines that fail, are absent, have ranks or stand behind HTTPS, and a catalogue of models."""
+
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+
+import pytest
+import trustme
+
+from tests.support.gateway import OwnEnvoy, finish
+from tests.support.processes import eventually, free_port, run
+from tests.support.upstream import Upstream
+
+CHAT = "/v1/chat/completions"
+
+
+def chat(model, text="Hi", **fields):
+    return {"model": model, "messages": [{"role": "user", "content": text}], **fields}
+
+
+def reload(guard, policy):
+    reloads = guard.log.count("Reloaded the policy")
+    guard.policy.write_text(json.dumps(policy))
+    guard.wait_for(lambda: guard.log.count("Reloaded the policy") > reloads)
+
+
+def sent_to(engine):
+    return json.loads(engine.received[-1].body)
+
+
+def test_replies_decide_health_and_neither_a_tenant_nor_a_probe_does():
+    with Upstream(model="m") as a, Upstream(model="m") as b, Upstream(model="m") as bad:
+        engines = a, b, bad
+        with OwnEnvoy({"engine": {"url": [e.url for e in reversed(engines)]}}) as guard:
+            bad.broken = True
+            with ThreadPoolExecutor(3) as pool:
+                statuses = Counter(
+                    pool.map(lambda _: guard.post(CHAT, chat("m")).status, range(60))
+                )
+            assert statuses[200] >= 52
+            assert guard.metric("admission_replica_up", replica=bad.url[7:]) == 0
+            bad.broken = False
+            eventually(lambda: guard.metric("admission_replica_up") == 3)
+
+            downs = guard.log.count("is down")
+            for _ in range(30):
+                assert guard.post(CHAT, chat("m"), headers={"x-fault": "status"}).status == 500
+            assert guard.post(CHAT, chat("m")).status == 200
+            assert guard.log.count("is down") == downs
+
+            for engine in engines:
+                engine.healthy = False
+            served = []
+            while guard.metric("admission_replica_up") > 1:
+                served.append(guard.post(CHAT, chat("m")).status)
+                assert len(served) < 5000
+            assert {*served, guard.post(CHAT, chat("m")).status} == {200}
+
+
+def test_an_absent_engine_holds_its_requests_and_they_are_judged_once_it_has_come():
+    port, other = free_port(), free_port()
+    policy = {
+        "engine": {"url": f"127.0.0.1:{other}"},
+        "models": {"late": {"engine": {"url": f"127.0.0.1:{port}"}}},
+        "limits": {"queue_seconds": 120},
+    }
+    with OwnEnvoy(policy) as guard:
+        reload(guard, policy | {"tenants": {"other": {"limits": {"tokens_per_minute": 10**6}}}})
+        assert guard.metric("admission_engine_wanted_replicas") == 0
+        good, own = guard.begin(CHAT, chat("late")), guard.begin(CHAT, chat("private"))
+        harmful = guard.begin("/v1/completions", {"model": "late", "prompt": [10**6]})
+        eventually(lambda: guard.metric("admission_engine_queued_requests", engine="late") == 2)
+        eventually(lambda: guard.metric("admission_engine_wanted_replicas", engine="late") == 1)
+        with (
+            Upstream(port=port, model="late") as engine,
+            Upstream(port=other, model="private", root="/no/such/folder"),
+        ):
+            assert [finish(each).verdict for each in (good, harmful)] == ["admit", "vocabulary"]
+            assert len(engine.received) == 1
+            assert finish(own).status == 200
+            assert "until you give --model" in guard.log
+            assert guard.metric("admission_requests_total", verdict="admitted") == 2
+            too_long = {"model": "private", "prompt": [5] * 1000}
+            assert guard.post("/v1/completions", too_long).verdict == "prompt_tokens"
+
+
+def test_each_rank_has_its_own_room_and_is_named_to_the_engine():
+    with Upstream(model="m") as engine:
+        engine.ranks = 4
+        engine.go_on.clear()
+        with OwnEnvoy({"engine": {"url": engine.url, "max_sequences": 2}}) as guard:
+            wish = {"x-data-parallel-rank": "0"}
+            calls = [guard.begin(CHAT, chat("m"), headers=wish) for _ in range(9)]
+            eventually(lambda: engine.running == 8 and guard.metric("admission_queued_requests"))
+            ranks = Counter(each.headers["x-data-parallel-rank"] for each in engine.received)
+            assert ranks == dict.fromkeys("0123", 2)
+            engine.go_on.set()
+            assert {finish(call).status for call in calls} == {200}
+
+
+def test_https_is_checked_and_each_virtual_host_gets_its_own_name(tmp_path):
+    ours, strangers = trustme.CA(), trustme.CA()
+    ours.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    with (
+        Upstream(model="-", certificate=ours.issue_cert("localhost", "127.0.0.1")) as proxy,
+        Upstream(model="forged", certificate=strangers.issue_cert("localhost")) as forged,
+        Upstream(model="misnamed", certificate=ours.issue_cert("elsewhere")) as misnamed,
+        Upstream(model="plain") as plain,
+    ):
+        hosts = {"a": f"localhost:{proxy.server_port}", "b": f"127.0.0.1:{proxy.server_port}"}
+        proxy.hosts, plain.hosts = {h: n for n, h in hosts.items()}, {plain.url[7:]: "plain"}
+        hosts["forged"] = f"localhost:{forged.server_port}"
+        hosts["misnamed"] = f"localhost:{misnamed.server_port}"
+        models = {"plain": {"engine": {"url": plain.url}}}
+        with OwnEnvoy({"models": models}) as guard:
+            for name, host in hosts.items():
+                models[name] = {"engine": {"url": f"https://{host}", "ca_file": str(ca)}}
+            reload(guard, {"models": models})
+            assert guard.post(CHAT, chat("plain")).status == 200
+            for name in "abab":
+                assert guard.post(CHAT, chat(name)).status == 200
+                assert proxy.received[-1].headers["host"] == hosts[name]
+            eventually(lambda: guard.log.count("CERTIFICATE_VERIFY_FAILED") >= 2)
+            assert guard.metric("admission_replica_up") == 3
+
+
+PRICE = {"prompt": 0.123456, "output": 2.4}
+
+
+def catalogue(old, new, speech, serving):
+    return {
+        "passed_paths": ["/v1/audio/*"],
+        "models": {
+            "assistant": {
+                "served_as": serving,
+                "price": PRICE,
+                "engine": {"url": (old if serving == "v1" else new).url},
+            },
+            "speech": {"served_as": "whisper", "aliases": "ears", "engine": {"url": speech.url}},
+        },
+        "tenants": {
+            "narrow": {"models": ["ears"]},
+            "rare": {"limits": {"requests_per_minute": 1}},
+            "poor": {"limits": {"cost_per_day": 0.001}},
+            "one": {"limits": {"running_requests": 1}},
+            "billed": {},
+        },
+    }
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    store = tmp_path_factory.mktemp("shop") / "usage"
+    with Upstream(model="v1") as old, Upstream(model="v2") as new, Upstream(model="whisper") as ear:
+        flags = "--trust-headers", "--usage-store", store
+        with OwnEnvoy(catalogue(old, new, ear, "v1"), *flags) as guard:
+            guard.store, guard.engines = store, (old, new, ear)
+            yield guard
+
+
+def call(guard, tenant, *request, **more):
+    headers = {"x-tenant": tenant, **more.pop("headers", {})}
+    return guard.post(*request, headers=headers, **more)
+
+
+def listed(guard, tenant):
+    return [
+        each["id"] for each in call(guard, tenant, "/v1/models", None, method="GET").json["data"]
+    ]
+
+
+def form(model):
+    parts = ('name="file"; filename="a"', b'\xff\r\n"model"'), ('name="model"', model.encode())
+    body = b"".join(
+        b"--cut\r\nContent-Disposition: form-data; %s\r\n\r\n%s\r\n" % (names.encode(), value)
+        for names, value in parts
+    )
+    return body + b"--cut--\r\n"
+
+
+FORM = {"content-type": "multipart/form-data; boundary=cut"}
+
+
+def test_a_passed_path_goes_to_its_models_engine_and_counts_as_a_request(shop):
+    path, ear = "/v1/audio/transcriptions", shop.engines[2]
+    assert call(shop, "rare", path, form("speech"), headers=FORM).status == 200
+    assert ear.received[-1].body == form("whisper")
+    assert call(shop, "rare", path, form("speech"), headers=FORM).verdict == "requests_per_minute"
+    assert call(shop, "", "/v1/audio/speech", {"model": "ears"}).status == 200
+    assert sent_to(ear) == {"model": "whisper"}
+    assert call(shop, "narrow", path, form("assistant"), headers=FORM).verdict == "model"
+    assert call(shop, "narrow", "/v1/audio/voices", None, method="GET").status == 200
+
+
+def test_reranking_is_bounded_routed_and_billed(shop):
+    asked = {"model": "speech", "query": "Which?", "documents": ["One", "Two"]}
+    assert call(shop, "one", "/v1/rerank", asked).status == 200
+    assert sent_to(shop.engines[2])["documents"] == ["One", "Two"]
+    eventually(
+        lambda: shop.metric("admission_usage_tokens_total", tenant="one", kind="prompt") == 7
+    )
+    for path, change, verdict in (
+        ("/v2/rerank", {"documents": ["a"] * 3000}, "prompts"),
+        ("/score", {"items": "word " * 2000}, "prompt_tokens"),
+        (
+            "/rerank",
+            {"documents": ["a"] * 900, "query": " " * 9000, "max_tokens_per_doc": 1},
+            "text_bytes",
+        ),
+        ("/rerank", {"documents": []}, "request_format"),
+        ("/v2/embed", {"texts": ["word " * 2000]}, "admit"),
+        ("/classify", {"input": [10**6]}, "vocabulary"),
+    ):
+        assert call(shop, "one", path, asked | change).verdict == verdict
+
+
+def test_a_tenant_sees_and_calls_only_its_models_by_any_of_their_names(shop):
+    shop.engines[2].adapters.append({"id": "tuned", "parent": "whisper"})
+    eventually(lambda: sorted(listed(shop, "")) == ["assistant", "speech", "tuned"])
+    assert call(shop, "", CHAT, chat("tuned")).status == 200
+    assert sent_to(shop.engines[2])["model"] == "tuned"
+    assert listed(shop, "narrow") == ["speech"]
+    names = "speech", "ears", "whisper", "assistant", "v1", "tuned", "speech:tuned", ""
+    verdicts = [call(shop, "narrow", CHAT, chat(name)).verdict for name in names]
+    assert verdicts == ["admit"] * 3 + ["model"] * 5
+
+
+def test_cost_is_exact_and_a_budget_of_it_holds_and_spares_a_free_model(shop):
+    for _ in range(3):
+        assert call(shop, "billed", CHAT, chat("assistant")).status == 200
+    cost = 3 * (7 * Decimal("0.123456") + 2 * Decimal("2.4")) / 10**6
+    flags = "usage", "--usage-store", shop.store, "--csv"
+    eventually(lambda: f",{cost}" in run("admission", *flags).stdout)
+    assert call(shop, "billed", "/v1/usage", None, method="GET").json["cost"] == float(cost)
+
+    spending = {"x-tokens": "420"}
+    assert (
+        call(shop, "poor", CHAT, chat("assistant", max_tokens=900), headers=spending).status == 200
+    )
+    assert 400 < sent_to(shop.engines[0])["max_tokens"] < 420
+    eventually(lambda: shop.metric("admission_budget_spent_cost") > 0.001)
+    refused = call(shop, "poor", CHAT, chat("assistant"))
+    assert (refused.verdict, refused.headers["x-should-retry"]) == ("cost_per_day", "false")
+    assert call(shop, "poor", CHAT, chat("speech")).status == 200
+
+
+def test_a_reload_swaps_what_is_behind_a_name_even_for_those_who_wait(shop):
+    old, new, _ = shop.engines
+    old.go_on.clear()
+    calls = [shop.begin(CHAT, chat("assistant"), headers={"x-tenant": "one"}) for _ in range(2)]
+    eventually(lambda: old.running and shop.metric("admission_queued_requests"))
+    reload(shop, catalogue(*shop.engines, "v2"))
+    old.go_on.set()
+    assert [finish(each).status for each in calls] == [200, 200]
+    assert (sent_to(old)["model"], sent_to(new)["model"]) == ("v1", "v2")
+    reload(shop, catalogue(*shop.engines, "v1"))
+    assert call(shop, "", CHAT, chat("assistant", "Back")).status == 200
+    assert sent_to(old)["messages"][0]["content"] == "Back"
