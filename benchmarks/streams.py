@@ -7,7 +7,7 @@ import re
 import time
 from typing import NamedTuple
 
-from admission.engines.external.metrics_page import parse
+from admission.engines.external.metrics_page import parse, together
 from tests.support.processes import http_get
 
 choose = random.Random(0)
@@ -73,6 +73,6 @@ async def tokens_computed(port: int) -> float:
 async def until_idle(port: int) -> None:
     for _ in range(600):
         await asyncio.sleep(0.5)
-        if not sum(parse(await _page(port))[:2]):
+        if not sum(together(parse(await _page(port)))[:2]):
             return
     raise SystemExit("The engine is busy with somebody else's requests.")

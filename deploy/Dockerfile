@@ -4,10 +4,11 @@
 
 FROM python:3.11-slim-bookworm AS base
 RUN useradd --uid 10001 --no-create-home --home-dir /tmp admission \
-    && install --directory --owner admission /cache
+    && install --directory --owner admission /cache /data
 RUN python -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH \
     HF_HOME=/cache \
+    XDG_CACHE_HOME=/cache \
     ADMISSION_LISTEN=0.0.0.0:50051 \
     ADMISSION_METRICS_LISTEN=0.0.0.0:9464
 WORKDIR /src
@@ -20,7 +21,11 @@ CMD ["serve"]
 FROM base AS guard
 COPY . .
 RUN pip install --no-cache-dir --no-deps .
+COPY --from=envoyproxy/envoy:v1.40.2 /usr/local/bin/envoy /usr/local/bin/envoy
 ENV ADMISSION_SAMPLER=none
+# `admission guard` keeps its records here, unless it has a policy to keep them beside.
+WORKDIR /data
+EXPOSE 8080
 USER 10001
 
 FROM base AS full

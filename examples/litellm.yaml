@@ -1,4 +1,4 @@
-# LiteLLM in front of a guard. docs/litellm.md explains each setting.
+# LiteLLM in front of a guard. docs/proxies.md explains each setting.
 model_list:
   # One entry for each model. After hosted_vllm/ comes the name that the engine serves.
   - model_name: chat

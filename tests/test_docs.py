@@ -49,11 +49,8 @@ def test_every_flag_of_serve_is_listed():
 
 
 def test_every_example_policy_loads():
-    examples = re.findall(
-        r"```yaml\n(.*?)```",
-        "".join(map(page, ("policy.md", "guard.md", "sharing.md", "fleet.md", "accounts.md"))),
-        re.DOTALL,
-    )
+    pages = (each for each in PAGES if each.name != "kubernetes.md")
+    examples = re.findall(r"```yaml\n(.*?)```", "".join(p.read_text() for p in pages), re.DOTALL)
     assert [parse(example.encode()) for example in examples]
 
 

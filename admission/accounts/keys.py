@@ -10,10 +10,9 @@ from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, StringConstraints, ValidationError, field_validator
-from ruamel.yaml.error import YAMLError
+from pydantic import BeforeValidator, StringConstraints, field_validator
 
-from admission.policy.schema import Section, explained, load_yaml
+from admission.policy.documents import Section, load_yaml, validate
 from admission.process.errors import SetupError
 from admission.process.reloading import Reloaded
 
@@ -79,18 +78,12 @@ def digest(secret: str) -> str:
 def new_key(**fields: Any) -> tuple[str, Key]:
     """The secret, and its entry. Raises SetupError."""
     secret = f"sk-{secrets.token_hex(24)}"
-    try:
-        entry = {"id": secret[:ID_CHARACTERS], "sha256": digest(secret), **fields}
-        return secret, Key.model_validate(entry)
-    except ValidationError as error:
-        raise explained(error) from error
+    entry = {"id": secret[:ID_CHARACTERS], "sha256": digest(secret), **fields}
+    return secret, validate(Key, entry)
 
 
 def parse_keys(content: bytes) -> KeyFile:
-    try:
-        return KeyFile.model_validate(load_yaml(content))
-    except (YAMLError, ValidationError) as error:
-        raise explained(error) from error
+    return validate(KeyFile, load_yaml(content), content)
 
 
 def key_file(path: Path) -> Path:

@@ -13,7 +13,9 @@ from admission.cli.guard import envoy, guard
 from admission.cli.keys import keys
 from admission.cli.quota import quota
 from admission.cli.serve import serve
+from admission.cli.top import top
 from admission.cli.usage import usage
+from admission.cli.validate import validate
 from admission.process.errors import SetupError
 
 
@@ -32,7 +34,10 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[guard, doctor, envoy, serve, generate, check, bounds, quota, keys, usage, batch],
+    commands=[
+        *(guard, envoy, serve, generate, batch),
+        *(validate, doctor, check, bounds, top, quota, keys, usage),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="llm-admission")

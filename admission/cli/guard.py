@@ -12,41 +12,39 @@ import click
 from admission.cli.options import host_and_port, optional_host_and_port, setting
 from admission.cli.serve import run, serve
 from admission.envoy import as_yaml, configuration
+from admission.envoy.program import find_envoy
 from admission.server.settings import DEFAULT_LISTEN, Settings, reachable
+
+OF_THE_SAMPLER = {"sampler", "device", "dtype", "max_sequences", "cache_tokens", "sampler_timeout"}
 
 
 def _guard_command(function: Callable[..., None]) -> click.Command:
-    for option in (
-        setting(
-            "--listen",
-            "Also open the gRPC port, which believes any caller's x-tenant.",
-            callback=optional_host_and_port,
-            metavar="HOST:PORT",
-        ),
-        setting(
-            "--http-listen",
-            "The clients' address.",
-            default="127.0.0.1:8080",
-            callback=host_and_port,
-            metavar="HOST:PORT",
-        ),
-    ):
-        function = option(function)
-    command = click.command()(function)
-    own = {"sampler", *(each.name for each in command.params)}
+    clients = setting(
+        "--http-listen",
+        "The clients' address.",
+        default="127.0.0.1:8080",
+        callback=host_and_port,
+        metavar="HOST:PORT",
+    )
+    command = click.command()(clients(function))
+    own = {*OF_THE_SAMPLER, *(each.name for each in command.params)}
     command.params += [each for each in serve.params if each.name not in own]
     return command
 
 
 @_guard_command
+# It has no variable. The images set ADMISSION_LISTEN for `serve`, and that must not open it.
+@click.option(
+    "--listen",
+    help="Also open the gRPC port, which believes any caller's x-tenant.",
+    callback=optional_host_and_port,
+    metavar="HOST:PORT",
+)
 def guard(**flags: Any) -> None:
     """Guard an engine, with an Envoy of its own for the clients.
 
     It learns the model and its context from the engine, which is by default http://127.0.0.1:8000.
     """
-    # Imported here so that the other commands start quickly.
-    from admission.server.own_envoy import find_envoy
-
     find_envoy()
     run(Settings(**flags, sampler="none", own_envoy=True))
 

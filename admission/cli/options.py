@@ -6,9 +6,26 @@ from typing import Any, TypeVar
 
 import click
 
+from admission.policy.amounts import exact_count
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+class Amount(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """A number that may be written as the policy takes it, such as 10m or 32Ki."""
+
+    name = "amount"
+
+    def __init__(self, read: Callable[[Any], Any], kind: Any) -> None:
+        self._read, self._kind = read, kind
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._kind.convert(self._read(value), param, ctx)
+        except (ValueError, OverflowError) as error:
+            self.fail(f"{error}.", param, ctx)
 
 
 def setting(flag: str, help: str, **details: Any) -> Callable[[Command], Command]:
@@ -57,11 +74,13 @@ def model_and_policy(command: Command) -> Command:
         setting(
             "--context-tokens",
             "The context length, where it is not the model's own.",
-            type=click.IntRange(min=2),
+            type=Amount(exact_count, click.IntRange(min=2)),
             metavar="N",
         ),
         setting("--revision", "A branch, tag or commit of a hub model."),
-        setting("--model", "A hub name or a folder. A guard has no default, and needs no weights."),
+        setting(
+            "--model", "A hub name or a folder. A guard asks its engine, and loads no weights."
+        ),
     ):
         command = option(command)
     return command

@@ -14,6 +14,7 @@ import click
 
 from admission.cli.options import (
     FILE,
+    Amount,
     host_and_port,
     model_and_policy,
     optional_host_and_port,
@@ -21,14 +22,15 @@ from admission.cli.options import (
     setting,
     usage_store,
 )
+from admission.policy.amounts import count, duration
 from admission.process.errors import SetupError
 from admission.process.logs import FORMATS, start_logging
 from admission.server.settings import DEFAULT_LISTEN, DEFAULT_MODEL, Settings, reachable
 
 log = logging.getLogger(__name__)
 
-COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
-SECONDS: dict[str, Any] = {"type": click.FloatRange(min=0), "metavar": "SECONDS"}
+COUNT: dict[str, Any] = {"type": Amount(count, click.IntRange(min=1)), "metavar": "N"}
+SECONDS: dict[str, Any] = {"type": Amount(duration, click.FloatRange(min=0)), "metavar": "SECONDS"}
 ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
 
 
@@ -78,8 +80,9 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
 @usage_store
 @setting(
     "--request-log",
-    "Add a JSON line for each request to this file, or -.",
-    type=click.Path(path_type=Path),
+    "The file that gets a JSON line for each request, or - for standard output. "
+    "If unset, admission-requests.jsonl beside the policy.",
+    metavar="FILE",
 )
 @setting(
     "--cache-secret",
@@ -91,7 +94,7 @@ ADDRESS: dict[str, Any] = {"callback": host_and_port, "metavar": "HOST:PORT"}
     "--sampler-timeout",
     "Silence after which the sampler counts as hung.",
     default=30,
-    type=click.FloatRange(min=2),
+    type=Amount(duration, click.FloatRange(min=2)),
     metavar="SECONDS",
 )
 @setting(
@@ -126,9 +129,10 @@ def run(settings: Settings) -> None:
 
 def _announce(settings: Settings, address: str, metrics_address: str, chats: bool) -> None:
     target = reachable(address)
+    scheme = "https" if settings.tls_cert else "http"
+    if settings.http_listen:
+        address = f"{scheme}://{settings.http_listen}" + f", gRPC on {address}" * bool(address)
     if settings.own_envoy and settings.http_listen:
-        scheme = "https" if settings.tls_cert else "http"
-        address = f"{scheme}://{settings.http_listen}"
         command = f"curl {scheme}://{reachable(settings.http_listen)}/v1/models"
         command += ' -H "Authorization: Bearer $KEY"' if settings.keys else ""
     elif settings.sampler == "none":

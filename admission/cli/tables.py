@@ -1,37 +1,46 @@
-"""Rows for a terminal."""
+"""Rows for a terminal. rich's own tables take seconds for the rows of a month's users."""
 
-from collections.abc import Mapping, Sequence
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
+import click
+from rich.cells import cell_len
 
 from admission.bounds.findings import show
 
+GAP = "  "
+
+
+def table_lines(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Columns that no row fills are left out."""
+    columns = []
+    for key in rows[0]:
+        if kinds := {type(row[key]) for row in rows} - {type(None)}:
+            cells = [key.replace("_", " "), *(_cell(row[key]) for row in rows)]
+            sizes = [len(each) if each.isascii() else cell_len(each) for each in cells]
+            pads = [" " * (width - size) for width in [max(sizes)] for size in sizes]
+            columns.append(map(str.__add__, *((cells, pads) if str in kinds else (pads, cells))))
+    return (GAP.join(line).rstrip() for line in zip(*columns, strict=True))
+
 
 def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
-    """Columns that no row fills are left out."""
-    columns = [key for key in rows[0] if any(row[key] is not None for row in rows)]
-    table = Table(box=None, pad_edge=False)
-    for key in columns:
-        numeric = any(isinstance(row[key], int | float | Decimal) for row in rows)
-        heading, wraps = key.replace("_", " "), key == "description"
-        table.add_column(heading, justify="right" if numeric else "left", no_wrap=not wraps)
-    for row in rows:
-        table.add_row(*(_cell(row[key]) for key in columns))
-    console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 200
-    console.print(table)
+    lines = list(table_lines(rows))
+    if "description" in rows[0] and sys.stdout.isatty():
+        start, width = lines[0].index("description"), shutil.get_terminal_size().columns
+        wrap = textwrap.TextWrapper(max(width, start + 30), subsequent_indent=" " * start)
+        lines = list(map(wrap.fill, lines))
+    click.echo("\n".join(lines))
 
 
 def _cell(value: str | float | Decimal | None) -> str:
+    if isinstance(value, str):
+        # A user's name must not move the cursor or forge a row.
+        plain = value.isprintable()
+        return value if plain else "".join(e if e.isprintable() else ascii(e)[1:-1] for e in value)
     if isinstance(value, Decimal):
         return f"{value:f}"
-    if value is None:
-        return "-"
-    if not isinstance(value, str):
-        return show(value)
-    # A user's name must not move the cursor or forge a row.
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in value)
+    return "-" if value is None else show(value)

@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from admission.bounds.findings import is_spent_budget, show
@@ -67,6 +67,15 @@ def other_error(status: int, code: str, message: str, retry: bool = True) -> Htt
     kind = "server_error" if status >= 500 else "invalid_request_error"
     error = {"message": message, "type": kind, "code": code, "param": None}
     return _json(status, {} if retry else {"x-should-retry": "false"}, {"error": error})
+
+
+def any_call_allowed(asked: Mapping[str, str]) -> HttpAnswer:
+    """The answer to a browser's preflight."""
+    headers = {
+        f"access-control-allow-{kind}s": asked.get(f"access-control-request-{name}", "*")
+        for kind, name in (("method", "method"), ("header", "headers"))
+    }
+    return HttpAnswer(200, headers, b"")
 
 
 def model_listing(models: list[Any], name: str | None) -> HttpAnswer:

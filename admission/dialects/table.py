@@ -78,6 +78,7 @@ KNOWN_ENDS = "|".join(dialect.path for dialect in DIALECTS)
 # A browser asks with OPTIONS before it calls a path.
 HARMLESS = re.compile(
     rf"(GET|HEAD|OPTIONS) {PLAIN}/(models(/\w[\w.:-]*)*|health|healthz|ping|version){QUERY}"
+    rf"|POST /ping"
     rf"|(GET|DELETE|OPTIONS) {PLAIN}/responses/[\w-]+{QUERY}"
     rf"|(POST|OPTIONS) {PLAIN}/responses/[\w-]+/cancel{QUERY}"
     rf"|OPTIONS (/\w[\w.-]*)*({KNOWN_ENDS}|/v1/usage){QUERY}",

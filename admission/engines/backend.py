@@ -18,6 +18,7 @@ from admission.bounds.config import EngineRules, ValidationConfig
 from admission.bounds.findings import Findings
 from admission.bounds.table import Bound
 from admission.model import Catalog, Model
+from admission.policy.documents import Mistake
 from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
 from admission.scheduler.fair_queue import TICK_SECONDS, FairQueue
@@ -112,8 +113,8 @@ class Backend(ABC):
 
     @staticmethod
     @abstractmethod
-    def vet(file: PolicyFile) -> None:
-        """Raises SetupError for a policy that this kind of engine can't follow."""
+    def vet(file: PolicyFile) -> Iterator[Mistake]:
+        """What this kind of engine can't follow."""
 
     @staticmethod
     @abstractmethod

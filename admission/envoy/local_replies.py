@@ -1,6 +1,6 @@
 """The errors that Envoy itself answers, in a shape that OpenAI's and Anthropic's SDKs both read."""
 
-from admission.envoy.parts import RETRY_HEADER, STAMP, Config, when
+from admission.envoy.parts import ANY_ORIGIN, RETRY_HEADER, STAMP, Config, when
 
 
 def of_outer_hop() -> Config:
@@ -14,7 +14,7 @@ def of_outer_hop() -> Config:
     # Envoy refuses a malformed request, or any when short of memory, before it has given it an id.
     any_other = {
         "filter": {"not_health_check_filter": {}},
-        "headers_to_add": [_header("x-request-id", "%UNIQUE_ID%")],
+        "headers_to_add": [_header("x-request-id", "%UNIQUE_ID%"), _header(*ANY_ORIGIN)],
     }
     return {"mappers": [upgrade, _too_large(), _engine_unavailable(_broke()), any_other]}
 
@@ -29,7 +29,7 @@ def of_inner_hop() -> Config:
     # No connection was made, so the request has not run, and the guard can choose another replica.
     chosen = when(f'"replica" in metadata.filter_metadata.{STAMP}')
     unreached = _engine_unavailable({"and_filter": {"filters": [_flags("UF"), chosen]}}) | {
-        "headers_to_add": [_header(RETRY_HEADER, "unreached")]
+        "headers_to_add": [_header(RETRY_HEADER, "unreached"), _header(*ANY_ORIGIN)]
     }
     return {"mappers": [unjudged, unreached, _engine_unavailable(_broke()), _too_large()]}
 
@@ -64,4 +64,5 @@ def _header(key: str, value: str) -> Config:
 def _error(condition: Config, code: str, message: str, kind: str = "server_error") -> Config:
     error = {"message": message, "type": kind, "param": None, "code": code}
     body = {"json_format": {"type": "error", "error": error}}
-    return {"filter": condition, "body_format_override": body}
+    headers = [_header(*ANY_ORIGIN)]
+    return {"filter": condition, "body_format_override": body, "headers_to_add": headers}

@@ -293,6 +293,9 @@ function envoy_on_response(reply)
   if not stamp then return end
   for name, value in pairs(stamp.headers or {}) do headers:replace(name, value) end
   local status = tonumber(headers:get(":status"))
+  -- vLLM redirects a path that ends in a slash, to a Host that only we can reach.
+  local location = status == 307 and headers:get("location")
+  if location then headers:replace("location", (location:gsub("^https?://[^/]*", ""))) end
   -- Only an engine's own reply has a service time. Envoy's 503 may follow a request that ran.
   if stamp.retry_if_full and status == 503 and headers:get("x-envoy-upstream-service-time") then
     headers:replace("x-admission-retry", "full")

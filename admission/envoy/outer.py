@@ -43,6 +43,13 @@ def listener(options: EnvoyOptions) -> Config:
         stat_prefix="openai",
         stream_idle_timeout=NO_TIMEOUT,
         request_timeout=f"{UPLOAD_SECONDS}s",
+        http_protocol_options={
+            # nginx speaks this to its upstreams unless it is told otherwise.
+            "accept_http_10": True,
+            "default_host_for_http_10": "localhost",
+            # Apache's client for Java offers TLS in this way on plain connections.
+            "ignore_http_11_upgrade": [{"prefix": "TLS/"}],
+        },
         # Over HTTP/2 each stream has a buffer of its own, in which the end of a reply may lie.
         http2_protocol_options={"initial_stream_window_size": 2 * REPLY_BYTES},
         stream_flush_timeout=f"{max(options.slow_reader_seconds, 0.001):g}s",
@@ -88,6 +95,10 @@ def _virtual_host() -> Config:
             {"header": {"key": ARRIVAL_HEADER, "value": "%START_TIME(%s%3f)%"}}
         ],
         "response_headers_to_remove": [RETRY_HEADER],
+        # A web page may then read retry-after, the limits and the request's id.
+        "response_headers_to_add": [
+            {"header": {"key": "access-control-expose-headers", "value": "*"}}
+        ],
     }
     return {
         "name": INNER,

@@ -7,7 +7,14 @@ from admission.accounts.bill import PREEMPTED
 from admission.accounts.caller import Caller
 from admission.dialects.errors import QUEUE_HEADER, HttpAnswer, other_error, verdict_headers
 from admission.engines.external.backend import Route
-from admission.envoy.parts import HOST_HEADER, RETRY_HEADER, STAMP, STEERING_HEADERS, TENANT_HEADER
+from admission.envoy.parts import (
+    ANY_ORIGIN,
+    HOST_HEADER,
+    RETRY_HEADER,
+    STAMP,
+    STEERING_HEADERS,
+    TENANT_HEADER,
+)
 from admission.internal.v1 import ext_proc_pb2 as pb
 from admission.scheduler.ticket import Ticket
 from admission.v1.verdict_pb2 import Admission
@@ -83,7 +90,7 @@ def refusal(
     own = {"x-request-id": caller.request_id, **_naming_tenant(caller)}
     response = pb.ImmediateResponse(
         status=pb.HttpStatus(code=error.status),
-        headers=_set({QUEUE_HEADER: "0.000", **error.headers, **own}),
+        headers=_set({QUEUE_HEADER: "0.000", **dict([ANY_ORIGIN]), **error.headers, **own}),
         body=error.body,
         details=details,
     )

@@ -23,6 +23,7 @@ from admission.bounds.table import TRANSPORT_BYTES
 from admission.bounds.validation import Submission
 from admission.dialects.errors import (
     HttpAnswer,
+    any_call_allowed,
     model_listing,
     openai_error,
     other_error,
@@ -44,7 +45,7 @@ from admission.envoy.parts import ARRIVAL_HEADER
 from admission.gateway import envoy
 from admission.gateway.authentication import KEY_HEADERS
 from admission.gateway.bodies import MODES, Buffered, CannotRelease, StreamClosed
-from admission.gateway.frontend import Frontend, trace_of, until_preempted
+from admission.gateway.frontend import Frontend, caller_of, trace_of, until_preempted
 from admission.gateway.intake import next_message
 from admission.gateway.reports import Reports
 from admission.gateway.service import Context
@@ -90,8 +91,12 @@ class ExternalProcessor:
             if (first := await _read(context)) is not None:
                 headers = envoy.headers_of(first.request_headers)
                 metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+                if await self._preflight(first, headers, context):
+                    return
                 # An Envoy that traces names its own span in the metadata.
-                caller, refusal = self._frontend.identify("ExtProc", headers | trace_of(metadata))
+                caller, refusal = await self._frontend.identify(
+                    "ExtProc", headers | trace_of(metadata)
+                )
                 if refusal:
                     dialect = dialect_of(headers.get(":path", ""))
                     answer = (dialect.error if dialect else openai_error)(refusal)
@@ -102,6 +107,30 @@ class ExternalProcessor:
             pass
         finally:
             self._open_streams -= 1
+
+    async def _preflight(
+        self, first: wire.ProcessingRequest, headers: Mapping[str, str], context: Context
+    ) -> bool:
+        """A browser sends no key when it asks whether it may call. Returns whether this is that.
+
+        The engine answers, so its own list of origins holds.
+        """
+        asks = headers.get(":method") == "OPTIONS" and "access-control-request-method" in headers
+        if not (asks and first.request_headers.end_of_stream):
+            return False
+        caller = caller_of("ExtProc", {":path": headers.get(":path", "")})
+        barred = is_barred(
+            "OPTIONS", headers.get(":path", ""), self._pipeline.tenant(caller).limits
+        )
+        route = await self._engines.route()
+        if barred or self._engines.is_absent(route):
+            # The call itself is then refused in words, or held until an engine has come.
+            answer = envoy.refusal(any_call_allowed(headers), caller)
+        else:
+            answer = envoy.after_headers(KEY_HEADERS)
+            envoy.stamp(answer, caller, pb.Admission(), route, authenticated=True)
+        await context.write(answer)
+        return True
 
     async def _process(
         self,

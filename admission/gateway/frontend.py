@@ -22,6 +22,8 @@ from admission.telemetry.tracing import TRACE_KEYS
 from admission.v1 import verdict_pb2 as pb
 
 REQUEST_ID_CHARACTERS = 128
+# No tenant has this name.
+WITHOUT_KEY = "\0"
 
 
 @dataclass
@@ -37,14 +39,20 @@ class Frontend:
     def busy(self) -> bool:
         return bool(self._undecided)
 
-    def identify(self, rpc: str, headers: Mapping[str, str]) -> tuple[Caller, pb.Refusal | None]:
+    async def identify(
+        self, rpc: str, headers: Mapping[str, str]
+    ) -> tuple[Caller, pb.Refusal | None]:
         """Who an HTTP request is from, and its refusal if it has no good key."""
         caller, found = caller_of(rpc, headers), None
         if self.authentication:
             caller, found = self.authentication.identify(
                 caller, headers, self.pipeline.policies.current
             )
-        return caller, self.pipeline.turn_away(caller, found) if found else None
+        if not found:
+            return caller, None
+        # A storm of these lines up as any tenant's burst does, and so delays nobody else.
+        await self.arrivals.wait(WITHOUT_KEY, caller.key_id)
+        return caller, self.pipeline.turn_away(caller, found)
 
     async def usage(self, caller: Caller) -> HttpAnswer:
         """The answer to GET /v1/usage."""

@@ -78,7 +78,9 @@ class HttpService:
         sent = {name.lower(): value for name, value in request.headers.items()}
         for name in self._ignored:
             sent.pop(name, None)
-        request[CALLER], refusal = self._frontend.identify("Http", sent | {":path": request.path})
+        request[CALLER], refusal = await self._frontend.identify(
+            "Http", sent | {":path": request.path}
+        )
         return _answer(openai_error(refusal)) if refusal else await handler(request)
 
     async def _usage(self, request: web.Request) -> web.Response:

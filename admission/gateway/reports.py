@@ -32,6 +32,8 @@ SERVICE = "envoy.service.ratelimit.v3.RateLimitService"
 OK = b"\x08\x01"
 # A report follows its request's end at once, unless it went elsewhere or Envoy has died.
 PATIENCE_SECONDS = 2.0
+# One that comes later is still billed, so a lease counts as unreported only after this long.
+LOST_SECONDS = 60.0
 
 # How Envoy's word for a request's end begins, where that costs nothing. The first match counts.
 FREE_ENDINGS = {
@@ -111,6 +113,7 @@ class Reports:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._settlement = pipeline, pipeline.settlement
         self._awaited: dict[str, Lease] = {}
+        self._overdue: dict[str, asyncio.TimerHandle] = {}
         # By model and API: whether the last reply said what was cached, as a flag may decide.
         self._tells_cached: dict[tuple[str, str], bool] = {}
 
@@ -175,6 +178,8 @@ class Reports:
         except (KeyError, TypeError, ValueError):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "This is no report of a lease.")
         if not (lease := self._awaited.pop(stamp.id, None)):
+            if overdue := self._overdue.pop(stamp.id, None):
+                overdue.cancel()
             seconds = max(0, time.time() - stamp.started_at)
             lease = self._pipeline.restore(stamp.caller(), stamp.measured(), seconds)
             lease.price = Price(*stamp.price)
@@ -198,5 +203,11 @@ class Reports:
 
     def _give_up(self, id_: str) -> None:
         if lease := self._awaited.pop(id_, None):
-            self._pipeline.metrics.unreported.inc()
             self._settlement.settle(lease, Outcome(Ending.UNREPORTED))
+            self._overdue[id_] = asyncio.get_running_loop().call_later(
+                LOST_SECONDS, self._lose, id_
+            )
+
+    def _lose(self, id_: str) -> None:
+        del self._overdue[id_]
+        self._pipeline.metrics.unreported.inc()

@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from admission.bounds.limits import EMBEDDING_INPUTS, Limits
 from admission.bounds.table import BUDGETS, Bound
 from admission.model.model import Model, without_files
+from admission.policy.documents import Mistake, explained
 from admission.policy.profiles import PROFILES
 from admission.policy.schema import (
     EngineSection,
@@ -18,8 +19,8 @@ from admission.policy.schema import (
     PriceSection,
     TargetSection,
     TenantSection,
+    parse,
 )
-from admission.process.errors import SetupError
 from admission.scheduler.ticket import Target, Terms
 from admission.v1.verdict_pb2 import (
     BOUND_PROMPTS,
@@ -96,7 +97,7 @@ class Tenant:
 
 
 class BackendKind(Protocol):
-    def vet(self, file: PolicyFile) -> None: ...
+    def vet(self, file: PolicyFile) -> Iterator[Mistake]: ...
     def observing(self, tenant: Tenant) -> Tenant: ...
 
 
@@ -124,6 +125,19 @@ class Policy:
         return max(tenant.limits.of(bound) for tenant in self.tenants.values())
 
 
+def read_policy(
+    content: bytes, kind: BackendKind, engine_url: Sequence[str] = (), opens_files: bool = True
+) -> PolicyFile:
+    file = parse(content, engine_url, opens_files)
+    mistakes, owners = list(kind.vet(file)), {name: name for name in file.models}
+    for name, section in file.models.items():
+        for alias in (each for each in section.aliases if owners.setdefault(each, name) != name):
+            mistakes.append((("models", name, "aliases"), f"the name {alias} is used twice"))
+    if mistakes:
+        raise explained(PolicyFile, mistakes, content)
+    return file
+
+
 def build_policy(
     file: PolicyFile,
     kind: BackendKind,
@@ -132,13 +146,11 @@ def build_policy(
     content: bytes = b"",
 ) -> Policy:
     """`loaded` has the file's models, as far as they are known."""
-    models: dict[str, Model] = {}
-    for name, section in file.models.items():
-        for alias in dict.fromkeys((name, *section.aliases)):
-            if alias in models:
-                raise SetupError(f"models.{name}: the name {alias} is used twice")
-            models[alias] = replace(loaded.get(name) or without_files(name), name=name)
-
+    models = {
+        alias: replace(loaded.get(name) or without_files(name), name=name)
+        for name, section in file.models.items()
+        for alias in (name, *section.aliases)
+    }
     tenants = tenants_of(file)
     for name, tenant in tenants.items():
         if (file.tenants.get(name, UNLISTED).mode or file.mode) == "observe":

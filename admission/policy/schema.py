@@ -1,78 +1,80 @@
-"""What a policy file may say. Every error names the key that is wrong."""
+"""What a policy file may say."""
 
-import difflib
-import gc
 import re
 import ssl
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     HttpUrl,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from pydantic_core import InitErrorDetails
 
 from admission.bounds.findings import show
 from admission.bounds.limits import DEFAULT_MAX_TOKENS
 from admission.bounds.table import NAMES, OF_USERS, TABLE, Bound, Rule
+from admission.policy import amounts
+from admission.policy.documents import Keys, Place, Section, load_yaml, validate
 from admission.policy.profiles import PROFILES
-from admission.process.errors import SetupError
 
 RULES_BY_NAME = {rule.name: rule for rule in TABLE}
+# As a validation's context: the files that the policy names are not at hand.
+WITHOUT_FILES = "without files"
 
 
-class _KeyProblem(ValueError):
-    def __init__(self, key: object, problem: str) -> None:
-        super().__init__(problem)
-        self.key = str(key)
-
-
-def _unknown(key: object, known: Iterable[str]) -> _KeyProblem:
-    nearest = difflib.get_close_matches(str(key), list(known), n=1, cutoff=0)[0]
-    return _KeyProblem(key, f"unknown key; the nearest known one is {nearest}")
-
-
-def _read_limit(rule: Rule, value: Any) -> float:
+def _read_limit(rule: Rule, value: Any, allowed: Collection[Bound], lifts_all: bool) -> Any:
     if not rule.unit:
-        raise _KeyProblem(rule.name, "this bound has no number to set")
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = float(value)
+        raise ValueError("this bound has no number to set")
+    if rule.bound not in allowed:
+        names = ", ".join(sorted(NAMES[each] for each in allowed))
+        raise ValueError(f"a user's limits can only be {names}")
+    if value is None:
+        if rule.default is not None and not lifts_all:
+            raise ValueError("null lifts only a limit that has no default")
+        return None
+    value = amounts.reader_for(rule.unit)(value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not (is_number and rule.least <= value <= rule.most) or (rule.whole and value % 1):
         kind = "whole number" if rule.whole else "number"
-        raise _KeyProblem(
-            rule.name, f"must be a {kind} from {show(rule.least)} to {show(rule.most)}"
-        )
+        raise ValueError(f"must be a {kind} from {show(rule.least)} to {show(rule.most)}")
     return int(value) if rule.whole else float(value)
 
 
-def _read_limits(section: Any) -> dict[Bound, float | None]:
+def _read_limits(allowed: Collection[Bound], lifts_all: bool, section: Any) -> dict[Bound, Any]:
     if not isinstance(section, dict):
         raise ValueError("must be a mapping from bounds to numbers")
-    limits: dict[Bound, float | None] = {}
+    limits, errors = {}, list[InitErrorDetails]()
     for name, value in section.items():
-        if name not in RULES_BY_NAME:
-            raise _unknown(name, (rule.name for rule in TABLE if rule.unit))
-        rule = RULES_BY_NAME[name]
-        limits[rule.bound] = None if value is None else _read_limit(rule, value)
+        if not (rule := RULES_BY_NAME.get(name)):
+            errors.append({"type": "extra_forbidden", "loc": (str(name),), "input": value})
+            continue
+        try:
+            limits[rule.bound] = _read_limit(rule, value, allowed, lifts_all)
+        except ValueError as error:
+            cause = {"error": error}
+            errors.append({"type": "value_error", "loc": (name,), "input": value, "ctx": cause})
+    if errors:
+        raise ValidationError.from_exception_data("limits", errors)
     return limits
 
 
+def _limits(allowed: Collection[Bound], lifts_all: bool) -> BeforeValidator:
+    return BeforeValidator(partial(_read_limits, allowed, lifts_all))
+
+
 # From a bound to its number, or to None where the number is lifted.
-LimitSection = Annotated[dict[Any, Any], BeforeValidator(_read_limits)]
+Stated = dict[Any, Any]
+ANY_BOUND = Keys(rule.name for rule in TABLE if rule.unit)
+Count, Duration = BeforeValidator(amounts.count), BeforeValidator(amounts.duration)
 
 ANY_CASE = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
 Mode = Annotated[Literal["enforce", "observe"], ANY_CASE]
@@ -80,49 +82,18 @@ Fate = Annotated[Literal["pass", "refuse"], ANY_CASE]
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, section: Any) -> Any:
-        if section is None:
-            return {}
-        if not isinstance(section, dict):
-            raise ValueError("must be a mapping")
-        for key in section:
-            if key not in cls.model_fields:
-                raise _unknown(key, cls.model_fields)
-        # A heading whose lines are all commented out reads as null.
-        return {key: value for key, value in section.items() if value is not None}
-
-
 class _LimitedSection(Section):
-    limits: LimitSection = {}
-    audit_limits: LimitSection = {}
-    user_limits: LimitSection = {}
+    limits: Annotated[Stated, _limits(NAMES, lifts_all=False), ANY_BOUND] = Field(default={})
+    audit_limits: Annotated[Stated, _limits(NAMES, lifts_all=True), ANY_BOUND] = Field(default={})
+    user_limits: Annotated[Stated, _limits(OF_USERS, True), Keys(NAMES[b] for b in OF_USERS)] = (
+        Field({})
+    )
     refused_fields: Names | None = None
     allowed_fields: Names | None = None
 
-    @field_validator("limits")
-    @classmethod
-    def _defaults_stay(cls, limits: dict[Bound, float | None]) -> dict[Bound, float | None]:
-        for rule in TABLE:
-            if rule.default is not None and limits.get(rule.bound, 0) is None:
-                raise _KeyProblem(rule.name, "null lifts only a limit that has no default")
-        return limits
-
-    @field_validator("user_limits")
-    @classmethod
-    def _count_requests(cls, limits: dict[Bound, float | None]) -> dict[Bound, float | None]:
-        for bound in limits.keys() - OF_USERS:
-            allowed = ", ".join(sorted(NAMES[each] for each in OF_USERS))
-            raise _KeyProblem(NAMES[bound], f"a user's limits can only be {allowed}")
-        return limits
-
 
 class TargetSection(Section):
-    first_token_seconds: float | None = Field(default=None, gt=0)
+    first_token_seconds: Annotated[float | None, Duration] = Field(default=None, gt=0)
     tokens_per_second: float | None = Field(default=None, gt=0)
 
     @model_validator(mode="after")
@@ -171,24 +142,32 @@ class EngineSection(Section):
     api_key_file: Path | None = None
     # The CA of its certificates, in place of the system's.
     ca_file: Path | None = None
-    max_sequences: int | None = Field(default=None, ge=1)
-    cache_tokens: int | None = Field(default=None, ge=1)
+    max_sequences: Annotated[int | None, Count] = Field(default=None, ge=1)
+    cache_tokens: Annotated[int | None, Count] = Field(default=None, ge=1)
     metrics_url: HttpUrl | None = None
 
     @field_validator("api_key_file")
     @classmethod
-    def _holds_a_key(cls, file: Path) -> Path:
-        authorization(file)
+    def _holds_a_key(cls, file: Path, info: ValidationInfo) -> Path:
+        if info.context != WITHOUT_FILES:
+            authorization(file)
         return file
 
     @field_validator("ca_file")
     @classmethod
-    def _holds_certificates(cls, file: Path) -> Path:
+    def _holds_certificates(cls, file: Path, info: ValidationInfo) -> Path:
         try:
-            ssl.create_default_context(cafile=file)
+            if info.context != WITHOUT_FILES:
+                ssl.create_default_context(cafile=file)
         except OSError as error:
             raise ValueError(f"{file} must hold certificates in PEM: {error.strerror}") from error
         return file
+
+    @field_validator("metrics_url")
+    @classmethod
+    def _has_a_host(cls, url: HttpUrl) -> HttpUrl:
+        _origins(url.host)
+        return url
 
     @property
     def has_tls(self) -> bool:
@@ -226,7 +205,9 @@ class ModelSection(Section):
     revision: str | None = None
     served_as: str | None = None
     aliases: Names = ()
-    context_tokens: int | None = Field(default=None, ge=2)
+    context_tokens: Annotated[int | None, BeforeValidator(amounts.exact_count)] = Field(
+        default=None, ge=2
+    )
     price: PriceSection | None = None
     engine: EngineSection | None = None
 
@@ -238,11 +219,19 @@ class PolicyFile(_LimitedSection):
     unknown_models: Fate | None = None
     unknown_paths: Fate = "refuse"
     passed_paths: Names = ()
-    default_max_tokens: int = Field(default=DEFAULT_MAX_TOKENS, ge=1, lt=2**31)
+    default_max_tokens: Annotated[int, Count] = Field(default=DEFAULT_MAX_TOKENS, ge=1, lt=2**31)
     cached_token_price: float = Field(default=1, ge=0, le=1)
     engine: EngineSection | None = None
-    tenants: dict[str, TenantSection] = {}
-    models: dict[str, ModelSection] = {}
+    tenants: dict[str, TenantSection] = Field(default={})
+    models: dict[str, ModelSection] = Field(default={})
+
+    def places_of(self, bounds: Collection[Bound]) -> Iterator[Place]:
+        """Wherever it enforces one of these."""
+        sections = {(): self} | {("tenants", name): each for name, each in self.tenants.items()}
+        for place, section in sections.items():
+            for key in ("limits", "user_limits"):
+                stated = getattr(section, key)
+                yield from ((*place, key, NAMES[b]) for b in bounds if stated.get(b))
 
     @cached_property
     def engines(self) -> dict[str, EngineSection]:
@@ -271,38 +260,11 @@ class PolicyFile(_LimitedSection):
         return profile
 
 
-def load_yaml(content: bytes) -> Any:
-    # Collecting among the nodes of 10,000 tenants would pause every call for up to half a second.
-    gc.disable()
-    try:
-        # The C parser refuses some YAML 1.2, such as {url: http://a}.
-        return YAML(typ="safe", pure=True).load(content)
-    except ValueError as error:
-        raise SetupError(f"a date or number is wrong: {error}") from error
-    finally:
-        gc.enable()
-
-
-def parse(content: bytes, engine_url: Sequence[str] = ()) -> PolicyFile:
+def parse(content: bytes, engine_url: Sequence[str] = (), opens_files: bool = True) -> PolicyFile:
     """`engine_url` is from the command line, and replaces the file's."""
-    try:
-        document = load_yaml(content)
-        document = {} if document is None else document
-        if engine_url and isinstance(document, dict):
-            own = document.get("engine") if isinstance(document.get("engine"), dict) else {}
-            document["engine"] = {**(own or {}), "url": list(engine_url), "metrics_url": None}
-        return PolicyFile.model_validate(document)
-    except (YAMLError, ValidationError) as error:
-        raise explained(error) from error
-
-
-def explained(error: YAMLError | ValidationError) -> SetupError:
-    """One line that names the place in the file."""
-    if isinstance(error, MarkedYAMLError):
-        return SetupError(f"line {error.problem_mark.line + 1}: {error.problem}")
-    if isinstance(error, YAMLError):
-        return SetupError(str(error).splitlines()[0])
-    first = error.errors()[0]
-    cause = first.get("ctx", {}).get("error")
-    path = [*map(str, first["loc"]), *([cause.key] if isinstance(cause, _KeyProblem) else [])]
-    return SetupError(f"{'.'.join(path) or 'the file'}: {cause or first['msg']}")
+    document = load_yaml(content)
+    document = {} if document is None else document
+    if engine_url and isinstance(document, dict):
+        own = document.get("engine") if isinstance(document.get("engine"), dict) else {}
+        document["engine"] = {**(own or {}), "url": list(engine_url), "metrics_url": None}
+    return validate(PolicyFile, document, content, None if opens_files else WITHOUT_FILES)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from admission.model.model import Model, without_files
 from admission.model.served import Base, base_for, load_served
 from admission.policy.changes import describe_change
-from admission.policy.policy import BackendKind, Policy, build_policy
-from admission.policy.schema import PolicyFile, parse
+from admission.policy.policy import BackendKind, Policy, build_policy, read_policy
+from admission.policy.schema import PolicyFile
 from admission.process.errors import SetupError
 from admission.process.reloading import Reloaded
 
@@ -68,8 +68,8 @@ class PolicySource(Reloaded[Policy]):
                 await self.rebuild()
 
     def build(self, content: bytes) -> Policy:
-        file, loaded = parse(content, self._engine_url), dict[ModelSource, Model | None]()
-        self._backend_kind.vet(file)
+        file = read_policy(content, self._backend_kind, self._engine_url)
+        loaded: dict[ModelSource, Model | None] = {}
 
         def load(source: ModelSource, setting: str) -> Model | None:
             known = loaded if source in loaded else self._models

@@ -64,7 +64,9 @@ def start_logging(package: str, form: str) -> None:
         HANDLER.setFormatter(_JsonFormatter())
         sys.excepthook = _log_uncaught
         threading.excepthook = lambda fault: _log_uncaught(*fault[:3])
-        os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "GRPC_VERBOSITY": "NONE"}
+        os.environ["GRPC_VERBOSITY"] = "NONE"
+    if form == "json" or not os.isatty(STANDARD_ERROR):
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     logging.getLogger().addHandler(HANDLER)
     logging.getLogger(package).setLevel(logging.INFO)
     logging.captureWarnings(True)

@@ -172,19 +172,14 @@ class App:
         )
         runner = await http_port.serve(service.application(), listener, settings)
         cleanup.push_async_callback(runner.cleanup)
-        scheme, host = (
-            "https" if settings.tls_cert else "http",
-            settings.http_listen.rpartition(":")[0],
-        )
-        log.info("OpenAI's API is on %s://%s:%d/v1.", scheme, host, listener.getsockname()[1])
+        self._settings = replace(settings, http_listen=_bound(settings.http_listen, listener))
         return service
 
     def _start_envoy(self, listener: socket.socket, pipeline: Pipeline, folder: Path) -> "OwnEnvoy":
         """`listener` has shown that Envoy's port is free."""
         from admission.server.own_envoy import OwnEnvoy, envoy_options, trust_engines
 
-        host = str(self._settings.http_listen).rpartition(":")[0]
-        clients = f"{host}:{listener.getsockname()[1]}"
+        clients = _bound(str(self._settings.http_listen), listener)
         listener.close()
         self._settings = settings = replace(self._settings, http_listen=clients)
         guard = f"unix:{folder / GUARD_SOCKET}"
@@ -235,6 +230,11 @@ class _Signals:
     def _receive(self, number: int) -> None:
         self.at_once = number == signal.SIGINT or self.asked.is_set()
         self.asked.set()
+
+
+def _bound(address: str, listener: socket.socket) -> str:
+    """With its real port, where 0 was asked for."""
+    return f"{address.rpartition(':')[0]}:{listener.getsockname()[1]}"
 
 
 async def _set_health(service: health.aio.HealthServicer, serving: bool) -> None:

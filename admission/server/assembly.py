@@ -34,7 +34,7 @@ from admission.process.tasks import Tasks
 from admission.server.guard import chosen_by_envoy, load_policy
 from admission.server.settings import Settings
 from admission.telemetry.metrics import Metrics, with_series
-from admission.telemetry.request_log import RequestLog
+from admission.telemetry.request_log import FILE_NAME, RequestLog
 from admission.telemetry.state import StateCollector
 from admission.v1.verdict_pb2 import BOUND_QUEUE_SECONDS
 
@@ -52,7 +52,7 @@ class Assembly:
         self.trust_engines: Callable[[Policy], None] = lambda _: None
         self._buckets = SharedBuckets(settings.quota_store) if settings.quota_store else None
         self._keys = _open_keys(settings.keys) if settings.keys else None
-        request_log = RequestLog(settings.request_log) if settings.request_log else None
+        request_log = _open_request_log(settings)
         # It has one of these two.
         self.sampler: Sampler | None = None
         self.engines: External | None = None
@@ -208,6 +208,16 @@ def _store_of(settings: Settings) -> str | None:
         adopt_earlier(store)
     log.info("The record of usage is %s.", store)
     return str(store)
+
+
+def _open_request_log(settings: Settings) -> RequestLog | None:
+    if settings.request_log is not None:
+        return RequestLog(Path(settings.request_log)) if settings.request_log else None
+    path = default_store(settings.policy).with_name(FILE_NAME)
+    if not ((settings.own_envoy or settings.policy) and can_keep(path)):
+        return None
+    log.info("The request log is %s.", path)
+    return RequestLog(path, rotates=True)
 
 
 def _open_record(place: str | None) -> UsageRecord:

@@ -3,10 +3,8 @@
 import asyncio
 import logging
 import os
-import shutil
 import signal
 import ssl
-import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -15,6 +13,7 @@ from pathlib import Path
 import httpx2
 
 from admission.envoy import EnvoyOptions, as_yaml, configuration, write_tls_secrets
+from admission.envoy.program import find_envoy
 from admission.envoy.tls import write_engine_authorities
 from admission.policy.policy import Policy
 from admission.process.errors import SetupError
@@ -34,16 +33,6 @@ WATCHED = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) 2>/dev/null & exec "$@" 3<&-
 # Requests that clients have open, and then the reports of their usage.
 OPEN_REQUESTS = r"^(http\.openai\.downstream|cluster\.guard\.upstream)_rq_active$"
 SHEDDING, SHEDDING_POLL_SECONDS = r"stop_accepting_requests\.active$", 2.0
-
-
-def find_envoy() -> str:
-    if found := shutil.which("envoy") or shutil.which("envoy", path=Path(sys.executable).parent):
-        return found
-    raise SetupError(
-        "There is no `envoy` on the PATH. It is one file: download 1.40 or later from "
-        "https://github.com/envoyproxy/envoy/releases, or run `brew install envoy`. To use an "
-        "Envoy elsewhere, run `admission serve --sampler none`, and give it `admission envoy`."
-    )
 
 
 def trust_engines(policy: Policy, folder: Path) -> None:

@@ -28,25 +28,25 @@ class Settings:
     metrics_listen: str
     http_listen: str | None
     sampler: str
-    device: str | None
-    dtype: str | None
-    max_sequences: int | None
-    cache_tokens: int | None
     judges: int | None
     log_format: str
     quota_store: str | None
     drain_seconds: float
-    sampler_timeout: float
     slow_reader_seconds: float
     tls_cert: Path | None
     tls_key: Path | None
     tls_client_ca: Path | None
     keys: Path | None
     usage_store: str | None
-    request_log: Path | None
+    request_log: str | None
     cache_secret: str | None
     engine: tuple[str, ...] = ()
     trust_headers: bool = False
+    device: str | None = None
+    dtype: str | None = None
+    max_sequences: int | None = None
+    cache_tokens: int | None = None
+    sampler_timeout: float = 0
     # `http_listen` is the address of an Envoy that this process runs.
     own_envoy: bool = False
 

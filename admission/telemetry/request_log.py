@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 from time import sleep
 from typing import Any
@@ -19,14 +20,17 @@ from admission.process.errors import SetupError
 LINES_KEPT = 50_000
 WRITE_SECONDS = 0.2
 STANDARD_OUTPUT = 1
+FLAGS = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
+# Unless the operator names a file, so many of this size are kept: about a million requests.
+FILE_NAME, FILES, FILE_BYTES = "admission-requests.jsonl", 5, 100 << 20
 
 
 class RequestLog:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, rotates: bool = False) -> None:
         """The path `-` is standard output."""
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
+        self._path, self._rotates = path, rotates
         try:
-            self._file = STANDARD_OUTPUT if str(path) == "-" else os.open(path, flags, 0o640)
+            self._file = STANDARD_OUTPUT if str(path) == "-" else os.open(path, FLAGS, 0o640)
         except OSError as error:
             raise SetupError(f"Cannot open --request-log {path}: {error.strerror}.") from error
         os.set_blocking(self._file, True)
@@ -89,4 +93,16 @@ class RequestLog:
             with suppress(OSError):
                 while text:
                     text = text[os.write(self._file, text) :]
+                if self._rotates and os.fstat(self._file).st_size > FILE_BYTES:
+                    self._rotate()
             self.dropped += bytes(text).count(b"\n")
+
+    def _rotate(self) -> None:
+        """Another guard that writes to the same file may have done it already."""
+        paths = [self._path, *(Path(f"{self._path}.{n}") for n in range(1, FILES))]
+        if self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._file)):
+            for newer, older in reversed(list(pairwise(paths))):
+                with suppress(FileNotFoundError):
+                    newer.replace(older)
+        full, self._file = self._file, os.open(self._path, FLAGS, 0o640)
+        os.close(full)

@@ -105,12 +105,18 @@ class StateCollector(Collector):
 
     def _waits(self) -> Iterator[Metric]:
         requests, seconds = Counter[tuple[str, str]](), defaultdict[tuple[str, str], float](float)
+        times = defaultdict[str, float](float)
         for queue in self.backend.queues:
             for workload in list(queue.workloads.values()):
                 tenant = workload.terms.tenant
+                times[tenant] += workload.recent_seconds.per_second(queue.clock())
                 requests[tenant, workload.lack] += len(workload.waiting)
                 for lack, waited in workload.seconds_waited(queue.clock()).items():
                     seconds[tenant, lack] += waited
+        # Once all are idle, the last one's share fades too.
+        whole = max(sum(times.values()), 0.01)
+        shares = {tenant: round(each / whole, 3) for tenant, each in times.items() if each > 1e-6}
+        yield gauge_by("tenant", "engine_time_share", "Its part of the recent engine time.", shares)
         yield gauge_by("tenant reason", "waiting_for", "Requests that wait, by why.", +requests)
         total = CounterMetricFamily(
             "admission_waited_seconds_total", "Their waits, summed.", labels=["tenant", "reason"]

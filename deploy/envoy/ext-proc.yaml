@@ -50,6 +50,11 @@ static_resources:
                 stat_prefix: openai
                 stream_idle_timeout: 0s
                 request_timeout: 180s
+                http_protocol_options:
+                  accept_http_10: true
+                  default_host_for_http_10: localhost
+                  ignore_http_11_upgrade:
+                    - prefix: TLS/
                 http2_protocol_options: {initial_stream_window_size: 262144}
                 stream_flush_timeout: 30s
                 common_http_protocol_options: {max_connection_duration: 20s, idle_timeout: 120s}
@@ -89,6 +94,8 @@ static_resources:
                             type: invalid_request_error
                             param: null
                             code: upgrade_unsupported
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
                         extension_filter:
                           name: envoy.access_loggers.extension_filters.cel
@@ -103,6 +110,8 @@ static_resources:
                             type: invalid_request_error
                             param: null
                             code: request_bytes
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
                         response_flag_filter:
                           flags: [UF, UH, UC]
@@ -114,10 +123,13 @@ static_resources:
                             type: server_error
                             param: null
                             code: engine_unavailable
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
                         not_health_check_filter: {}
                       headers_to_add:
                         - header: {key: x-request-id, value: "%UNIQUE_ID%"}
+                        - header: {key: access-control-allow-origin, value: "*"}
                 route_config:
                   virtual_hosts:
                     - name: inner
@@ -138,6 +150,8 @@ static_resources:
                           request_headers_to_add:
                             - header: {key: x-admission-arrived, value: "%START_TIME(%s%3f)%"}
                           response_headers_to_remove: [x-admission-retry]
+                          response_headers_to_add:
+                            - header: {key: access-control-expose-headers, value: "*"}
                 http_filters:
                   - name: envoy.filters.http.header_mutation
                     typed_config:
@@ -206,6 +220,8 @@ static_resources:
                             type: server_error
                             param: null
                             code: guard_unavailable
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
                         and_filter:
                           filters:
@@ -226,6 +242,7 @@ static_resources:
                             code: engine_unavailable
                       headers_to_add:
                         - header: {key: x-admission-retry, value: unreached}
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
                         response_flag_filter:
                           flags: [UF, UH, UC]
@@ -237,6 +254,8 @@ static_resources:
                             type: server_error
                             param: null
                             code: engine_unavailable
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
                         extension_filter:
                           name: envoy.access_loggers.extension_filters.cel
@@ -251,6 +270,8 @@ static_resources:
                             type: invalid_request_error
                             param: null
                             code: request_bytes
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                 route_config:
                   virtual_hosts:
                     - name: engine
@@ -633,6 +654,9 @@ static_resources:
                             if not stamp then return end
                             for name, value in pairs(stamp.headers or {}) do headers:replace(name, value) end
                             local status = tonumber(headers:get(":status"))
+                            -- vLLM redirects a path that ends in a slash, to a Host that only we can reach.
+                            local location = status == 307 and headers:get("location")
+                            if location then headers:replace("location", (location:gsub("^https?://[^/]*", ""))) end
                             -- Only an engine's own reply has a service time. Envoy's 503 may follow a request that ran.
                             if stamp.retry_if_full and status == 503 and headers:get("x-envoy-upstream-service-time") then
                               headers:replace("x-admission-retry", "full")

@@ -25,6 +25,23 @@ def test_revoking_removes_exactly_the_key_that_is_named(tmp_path, named):
     assert [key.id for key in KeySource(file).current.values()] == ["team-alpha-1"]
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_edit_changes_only_its_own_entry_and_keeps_comments(tmp_path, ending, encoding):
+    lines = [
+        *("# Clés 🔑", "keys:", "  # Ada's", f"  - {{id: a, sha256: {digest('a')}, tenant: 007}}"),
+        *("  - id: b", "    # - a dash", f"    sha256: {digest('b')}", "    tenant: 鯨  # gone"),
+        *("  # The last", "  -", "    id: c", f"    sha256: {digest('c')}", "    tenant: no"),
+        "version: 1",
+    ]
+    (file := tmp_path / "keys").write_bytes(ending.join(lines).encode(encoding))
+    for command in (["revoke", "b"], ["add", "🙂: #", "--expires", "90d"], ["revoke", "c"]):
+        assert CliRunner().invoke(keys, [*command, "--keys", file]).exit_code == 0
+    assert [key.tenant for key in KeySource(file).current.values()] == ["007", "🙂: #"]
+    assert file.read_text().splitlines()[:5] == [*lines[:4], "  # The last"]
+    assert "ambiguous" in CliRunner().invoke(keys, ["add", "t", "--expires", "6m"]).output
+
+
 @pytest.mark.parametrize("expires", ["2030-02-30", "2030", "soon"])
 def test_a_wrong_date_is_an_error_that_names_the_file(tmp_path, expires):
     file = tmp_path / "keys"

@@ -35,6 +35,10 @@ QUERIES = [alert["expr"] for alert in ALERTS] + [
 ]
 
 
+(KEDA,) = YAML(typ="safe").load(ROOT / "examples/keda.yaml")["spec"]["triggers"]
+QUERIES.append(KEDA["metadata"]["query"].replace("assistant", "default"))
+
+
 @pytest.fixture(scope="module")
 def service(tiny):
     with Valkey() as store, Service("--model", tiny, "--quota-store", store.url) as running:
@@ -110,9 +114,7 @@ def test_the_metrics_page_passes_promtool_and_the_docs_list_all_of_it(service, o
     _, page = http_get(f"http://{service.metrics_address}/metrics")
     assert run("promtool", "check", "metrics", input=page).stderr == ""
     names = r"((?:admission|sampler)_\w+)"
-    documented = re.findall(
-        r"^\| `" + names, (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE
-    )
+    documented = re.findall("`" + names, (ROOT / "docs/monitoring.md").read_text())
     page += http_get(f"http://{other_kind.metrics_address}/metrics")[1]
     assert set(documented) == set(re.findall("# TYPE " + names, page))
 

@@ -1,9 +1,12 @@
 """What a policy file means, and what is said of a wrong one."""
 
 import asyncio
+import re
 
 import pytest
+from click.testing import CliRunner
 
+from admission.cli import main
 from admission.engines import External, Sampler
 from admission.policy import source
 from admission.policy.source import PolicySource
@@ -69,7 +72,20 @@ def test_an_empty_file_or_section_gives_the_defaults(text):
         ("limits: {n: 1}\nlimits: {n: 2}", "line 2: found duplicate key"),
         ("limits:\n\tn: 1", "line 2"),
         ("profile: tgi", "profile: must be one of default, vllm-0.35"),
-        ("mode: observe", "mode: only a guard"),
+        ("\nmode: observe", "line 2: mode: only a guard"),
+        ("tenants: {a: {tokens_per_minute: 5}}", "belongs at tenants.a.limits.tokens_per_minute"),
+        ("tenants: {a: {limits: {weight: 2}}}", "belongs at tenants.a.weight"),
+        ("tenants: {a: {tokens_per_secnd: 2}}", "one is tenants.a.target.tokens_per_second"),
+        ("priority: 1", "belongs at tenants.NAME.priority"),
+        ("models: {a: {url: x}}", "belongs at models.a.engine.url"),
+        ('engine: {url: "${VLLM_URL}"}', "Variables are not filled in"),
+        ('engine: {metrics_url: "http://${VLLM}/metrics"}', "engine.metrics_url"),
+        ("limits: {tokens_per_day: 5m}", "5m is ambiguous"),
+        ("limits: {queue_seconds: 5M}", "5M is ambiguous"),
+        ("limits: {request_bytes: 8M}", "write 8MB or 8MiB"),
+        ("limits: {queue_seconds: 5 fortnights}", "a duration such as"),
+        ("models: {a: {context_tokens: 128k}}", "write 128Ki"),
+        ("limits: {cost_per_day: 5}", "limits.cost_per_day: only a guard's models"),
         ("models: {a: {path: x}}", "models: only a guard"),
     ],
 )
@@ -78,6 +94,34 @@ def test_an_error_names_the_key(text, message):
         build(text)
     assert message in str(caught.value)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        *(("queue_seconds", each, 90) for each in ("90s", "1.5m", "1m30s", "90 seconds", "'90'")),
+        ("queue_seconds", "500ms", 0.5),
+        *(
+            ("tokens_per_day", each, 2 * 10**6)
+            for each in ("2M", "2000k", "2,000,000", "2_000_000")
+        ),
+        *(("request_bytes", each, 8 << 20) for each in ("8MiB", "8Mi", "8 MiB")),
+        ("request_bytes", "8MB", 8 * 10**6),
+    ],
+)
+def test_amounts_are_read_as_people_write_them(key, written, value):
+    limits = build(f"limits:\n  {key}: {written}").tenant("").limits
+    assert limits.of(pb.Bound.Value(f"BOUND_{key.upper()}")) == value
+
+
+def test_every_error_is_told_at_once_with_its_line_and_no_engine_or_file_is_needed(tmp_path):
+    good = "engine: {url: 'https://nowhere.invalid', api_key_file: /no/key, ca_file: /no/ca}\n"
+    bad = "tenants:\n  a:\n    weight: 0\n    limits:\n      n: 0\n      m: 1\nprofil: vllm\n"
+    (policy := tmp_path / "policy.yaml").write_text(good)
+    assert CliRunner().invoke(main, ["validate", str(policy)]).exit_code == 0
+    policy.write_text(good + bad)
+    done = CliRunner().invoke(main, ["validate", str(policy)])
+    assert (done.exit_code, re.findall(r"line (\d)", done.output)) == (2, ["4", "6", "7", "8"])
 
 
 async def test_reloading_follows_a_configmap_and_survives_a_bad_file(tmp_path, monkeypatch, caplog):

@@ -18,6 +18,7 @@ RELEASE = Path(__file__).with_name("bc38338")
 # CHANGELOG.md gives the upgrade step for each of these.
 CHANGED = re.compile(
     r"--fallback-model|--drain-seconds|(guard|envoy) --listen|(guard|envoy|usage) --usage-store"
+    r"|(guard|envoy) --(device|dtype|max-sequences|cache-tokens|sampler-timeout)"
 )
 
 

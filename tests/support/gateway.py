@@ -82,7 +82,7 @@ class OwnEnvoy(Service):
     def __init__(self, policy, *flags, keeps_record=False, **options):
         program("envoy")
         self.http_port = free_port()
-        store = () if keeps_record else ("--usage-store=",)
+        store = () if keeps_record else ("--usage-store=", "--request-log=")
         flags = ("--http-listen", f"127.0.0.1:{self.http_port}", *store, *flags)
         super().__init__(*flags, policy=policy and json.dumps(policy), verb="guard", **options)
 

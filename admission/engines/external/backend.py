@@ -16,7 +16,7 @@ from admission.accounts.lease import Lease
 from admission.bounds.config import ValidationConfig
 from admission.bounds.findings import NOTHING, Findings, refusing, violation
 from admission.bounds.limits import Limits
-from admission.bounds.table import COST_BUDGETS, NAMES, Bound
+from admission.bounds.table import COST_BUDGETS, Bound
 from admission.engines.backend import Backend, as_limits
 from admission.engines.external.directory import Directory, healthy
 from admission.engines.external.follower import without_rank
@@ -26,10 +26,10 @@ from admission.engines.external.pool import Pool, stated_room
 from admission.engines.external.rules import ExternalRules
 from admission.model import Catalog
 from admission.model.served import Served, bases_of
+from admission.policy.documents import Mistake
 from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
 from admission.policy.source import Facts
-from admission.process.errors import SetupError
 from admission.process.tasks import Tasks
 from admission.scheduler.fair_queue import FairQueue
 from admission.scheduler.room import Room
@@ -141,6 +141,10 @@ class External(Backend):
             return Route(own.key.headers)
         return Route(members[0].key.headers, members[0].address, members[0].url)
 
+    def is_absent(self, route: Route) -> bool:
+        """The route leads nowhere."""
+        return not route.address and (self._alone or self._pool_of[""].chooses)
+
     def engine_name(self, model: str) -> str:
         return self._pool(model).name
 
@@ -180,14 +184,13 @@ class External(Backend):
         return random.choice(holder.follower.replicas).address if holder else None
 
     @staticmethod
-    def vet(file: PolicyFile) -> None:
+    def vet(file: PolicyFile) -> Iterator[Mistake]:
         for name, model in file.models.items():
             if not (model.path or (name in file.engines and file.engines[name].url)):
-                raise SetupError(f"models.{name}.path: is needed, unless its engine has a url")
+                yield ("models", name, "path"), "is needed, unless the model's engine has a url"
         if not any(model.price for model in file.models.values()):
-            for section in (file, *file.tenants.values()):
-                for bound in COST_BUDGETS.keys() & {*section.limits, *section.user_limits}:
-                    raise SetupError(f"{NAMES[bound]}: would never be reached; give models a price")
+            for place in file.places_of(COST_BUDGETS):
+                yield place, "would never be reached, since no model has a price"
 
     @staticmethod
     def observing(tenant: Tenant) -> Tenant:

@@ -162,10 +162,11 @@ class Pool:
                 try:
                     found[url] = await addresses_of(url)
                 except PageLost as error:
-                    # The last addresses stay, and their health checks say whether they are gone.
+                    # The fault may be the name server's, so an address stays while it is up.
                     if url not in found:
                         log.warning("The engine %s has no replica: %s.", self.name, error)
-                    found.setdefault(url, [])
+                    up = {address for address, each in self.members.items() if each.up}
+                    found[url] = [each for each in found.get(url, ()) if each in up]
             self._set_members({each: url for url in urls for each in found[url]})
             await self._take_listings()
             for address, member in self.members.items():

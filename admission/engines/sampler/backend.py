@@ -8,11 +8,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from admission.accounts.caller import Want
 from admission.bounds.findings import NOTHING, Findings, refusing, violation
 from admission.bounds.limits import Limits
-from admission.bounds.table import COST_BUDGETS, DEFAULTS, NAMES, Bound
+from admission.bounds.table import COST_BUDGETS, DEFAULTS, Bound
 from admission.engines.backend import Backend, as_limits
 from admission.engines.sampler.client import SamplerClient
 from admission.engines.sampler.rules import SamplerRules
 from admission.model import Model
+from admission.policy.documents import Mistake
 from admission.policy.policy import Tenant
 from admission.policy.schema import PolicyFile
 from admission.process.errors import SetupError
@@ -45,16 +46,15 @@ class Sampler(Backend):
         self._queue.turn_away_waiting()
 
     @staticmethod
-    def vet(file: PolicyFile) -> None:
+    def vet(file: PolicyFile) -> Iterator[Mistake]:
         if file.mode == "observe":
-            raise SetupError("mode: only a guard (--sampler none) may observe; use audit_limits")
+            yield ("mode",), "only a guard (--sampler none) may observe; use audit_limits"
         if file.models:
-            raise SetupError("models: only a guard (--sampler none) has further models")
-        for section in (file, *file.tenants.values()):
-            for bound in COST_BUDGETS.keys() & {*section.limits, *section.user_limits}:
-                raise SetupError(f"{NAMES[bound]}: only a guard's models have prices; limit tokens")
+            yield ("models",), "only a guard (--sampler none) has further models"
         if file.engine:
-            raise SetupError("engine: only a guard (--sampler none) has one; use --max-sequences")
+            yield ("engine",), "only a guard (--sampler none) has one; use --max-sequences"
+        for place in file.places_of(COST_BUDGETS):
+            yield place, "only a guard's models have prices; limit tokens instead"
 
     @staticmethod
     def observing(tenant: Tenant) -> Tenant:

@@ -1,0 +1,166 @@
+"""`admission top`."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import click
+from prometheus_client.parser import text_string_to_metric_families
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from admission.cli.tables import table_lines
+from admission.process.errors import SetupError
+
+# Latencies are those of the last so many frames, at one a second.
+FRAMES = 60
+
+Row = dict[str, Any]
+
+
+class Scrape:
+    def __init__(self, page: str) -> None:
+        # Histograms' buckets and the counters by bound are most of a page, and are not shown.
+        lines = (e for e in page.splitlines() if "_bucket{" not in e and "_total{bound=" not in e)
+        self._series: dict[str, list[tuple[dict[str, str], float]]] = {}
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for name, labels, value, *_ in family.samples:
+                self._series.setdefault(name.removeprefix("admission_"), []).append((labels, value))
+
+    def by(self, name: str, *keys: str, **where: str) -> dict[Any, float]:
+        sums: dict[Any, float] = {}
+        for labels, value in self._series.get(name, ()):
+            if where.items() <= labels.items():
+                key = tuple(labels.get(each, "") for each in keys)
+                key = key if len(keys) > 1 else key[0]  # type: ignore[assignment]
+                sums[key] = sums.get(key, 0) + value
+        return sums
+
+
+def _tenants(now: Scrape, then: Scrape) -> Iterator[Row]:
+    def rise(name: str, **where: str) -> dict[str, float]:
+        before = then.by(name, "tenant", **where)
+        return {t: n - before.get(t, 0) for t, n in now.by(name, "tenant", **where).items()}
+
+    def ratio(sums: dict[str, float], counts: dict[str, float]) -> dict[str, float]:
+        return {t: sums.get(t, 0) / n for t, n in counts.items() if n > 0 <= sums.get(t, 0)}
+
+    first, each = (
+        ratio(rise(f"{name}_sum"), rise(f"{name}_count"))
+        for name in ("first_token_seconds", "token_seconds")
+    )
+    kept = ratio(rise("target_requests_total", outcome="on_time"), rise("target_requests_total"))
+    running, waiting, share, soon, quick = (
+        now.by(name, "tenant")
+        for name in (
+            *("running_requests", "queued_requests", "engine_time_share"),
+            *("target_first_token_seconds", "target_token_seconds"),
+        )
+    )
+    reasons, budgets = dict[str, str](), dict[str, float]()
+    for (tenant, reason), _ in sorted(
+        now.by("waiting_for", "tenant", "reason").items(), key=_value
+    ):
+        reasons[tenant] = reason
+    for unit in ("tokens", "cost"):
+        spent = now.by(f"budget_spent_{unit}", "tenant", "bound")
+        for key, limit in now.by(f"budget_{unit}", "tenant", "bound").items():
+            budgets[key[0]] = max(budgets.get(key[0], 0), spent.get(key, 0) / limit)
+    for name in sorted({*running, *waiting, *first}, key=lambda t: (-share.get(t, 0), t)):
+        target = _shown(soon.get(name), "{:g} s"), _shown(_pace(quick.get(name)), "{:g}/s")
+        yield {
+            "tenant": name,
+            "running": running.get(name, 0),
+            "waiting": waiting.get(name, 0),
+            "for": reasons.get(name, "-"),
+            "share": _shown(share.get(name), "{:.0%}"),
+            "first_token": _shown(first.get(name), "{:.2f} s"),
+            "pace": _shown(_pace(each.get(name)), "{:.0f}/s"),
+            "target": ", ".join(part for part in target if part != "-") or "-",
+            "on_time": _shown(kept.get(name), "{:.0%}"),
+            "budget": _shown(budgets.get(name), "{:.0%} spent"),
+        }
+
+
+def _replicas(now: Scrape) -> Iterator[Row]:
+    keys = "engine", "replica"
+    up, draining = now.by("replica_up", *keys), now.by("replica_draining", *keys)
+    wanted = now.by("engine_wanted_replicas", "engine")
+    # Our sampler has only the room of a whole engine.
+    prefix = "" if (sampler := now.by("sampler_up", *keys)) else "replica_"
+    room, used = (now.by(prefix + name, *keys, "resource") for name in ("room", "room_used"))
+    for key in sorted({*(each[:2] for each in used), *(k for k in draining if draining[k])}):
+        health = "draining" if draining.get(key) else "up" if (up | sampler).get(key, 1) else "down"
+        cache, most = room.get((*key, "cache_tokens")), room.get((*key, "sequences"))
+        yield {
+            "engine": key[0] or "sampler",
+            "replica": key[1] or "-",
+            "health": health,
+            "sequences": _shown(used.get((*key, "sequences")), "{:g}")
+            + f" of {most or 0:g}" * bool(most),
+            "cache": _shown(used[*key, "cache_tokens"] / cache if cache else None, "{:.0%}"),
+            "wanted_replicas": wanted.get(key[0]),
+        }
+
+
+def _value(item: tuple[object, float]) -> float:
+    return item[1]
+
+
+def _pace(token_seconds: float | None) -> float | None:
+    return round(1 / token_seconds, 3) if token_seconds else None
+
+
+def _shown(value: float | None, form: str) -> str:
+    return "-" if value is None else form.format(value)
+
+
+def frame(now: Scrape, then: Scrape | None, most_tenants: int | None = None) -> str:
+    tenants, replicas = list(_tenants(now, then or Scrape(""))), list(_replicas(now))
+    span = "the last minute" if then else "all the time since the service started"
+    tables = ("\n".join(table_lines(rows)) for rows in (tenants[:most_tenants], replicas) if rows)
+    return "\n\n".join((*tables, f"First token, pace and on time are means over {span}."))
+
+
+def scrape(url: str) -> Scrape:
+    # Imported here so that the other commands start quickly.
+    import httpx2
+
+    try:
+        found = Scrape(httpx2.get(url, timeout=10, trust_env=False).raise_for_status().text)
+    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise SetupError(
+            f"Cannot read {url}: {cause}. Give the --metrics-listen address."
+        ) from error
+    if not found.by("policy_info", "hash"):
+        raise SetupError(f"{url} is not a guard's metrics page. Give its --metrics-listen address.")
+    return found
+
+
+@click.command()
+@click.argument("metrics_url", default="127.0.0.1:9464", envvar="ADMISSION_METRICS_LISTEN")
+@click.option("--once", is_flag=True, help="Print one frame, and exit.")
+def top(metrics_url: str, once: bool) -> None:
+    """Show tenants and replicas live, from the metrics port. Ctrl-C ends it."""
+    url = metrics_url if "://" in metrics_url else f"http://{metrics_url}"
+    url = url.rstrip("/").removesuffix("/metrics") + "/metrics"
+    console, history = Console(markup=False, highlight=False), deque([scrape(url)], FRAMES)
+    if once or not console.is_terminal:
+        click.echo(frame(history[0], None))
+        return
+    with suppress(KeyboardInterrupt), Live(console=console, screen=True) as live:
+        while True:
+            earliest = history[0] if len(history) > 1 else None
+            shown = frame(history[-1], earliest, max(3, console.height * 2 // 3))
+            live.update(Text(shown, no_wrap=True))
+            time.sleep(1)
+            try:
+                history.append(scrape(url))
+            except SetupError as error:
+                # The service may be restarting.
+                live.update(str(error), refresh=True)
+                time.sleep(1)

@@ -1,0 +1,187 @@
+"""Reading a YAML file into its schema, and saying all that is wrong with it, line by line."""
+
+import difflib
+import gc
+import io
+import re
+import typing
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from yaml import CBaseLoader, MappingNode, MarkedYAMLError, Node, SequenceNode, YAMLError
+
+from admission.process.errors import SetupError
+
+# The keys that lead to a value. In a pattern, "*" stands for a name of the user's.
+Place = tuple[str, ...]
+# A key that nothing is known of has no words yet.
+Mistake = tuple[Place, str | None]
+
+MOST_MISTAKES = 50
+# YAML 1.2's words and whole numbers. Any other value stays text until its field reads it, so that
+# a tenant may be called `no` or `007`.
+WORDS = dict.fromkeys(("", "~", "null", "Null", "NULL")) | {
+    word: word.lower() == "true" for word in ("true", "True", "TRUE", "false", "False", "FALSE")
+}
+WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,19})|0x[0-9a-fA-F]{1,16}|0o[0-7]{1,20}")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, extra="forbid"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, section: Any) -> Any:
+        """A heading whose lines are all commented out reads as null."""
+        if not isinstance(section := {} if section is None else section, dict):
+            raise ValueError("must be a mapping")
+        if None not in section.values():
+            return section
+        return {k: v for k, v in section.items() if v is not None or k not in cls.model_fields}
+
+
+class Keys(tuple[str, ...]):
+    """Among a field's annotations: the keys that its own validator takes."""
+
+
+S = TypeVar("S", bound=Section)
+
+
+class _Pieces(io.BytesIO):
+    def read(self, size: int | None = -1) -> bytes:
+        """The parser is in C. Each call of this lets the event loop's thread have a turn."""
+        return super().read(size)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting among the nodes of a large file would pause every call for seconds."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collection()
+def compose(content: bytes) -> Node | None:
+    try:
+        return CBaseLoader(_Pieces(content)).get_single_node()
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SetupError(f"line {line}: {error.problem}") from error
+    except YAMLError as error:
+        raise SetupError(str(error).splitlines()[0]) from error
+
+
+@_without_collection()
+def plain(root: Node | None) -> Any:
+    try:
+        return _plain(root) if root else None
+    except RecursionError:
+        raise SetupError("an alias stands inside its own anchor") from None
+
+
+def _plain(node: Any) -> Any:
+    if isinstance(text := node.value, str):
+        if node.style:
+            return text
+        return int(text, 0) if WHOLE.fullmatch(text) else WORDS.get(text, text)
+    if isinstance(node, SequenceNode):
+        return list(map(_plain, node.value))
+    fields = {}
+    for key, value in node.value:
+        if not isinstance(key.value, str) or key.value in fields:
+            problem = (
+                f"duplicate key {key.value}" if isinstance(key.value, str) else "a list as a key"
+            )
+            raise SetupError(f"line {key.start_mark.line + 1}: found {problem}")
+        fields[key.value] = _plain(value)
+    if merged := fields.pop("<<", None):
+        for each in merged if isinstance(merged, list) else [merged]:
+            fields = (each if isinstance(each, dict) else {"<<": each}) | fields
+    return fields
+
+
+@_without_collection()
+def load_yaml(content: bytes) -> Any:
+    return plain(compose(content))
+
+
+@_without_collection()
+def validate(schema: type[S], document: Any, content: bytes = b"", context: object = None) -> S:
+    """`content` is the file that the document came from."""
+    try:
+        return schema.model_validate(document, context=context)
+    except ValidationError as error:
+        mistakes = []
+        for each in error.errors():
+            place, problem = tuple(map(str, each["loc"])), each.get("ctx", {}).get("error")
+            is_unknown = each["type"] in ("extra_forbidden", "invalid_key")
+            mistakes.append((place, None if is_unknown else str(problem or each["msg"])))
+        raise explained(schema, mistakes, content) from error
+
+
+def explained(schema: type[Section], mistakes: Iterable[Mistake], content: bytes) -> SetupError:
+    root = compose(content)
+    found = sorted(((_line(root, each[0]), *each) for each in mistakes), key=lambda each: each[0])
+    lines = [
+        f"line {line}: " * bool(line)
+        + f"{'.'.join(place) or 'the file'}: {problem or _advice(schema, place)}"
+        for line, place, problem in found[:MOST_MISTAKES]
+    ]
+    return SetupError("\n  ".join([f"{len(found)} errors"] * (len(found) > 1) + lines))
+
+
+def _line(node: Any, place: Place) -> int:
+    """That of the last of its keys that is in the file, or 0."""
+    line = 0
+    for key in place:
+        pairs: dict[str, Any] = {}
+        if isinstance(node, MappingNode):
+            pairs = {str(name.value): (name, value) for name, value in node.value}
+        elif isinstance(node, SequenceNode):
+            pairs = {str(position): (each, each) for position, each in enumerate(node.value)}
+        if key not in pairs:
+            break
+        marked, node = pairs[key]
+        line = marked.start_mark.line + 1
+    return line
+
+
+def _advice(schema: type[Section], place: Place) -> str:
+    """For an unknown key: the one that was meant, and where that belongs."""
+
+    def shared(pattern: Place) -> int:
+        pairs = zip(pattern[:-1], place[:-1], strict=False)
+        return next((n for n, (a, b) in enumerate((*pairs, ("", "?"))) if a not in (b, "*")), 0)
+
+    patterns = list(_patterns(schema))
+    here = [each[-1] for each in patterns if len(each) == len(place) == shared(each) + 1]
+    (meant,) = difflib.get_close_matches(place[-1], {each[-1] for each in patterns}, 1, 0)
+    if meant in here:
+        return f"unknown key; the nearest known one is {meant}"
+    best = max((each for each in patterns if each[-1] == meant), key=shared)
+    right = ".".join((*place[: shared(best)], *best[shared(best) :])).replace("*", "NAME")
+    if meant == place[-1]:
+        return f"is in the wrong place; it belongs at {right}"
+    return f"unknown key; the nearest known one is {right}"
+
+
+def _patterns(kind: Any, start: Place = ()) -> Iterator[Place]:
+    """Every place that a schema has, the outer ones first."""
+    if isinstance(kind, type) and issubclass(kind, Section):
+        yield from ((*start, name) for name in kind.model_fields)
+        for name, field in kind.model_fields.items():
+            for keys in (each for each in field.metadata if isinstance(each, Keys)):
+                yield from ((*start, name, key) for key in keys)
+            yield from _patterns(field.annotation, (*start, name))
+    for inner in typing.get_args(kind):
+        named = typing.get_origin(kind) in (dict, tuple)
+        yield from _patterns(inner, (*start, "*") if named else start)

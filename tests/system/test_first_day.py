@@ -1,0 +1,97 @@
+"""What browsers and proxies need of a guard, and what its operator can see with no option set."""
+
+import json
+import socket
+import subprocess
+
+import pytest
+
+from tests.support.gateway import OwnEnvoy, finish
+from tests.support.processes import eventually, run
+from tests.support.requests import ROOT
+from tests.support.upstream import Upstream
+
+CHAT = "/v1/chat/completions"
+HI = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
+PREFLIGHT = {"origin": "https://app.example", "access-control-request-method": "POST"}
+
+
+@pytest.fixture(scope="module")
+def guard(tmp_path_factory):
+    keys = tmp_path_factory.mktemp("day") / "keys.yaml"
+    key = run("admission", "keys", "add", "[team]", "--keys", keys, "--expires", "90d").stdout
+    terms = {"target": {"first_token_seconds": "2min"}, "limits": {"tokens_per_day": "1k"}}
+    with Upstream(model="m") as engine:
+        policy = {"engine": {"url": engine.url, "max_sequences": 1}, "tenants": {"[team]": terms}}
+        variables = {"ADMISSION_LISTEN": "127.0.0.1:0"}
+        options = {"keeps_record": True, "grpc_port": False, "env": variables}
+        with OwnEnvoy(policy, "--keys", keys, **options) as running:
+            running.engine, running.key = engine, {"authorization": f"Bearer {key.strip()}"}
+            yield running
+
+
+def test_the_ready_line_leads_with_the_clients_address_and_no_variable_opens_grpc(guard):
+    assert f"Ready on http://127.0.0.1:{guard.http_port}, metrics" in guard.log
+
+
+def test_a_preflight_needs_no_key_and_a_page_can_read_a_refusal(guard):
+    assert guard.post(CHAT, None, method="OPTIONS", headers=PREFLIGHT).status == 200
+    assert guard.engine.received[-1].headers["origin"] == PREFLIGHT["origin"]
+    guard.engine.received.clear()
+    own = guard.post("/metrics", None, method="OPTIONS", headers=PREFLIGHT)
+    assert (own.body, own.headers["access-control-allow-methods"]) == (b"", "POST")
+    assert guard.post(CHAT, HI, method="OPTIONS", headers=PREFLIGHT).status == 401
+    upgrade = {"connection": "upgrade", "upgrade": "websocket"}
+    for refused in (
+        guard.post(CHAT, HI),
+        guard.post(CHAT, HI | {"n": 1000}, headers=guard.key),
+        guard.post(CHAT, None, method="GET", headers=upgrade),
+    ):
+        assert refused.headers["access-control-allow-origin"] == "*"
+        assert refused.status in (400, 401, 426)
+    assert not guard.engine.received
+
+
+@pytest.mark.parametrize(
+    ("version", "more"),
+    [
+        ("1.0", ""),
+        ("1.1", "host: a\r\nconnection: upgrade, close\r\nupgrade: TLS/1.2\r\n"),
+        ("1.1", "host: a\r\nconnection: upgrade, close\r\nupgrade: h2c\r\n"),
+        ("1.1", "host: a\r\nconnection: close\r\nexpect: 100-continue\r\n"),
+    ],
+)
+def test_a_stream_reaches_clients_of_every_habit(guard, version, more):
+    body = json.dumps(HI | {"stream": True})
+    head = f"POST {CHAT} HTTP/{version}\r\n{more}authorization: {guard.key['authorization']}\r\n"
+    with socket.create_connection(("127.0.0.1", guard.http_port), timeout=60) as connection:
+        connection.sendall(f"{head}content-length: {len(body)}\r\n\r\n{body}".encode())
+        assert b"data: [DONE]" in connection.makefile("rb").read()
+
+
+def test_top_shows_who_waits_for_what_and_the_recipe_finds_it_afterwards(guard):
+    guard.engine.go_on.clear()
+    calls = [guard.begin(CHAT, HI | {"max_tokens": 5}, headers=guard.key) for _ in range(3)]
+    eventually(lambda: guard.metric("admission_queued_requests") == 2)
+    lines = run("admission", "top", f"http://{guard.metrics_address}/metrics", "--once").stdout
+    rows = {words[0]: words for line in lines.splitlines() if (words := line.split())}
+    assert rows["[team]"][:4] == ["[team]", "1", "2", "sequences"]
+    assert {"120", "spent"} <= set(rows["[team]"])
+    assert rows["default"][1:6] == [guard.engine.url[7:], "up", "1", "of", "1"]
+    guard.engine.go_on.set()
+    assert {finish(call).status for call in calls} == {200}
+
+    log = guard.policy.with_name("admission-requests.jsonl")
+    eventually(lambda: log.read_text().count('"waited_for": "sequences"') == 2)
+    minute = json.loads(log.read_text().splitlines()[-1])["time"][:16]
+    recipe = (ROOT / "docs/slow.md").read_text().split("```sh\n")[2].split("```")[0]
+    run("jq", "--version")
+    script = recipe.replace("2030-01-31T14:05", minute)
+    found = subprocess.run(script, shell=True, cwd=log.parent, capture_output=True, check=True)
+    assert b'"waited_for":"sequences"' in found.stdout
+
+
+def test_top_says_where_it_looked(guard):
+    for address in (f"127.0.0.1:{guard.http_port}", guard.engine.url):
+        done = run("admission", "top", address, "--once", check=False)
+        assert (done.returncode, "--metrics-listen" in done.stderr) == (2, True)
