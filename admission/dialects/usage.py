@@ -68,7 +68,7 @@ class _Figures(NamedTuple):
 
 def read_report(entries: Mapping[str, str], api: str) -> Metered:
     """`api` is "openai", "responses" or "messages". Raises ValueError if no meter wrote this."""
-    if "metered" not in entries:
+    if not entries.get("metered"):
         # No reply began.
         return Metered()
     note = _Note.model_validate(json.loads(entries["metered"]))

@@ -35,6 +35,7 @@ def listener(options: EnvoyOptions) -> Config:
         # The outer hop learns that a stream was cut when this has passed. The default is a second.
         delayed_close_timeout="0.1s",
         local_reply_config=local_replies.of_inner_hop(),
+        **({"access_log": [_printed_report()]} if options.prints_reports else {}),
         route_config={"virtual_hosts": [_virtual_host(options)]},
         http_filters=[
             _ask_guard(),
@@ -43,7 +44,7 @@ def listener(options: EnvoyOptions) -> Config:
             # Envoy picks a route before any filter runs, and so before the stamp names a replica.
             http_filter("set_filter_state", "Config", clear_route_cache=True),
             lua_filter("envoy.filters.http.lua", meter),
-            _report(),
+            *([] if options.prints_reports else [_report()]),
             http_filter("router", "Router"),
         ],
     )
@@ -152,6 +153,19 @@ def _report() -> Config:
         rate_limit_service={"transport_api_version": "V3", "grpc_service": _guard_service()},
         rate_limits=[{"apply_on_stream_done": True, "actions": actions}],
     )
+
+
+def _printed_report() -> Config:
+    """The same as a line. A call for each report would cost the guard a fifth of its time."""
+    line = {key: f"%DYNAMIC_METADATA({STAMP}:{key})%" for key in ("lease", "metered")}
+    form = {"json_format": line | {"ending": "%RESPONSE_CODE_DETAILS%"}, "omit_empty_values": True}
+    kind = "access_loggers.stream.v3.StdoutAccessLog"
+    leased = {
+        "matcher": stamp_matches("lease", present_match=True),
+        "match_if_key_not_found": False,
+    }
+    log = extension("envoy.access_loggers.stdout", kind, log_format=form)
+    return log | {"filter": {"metadata_filter": leased}}
 
 
 def _guard_service(*metadata: Config) -> Config:

@@ -26,6 +26,8 @@ class EnvoyOptions:
     engine_secrets: str | None = None
     # A file that gets each request that has a body.
     record: str | None = None
+    # Reports go to standard output, many at a time. Only Envoy's own parent can read them there.
+    prints_reports: bool = False
     # The path of a unix socket for Envoy's admin interface.
     admin_socket: str | None = None
     # How long a client may leave a reply unread, once the buffers on its way are full.

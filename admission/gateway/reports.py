@@ -1,18 +1,18 @@
 """What a leased request used, as Envoy reports it once the request has ended in any way.
 
 The meter, admission/envoy/meter.lua, reads the reply. Envoy's rate limit filter then sends
-its figures here, with the stamp that the guard gave the request. The stamp says all that
+its figures here, or our own Envoy prints them, with the request's stamp. That says all that
 settling needs, so a report that finds another replica is still charged.
 """
 
 import asyncio
-import json
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grpc
+from pydantic_core import from_json
 
 from admission.accounts.bill import Ending, Outcome
 from admission.accounts.caller import Caller
@@ -172,11 +172,17 @@ class Reports:
         self, sent: RateLimitRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> bytes:
         entries = {entry.key: entry.value for each in sent.descriptors for entry in each.entries}
+        if not self.take(entries):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "This is no report of a lease.")
+        return OK
+
+    def take(self, entries: Mapping[str, str]) -> bool:
+        """Returns whether they were a report."""
         try:
-            stamp = Stamp(*json.loads(entries["lease"]))
+            stamp = Stamp(*from_json(entries["lease"]))
             metered = read_report(entries, stamp.api)
         except (KeyError, TypeError, ValueError):
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "This is no report of a lease.")
+            return False
         if not (lease := self._awaited.pop(stamp.id, None)):
             if overdue := self._overdue.pop(stamp.id, None):
                 overdue.cancel()
@@ -199,7 +205,7 @@ class Reports:
             first = metered.first_at if metered.streamed else None
             outcome = outcome._replace(timing=lease.timing(first, metered.last_at))
         self._settlement.settle(lease, outcome._replace(runs_again=again, status=metered.status))
-        return OK
+        return True
 
     def _give_up(self, id_: str) -> None:
         if lease := self._awaited.pop(id_, None):

@@ -60,8 +60,11 @@ class Claims:
 
         def gives_way(turn: Conversation) -> bool:
             outranks = self._workloads[turn.tenant].terms.priority > ticket.terms.priority
-            # It has had its cache for at least as long as the request has waited for some.
-            if now > ticket.urgent_at and turn.kept_since <= ticket.joined_at and not outranks:
+            # It has had its cache for at least as long as the request has waited for some. Or it
+            # can make no use of it, since no turn passes an urgent request.
+            stuck = turn.next_turn and now > max(turn.next_turn.joined_at, ticket.urgent_at) + 1
+            has_had_it = turn.kept_since <= ticket.joined_at or stuck
+            if now > ticket.urgent_at and has_had_it and not outranks:
                 return True
             return self._may_take(ticket, turn.tenant, Room(0, turn.tokens))
 

@@ -120,7 +120,7 @@ class App:
             self._tasks.spawn(self._report_health(health_service))
             envoy = None
             if listener and folder:
-                services.append(envoy := self._start_envoy(listener, pipeline, folder))
+                services.append(envoy := self._start_envoy(listener, reports, folder))
             self._tasks.spawn(self._announce_when_ready(address, status.address, envoy))
             await self._tasks.until(stop.asked)
 
@@ -175,7 +175,7 @@ class App:
         self._settings = replace(settings, http_listen=_bound(settings.http_listen, listener))
         return service
 
-    def _start_envoy(self, listener: socket.socket, pipeline: Pipeline, folder: Path) -> "OwnEnvoy":
+    def _start_envoy(self, listener: socket.socket, reports: Reports, folder: Path) -> "OwnEnvoy":
         """`listener` has shown that Envoy's port is free."""
         from admission.server.own_envoy import OwnEnvoy, envoy_options, trust_engines
 
@@ -183,7 +183,8 @@ class App:
         listener.close()
         self._settings = settings = replace(self._settings, http_listen=clients)
         guard = f"unix:{folder / GUARD_SOCKET}"
-        envoy = OwnEnvoy(envoy_options(settings, pipeline.policies.current, folder, guard), folder)
+        options = envoy_options(settings, self._parts.pipeline.policies.current, folder, guard)
+        envoy = OwnEnvoy(options, folder, reports)
         self._parts.trust_engines = partial(trust_engines, folder=folder)
         self._tasks.spawn(envoy.run())
         return envoy

@@ -93,7 +93,7 @@ class Assembly:
             await self.engines.checked()
         # Only now, so that no judge loads a model that an engine's answer was about to replace.
         self._started = True
-        self.pipeline.judges.switch_to(self._models_of(policies.current))
+        self.pipeline.judges.switch_to(self._to_load(policies.current))
         tenants = policies.current.tenants.values()
         await self._record.start(
             [t.name for t in tenants if BUDGETS.keys() & t.user_limits.enforced]
@@ -147,10 +147,13 @@ class Assembly:
         own = self.sampler.model if self.sampler else policy.default
         return [model for model in (own, *policy.models.values()) if model]
 
+    def _to_load(self, policy: Policy) -> list[Model]:
+        return [model for model in self._models_of(policy) if model.folder]
+
     async def _prepare(self, policy: Policy) -> None:
         self.trust_engines(policy)
         if self._started:
-            await self.pipeline.judges.prepare(self._models_of(policy))
+            await self.pipeline.judges.prepare(self._to_load(policy))
         await self.pipeline.backend.prepare(policy)
 
     async def _follow_policy(self) -> None:
@@ -166,13 +169,13 @@ class Assembly:
             name for name, each in policy.tenants.items() if any(budgets_of(each))
         ]
         await self._check_keys()
-        models = self._models_of(policy)
+        models = self._to_load(policy)
         if models != pipeline.judges.models:
             self.frontend.intake.memory.rebase()
         if self._started:
             pipeline.judges.switch_to(models)
         pipeline.metrics.start_engines(map(backend.engine_name, policy.engines))
-        names = {model.name for model in models}
+        names = {model.name for model in self._models_of(policy)}
         await asyncio.to_thread(pipeline.metrics.start_series, with_series(policy.tenants), names)
         for tenant in (name for name, each in policy.tenants.items() if each.target):
             pipeline.metrics.start_target(tenant, names)

@@ -1,6 +1,7 @@
 """The Envoy of `admission guard`: its options, and keeping it running until the guard stops."""
 
 import asyncio
+import json
 import logging
 import os
 import signal
@@ -11,10 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import httpx2
+from pydantic_core import from_json
 
-from admission.envoy import EnvoyOptions, as_yaml, configuration, write_tls_secrets
+from admission.envoy import EnvoyOptions, configuration, write_tls_secrets
 from admission.envoy.program import find_envoy
 from admission.envoy.tls import write_engine_authorities
+from admission.gateway.reports import Reports
 from admission.policy.policy import Policy
 from admission.process.errors import SetupError
 from admission.process.machine import usable_cpus
@@ -29,9 +32,12 @@ POLL_SECONDS = 0.1
 MOST_THREADS = 4
 # Envoy takes this shell's place, beside a watcher that kills it once our end of a pipe closes.
 # Even our SIGKILL brings that about.
-WATCHED = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) 2>/dev/null & exec "$@" 3<&-'
-# Requests that clients have open, and then the reports of their usage.
-OPEN_REQUESTS = r"^(http\.openai\.downstream|cluster\.guard\.upstream)_rq_active$"
+WATCHED = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" 3<&-'
+# A replica that fails is noticed only by its reports, so they wait no longer than this.
+REPORT_MILLISECONDS = 5
+# The meter's longest note has 8 KiB for each of 256 choices.
+LINE_BYTES = 8 << 20
+OPEN_REQUESTS = r"^http\.openai\.downstream_rq_active$"
 SHEDDING, SHEDDING_POLL_SECONDS = r"stop_accepting_requests\.active$", 2.0
 
 
@@ -70,11 +76,13 @@ def envoy_options(settings: Settings, policy: Policy, folder: Path, guard: str) 
 
 
 class OwnEnvoy:
-    def __init__(self, options: EnvoyOptions, folder: Path) -> None:
+    def __init__(self, options: EnvoyOptions, folder: Path, reports: Reports) -> None:
+        self._reports = reports
         self.ready = asyncio.Event()
         self.busy = False
-        self._file, admin = folder / "envoy.yaml", str(folder / "admin.sock")
-        self._file.write_text(as_yaml(configuration(replace(options, admin_socket=admin))))
+        self._file, admin = folder / "envoy.json", str(folder / "admin.sock")
+        options = replace(options, admin_socket=admin, prints_reports=True)
+        self._file.write_text(json.dumps(configuration(options)))
         transport = httpx2.AsyncHTTPTransport(uds=admin, verify=False)
         self._admin = httpx2.AsyncClient(transport=transport, base_url="http://envoy")
         self._draining = self._has_served = False
@@ -86,7 +94,9 @@ class OwnEnvoy:
                 async with self._child() as child:
                     watching = asyncio.create_task(self._watch())
                     try:
-                        last_words = await _relay_log(child)
+                        last_words, _ = await asyncio.gather(
+                            _relay_log(child), self._take_reports(child)
+                        )
                     finally:
                         watching.cancel()
                 self.ready.clear()
@@ -96,7 +106,7 @@ class OwnEnvoy:
                 await asyncio.sleep(RESTART_SECONDS)
 
     async def drain(self) -> None:
-        """New connections are refused. It is `busy` until the last request has been reported."""
+        """New connections are refused. It is `busy` until the last request has ended."""
         self._draining = self.busy = True
         with suppress(httpx2.HTTPError, RuntimeError):
             await self._admin.post("/healthcheck/fail")
@@ -115,8 +125,10 @@ class OwnEnvoy:
             *("sh", "-c", WATCHED, "envoy", find_envoy(), "--config-path", self._file),
             *("--disable-hot-restart", "--concurrency", str(min(usable_cpus(), MOST_THREADS))),
             *("--log-level", "error", "--log-format", "%v"),
+            *("--file-flush-interval-msec", str(REPORT_MILLISECONDS)),
             stdin=theirs,
-            stdout=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            limit=LINE_BYTES,
             stderr=asyncio.subprocess.PIPE,
             # A terminal's Ctrl-C must reach us alone, and the watcher kills its whole group.
             start_new_session=True,
@@ -129,6 +141,14 @@ class OwnEnvoy:
                 os.killpg(child.pid, signal.SIGKILL)
             os.close(ours)
             await child.wait()
+
+    async def _take_reports(self, child: asyncio.subprocess.Process) -> None:
+        assert child.stdout
+        async for line in child.stdout:
+            try:
+                self._reports.take(from_json(line))
+            except Exception:  # One report must not end every stream.
+                log.exception("A report of Envoy's could not be taken.")
 
     async def _watch(self) -> None:
         while not self.ready.is_set():

@@ -221,4 +221,4 @@ async def test_a_store_of_the_first_schema_gains_the_new_figures(place):
     (record := record_in(place)).add("search", "", "chat", Totals(1, 1, 0, 1, 1, 1, 0.25))
     await record.close()
     (row,) = json.loads(report(place, "--json"))
-    assert list(row.values()) == ["search", 2, 101, 60, 11, 1, 1, 0.25]
+    assert list(row.values()) == ["search", 2, 101, 60, 11, 1, 1, 0.25, 0]

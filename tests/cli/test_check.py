@@ -15,7 +15,7 @@ LINES = [
     {"path": "/v1/chat/completions", "body": CHAT},
     {"path": "/v1/completions", "body": json.dumps(STOPS), "tenant": "search"},
     {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": CHAT | {"n": 900}},
-    {"path": "/v1/rerank", "body": {"query": "Hi"}},
+    {"path": "/v1/audio/speech", "body": {"query": "Hi"}},
 ]
 LOG = "".join(json.dumps(line) + "\n" for line in LINES)
 
@@ -29,7 +29,7 @@ def report(content, *flags):
 
 
 def test_a_log_of_every_shape_is_totalled_by_bound(tmp_path):
-    (policy := tmp_path / "policy.yaml").write_text("passed_paths: [/v1/rerank]")
+    (policy := tmp_path / "policy.yaml").write_text("passed_paths: [/v1/audio/speech]")
     assert report(LOG)["refused"] == 3
     totals = report(LOG, "--policy", policy)
     assert [totals[key] for key in ("requests", "admitted", "refused", "unchecked")] == [6, 3, 2, 1]

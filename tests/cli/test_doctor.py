@@ -144,5 +144,8 @@ def test_with_metrics_url_the_guard_learns_nothing_so_its_own_context_is_compare
 def test_a_model_on_the_shared_engine_is_held_to_the_context_that_the_guard_would_use(
     doctor, engine
 ):
-    status, said = doctor({"engine": {"url": engine.url}, "models": {"chat": {"path": SMOL}}})
+    policy = {"engine": {"url": engine.url}, "models": {"chat": {"path": SMOL}}}
+    assert doctor(policy)[0] == 0
+    policy["models"]["chat"]["context_tokens"] = 8192
+    status, said = doctor(policy)
     assert (status, "ours is 8192" in said) == (1, True)

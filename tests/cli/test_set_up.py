@@ -22,7 +22,7 @@ def test_a_policy_takes_quoted_numbers_and_words_in_any_case():
 
 @pytest.mark.parametrize("value", ["many", "nan", "1.5", ""])
 def test_a_quoted_limit_must_still_be_a_number_in_range(value):
-    with pytest.raises(SetupError, match=r"limits\.n: must be a whole number"):
+    with pytest.raises(SetupError, match=r"limits\.n: must be a (whole )?number"):
         parse(f'limits: {{n: "{value}"}}'.encode())
 
 

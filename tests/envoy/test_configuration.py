@@ -55,6 +55,7 @@ def test_the_script_makes_what_python_would(tmp_path, keys, tls, record):
         "GUARD_HAS_KEYS": "1" * keys,
         "TLS": "certificates" * bool(tls),
         "RECORD": "a&b.jsonl" * record,
+        "ENGINE_CA": "c&a.pem",
     }
     made = run("sh", ROOT / "deploy/envoy/start.sh", env=variables, cwd=tmp_path).stdout
     (work,) = tmp_path.glob("tmp.*")
@@ -65,7 +66,10 @@ def test_the_script_makes_what_python_would(tmp_path, keys, tls, record):
         tls_secrets=str(work) if tls else None,
         record=variables["RECORD"],
     )
-    assert load(made) == configuration(options)
+    expected = configuration(options)
+    secured = expected["static_resources"]["clusters"][3]["transport_socket"]["typed_config"]
+    secured["common_tls_context"]["validation_context"] = {"trusted_ca": {"filename": "c&a.pem"}}
+    assert load(made) == expected
 
 
 def test_envoy_accepts_every_option_at_once(tmp_path):

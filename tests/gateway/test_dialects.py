@@ -107,5 +107,5 @@ def test_embeddings_have_their_own_default_no_output_and_the_whole_context(agent
 
 @pytest.mark.parametrize(("policy", "bounds"), [("unknown_paths: pass", []), ("", ["path"])])
 def test_another_api_on_invocations_is_as_an_unknown_path(agent, policy, bounds):
-    body = {"query": "a", "documents": ["b"]}
+    body = {"data": "a", "task": "plugin"}
     assert judge(body, agent, guard=True, path="/invocations", policy=policy).bounds == bounds

@@ -190,7 +190,7 @@ def test_depth_is_that_of_the_structure_and_not_of_brackets_in_strings(smol, val
         ("/openai/deployments/m/chat/completions?api-version=1", CHAT),
         ("//v1/./x/../CHAT//%63ompletions;a=b/#x", CHAT),
         ("/v1\\chat%252Fcompletions%0A", CHAT),
-        ("/v1/rerank?next=/v1/completions", None),
+        ("/v1/other?next=/v1/completions", None),
         ("/v1/chat/completions/abc123", None),
     ],
 )

@@ -84,4 +84,4 @@ def test_a_usage_store_gives_its_totals(tmp_path, migrated):
     batch, search = json.loads(admission("usage", "--json", *flags))
     assert batch.items() >= {"user": "", "model": "coder", "output_tokens": 5}.items()
     assert list(search.values())[:8] == ["search", "ada", "chat", "2026-11-03", 2, 700, 100, 90]
-    assert list(search.values())[8:] == ([3, 2, 0.5] if migrated else [0, 0, 0])
+    assert list(search.values())[8:] == ([3, 2, 0.5, 0] if migrated else [0, 0, 0, 0])

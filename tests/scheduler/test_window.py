@@ -154,10 +154,10 @@ async def test_the_load_is_summed_over_every_address_of_the_name(monkeypatch):
             "getaddrinfo",
             lambda name, *rest: [a for h in hosts.get(name, [name]) for a in resolve(h, *rest)],
         )
-        client, url = EngineClient(), f"http://engine.test:{first.server_port}/metrics"
-        assert await read_every_address(client, url, EngineKey()) == Load(3, 5)
+        client, url = EngineClient(None), f"http://engine.test:{first.server_port}/metrics"
+        assert await read_every_address(client, url, EngineKey()) == [Load(3, 5, parts=2)]
         second.page = "gone"
-        assert await read_every_address(client, url, EngineKey()) == Load(1, 0)
+        assert await read_every_address(client, url, EngineKey()) == [Load(1, 0)]
         await client.aclose()
 
 

@@ -111,7 +111,7 @@ class Process:
             return condition()
 
         try:
-            return eventually(holds, 300)
+            return eventually(holds, 150)
         except BaseException:
             self.close()
             raise

@@ -67,7 +67,8 @@ def test_a_body_arrives_whole_changed_or_not_at_all(post, framing, padding):
 def test_an_oversized_body_is_refused_and_another_path_passes_whole(post):
     large = b" " * 5 * MIB
     assert post(in_pieces(large))[0].status == 413
-    assert post(in_pieces(large), "/v1/audio/transcriptions")[1] == [large]
+    assert post(in_pieces(large), "/v1/audio/transcriptions")[0].status == 413
+    assert post(in_pieces(large[:MIB]), "/v1/audio/transcriptions")[1] == [large[:MIB]]
 
 
 def test_usage_is_settled(post, both):

@@ -25,7 +25,7 @@ def policy_for(**engines):
         name: {"engine": {"url": [each.url for each in replicas], "max_sequences": 4}}
         for name, replicas in engines.items()
     }
-    return {"models": models, "tenants": {"hasty": {"limits": {"queue_seconds": 0.2}}}}
+    return {"models": models, "limits": {"queue_seconds": 300}, "tenants": {"hasty": {"limits": {"queue_seconds": 0.2}}}}
 
 
 def generations(engine):
@@ -216,6 +216,13 @@ def test_the_printed_configuration_is_the_one_that_runs(fleet):
     arguments = guard.envoy.cmdline()
     running = YAML(typ="safe").load(Path(arguments[arguments.index("--config-path") + 1]))
     assert running.pop("admin")
+    # Its own prints the reports that any other sends as calls.
+    own, other = (
+        each["static_resources"]["listeners"][1]["filter_chains"][0]["filters"][0]["typed_config"]
+        for each in (running, printed)
+    )
+    assert own.pop("access_log")
+    assert "ratelimit" in other["http_filters"].pop(-2)["name"]
     # Only its own can be given a CA by a reload.
     assert "engines.yaml" in str(running["static_resources"]["clusters"].pop(3))
     assert "verify_certificate_hash" in str(printed["static_resources"]["clusters"].pop(3))

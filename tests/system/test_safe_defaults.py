@@ -254,6 +254,6 @@ def test_budgets_outlast_a_restart_from_another_folder(engine, tmp_path):
 def test_budgets_that_no_store_would_keep_are_refused():
     # A pod's policy is in a folder that can't be written. Even for root, so is this one.
     flags = ("--sampler", "none", "--policy", "/proc/self/fd/0", "--listen", "127.0.0.1:0")
-    flags += ("--metrics-listen", "127.0.0.1:0")
+    flags += ("--metrics-listen", "127.0.0.1:0", "--request-log=")
     done = run("admission", "serve", *flags, input="limits: {tokens_per_day: 5}", check=False)
     assert (done.returncode, "--usage-store" in done.stderr) == (2, True)
