@@ -24,9 +24,9 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= \
 test: $(INSTALLED)-dev
 	$(PYTEST) -m 'not (slow or hub)' $(ARGS)
 
-# Adds fresh installs, a Kubernetes API server, pretrained weights, and tests at scale.
-test-all: test
-	$(PYTEST) -m 'slow or hub' $(shell grep -rlE --include='*.py' 'mark\.(slow|hub)' tests)
+# Adds fresh installs, a Kubernetes API server, pretrained weights, and long simulations.
+test-all: $(INSTALLED)-dev
+	$(PYTEST) $(ARGS)
 
 # LiteLLM gets an environment of its own, since it pins other versions of our dependencies.
 test-litellm: $(INSTALLED)-dev
@@ -79,5 +79,5 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	@touch $@
 
 $(INSTALLED)-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@ $(INSTALLED) $(INSTALLED)-guard

@@ -25,10 +25,9 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # A file's tests share their servers, so one worker runs them all. Installs share nothing.
+    # A file's tests share their servers, so one worker runs them all.
     for item in items:
-        if item.path.name != "test_install.py":
-            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
+        item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
     # The longest go first, so that the other workers don't end long before them.
     items.sort(
         key=lambda item: (item.path.name != "test_install.py", item.path.parent.name != "system")

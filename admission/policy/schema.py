@@ -86,7 +86,7 @@ class _LimitedSection(Section):
     limits: Annotated[Stated, _limits(NAMES, lifts_all=False), ANY_BOUND] = Field(default={})
     audit_limits: Annotated[Stated, _limits(NAMES, lifts_all=True), ANY_BOUND] = Field(default={})
     user_limits: Annotated[Stated, _limits(OF_USERS, True), Keys(NAMES[b] for b in OF_USERS)] = (
-        Field({})
+        Field(default={})
     )
     refused_fields: Names | None = None
     allowed_fields: Names | None = None

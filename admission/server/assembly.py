@@ -219,8 +219,14 @@ def _open_request_log(settings: Settings) -> RequestLog | None:
     path = default_store(settings.policy).with_name(FILE_NAME)
     if not ((settings.own_envoy or settings.policy) and can_keep(path)):
         return None
+    try:
+        kept = RequestLog(path, rotates=True)
+    except SetupError as error:
+        # Nobody asked for it, so it is no reason not to serve.
+        log.warning("%s No request log is kept.", error)
+        return None
     log.info("The request log is %s.", path)
-    return RequestLog(path, rotates=True)
+    return kept
 
 
 def _open_record(place: str | None) -> UsageRecord:

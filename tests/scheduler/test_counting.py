@@ -31,7 +31,7 @@ async def test_a_flood_of_counting_goes_in_turn_with_other_tenants_and_costs_not
     other = await begin(bench, "b", "/v1/completions")
     assert [call.done() for call in (*flood, other)] == [True, False, False, False, False]
     for call in flood[:2]:
-        assert bench.settle(call.result(), Outcome(Ending.FINISHED, 500, 500)).totals == (0,) * 7
+        assert bench.settle(call.result(), Outcome(Ending.FINISHED, 500, 500)).totals == (0,) * 8
         await settle()
     assert (other.done(), flood[2].done()) == (True, False)
     bench.settle(other.result(), FINISHED)

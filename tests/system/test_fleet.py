@@ -25,7 +25,11 @@ def policy_for(**engines):
         name: {"engine": {"url": [each.url for each in replicas], "max_sequences": 4}}
         for name, replicas in engines.items()
     }
-    return {"models": models, "limits": {"queue_seconds": 300}, "tenants": {"hasty": {"limits": {"queue_seconds": 0.2}}}}
+    return {
+        "models": models,
+        "limits": {"queue_seconds": 300},
+        "tenants": {"hasty": {"limits": {"queue_seconds": 0.2}}},
+    }
 
 
 def generations(engine):

@@ -1,5 +1,6 @@
 """The product as it is installed, away from this checkout."""
 
+import os
 import re
 import shlex
 import shutil
@@ -10,8 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import Process, Service, free_port, run
+from tests.support.processes import Process, Service, free_port, http_get, run
 from tests.support.requests import ROOT, request
+from tests.support.upstream import Upstream
+
+# Few of the installed modules are ever imported.
+UNCOMPILED = {"PIP_COMPILE": "false"}
 
 
 def copy_of_sources(folder):
@@ -23,59 +28,61 @@ def copy_of_sources(folder):
     return folder
 
 
-def new_environment(folder):
-    run(sys.executable, "-m", "venv", folder)
-    return folder / "bin"
-
-
-@pytest.mark.hub
-@pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.slow
-def test_an_install_runs_the_main_job_and_the_example(tmp_path, source):
-    sources = copy_of_sources(tmp_path / "sources")
-    scripts = new_environment(tmp_path / "environment")
-    if source == "wheel":
-        run(scripts / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, sources)
-        (target,) = tmp_path.glob("*.whl")
-        carried = {"admission/proto/admission/v1/verdict.proto", "admission/v1/verdict_pb2.pyi"}
-        carried |= {"admission/py.typed", "admission/envoy/meter.lua"}
-        assert carried <= set(zipfile.ZipFile(target).namelist())
-    else:
-        for command in ("init", "add .", "-c user.name=t -c user.email=t@t commit -m all"):
-            run("git", *command.split(), cwd=sources)
-        target = f"git+{sources.as_uri()}"
-    run(
-        scripts / "pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", target
-    )
-    shutil.rmtree(sources)
-    origin = run(scripts / "python", "-c", "import sampler; print(sampler)", cwd=tmp_path)
-    assert str(tmp_path) in origin.stdout
-
-    with Service("--cache-tokens", 2048, command=scripts / "admission", cwd=tmp_path) as service:
-        flags = ("--address", service.address, "--temperature", 0)
-        answer = run(scripts / "admission", "generate", "What is the capital of France?", *flags)
-        assert "Paris" in answer.stdout
-        example = run(scripts / "python", ROOT / "examples/gateway.py", service.address)
-    assert example.stdout.splitlines() == [
-        """Send on: b'{"prompt":"Hi","stop":["a"]}'""",
-        "Check refused: temperature is 9, but at most 2 is allowed.",
-        " Paris.",
-        "Generate refused: ['BOUND_BEAM_WIDTH'] retryable: False",
-    ]
-    shutil.rmtree(tmp_path / "environment")
-
-
-@pytest.mark.slow
-def test_one_command_installs_and_runs_a_guard_without_torch(tmp_path):
+def test_one_command_installs_and_runs_a_guard_with_its_envoy_and_without_torch(tmp_path):
     sources = copy_of_sources(tmp_path)
     address = f"127.0.0.1:{free_port()}"
-    flags = f"ARGS=--listen {address} --metrics-listen 127.0.0.1:0"
-    with Process("make", "guard", f"PYTHON={sys.executable}", flags, cwd=sources) as make:
-        make.wait_for_line(f"Ready on {address}")
-        (service,) = make.process.children()
-        service.terminate()
-        assert make.process.wait(60) == 0
+    with Upstream() as engine:
+        flags = f"ARGS=--engine {engine.url} --http-listen {address} --metrics-listen 127.0.0.1:0"
+        with Process(
+            "make", "guard", f"PYTHON={sys.executable}", flags, cwd=sources, env=UNCOMPILED
+        ) as make:
+            make.wait_for_line(f"Ready on http://{address}")
+            assert http_get(f"http://{address}/v1/models")[0] == 200
+            (service,) = make.process.children()
+            service.terminate()
+            assert make.process.wait(60) == 0
     assert not any(sources.glob(".venv/lib/*/site-packages/torch"))
+
+
+class Environment:
+    """One for all the ways to install, since filling it with torch takes most of the time."""
+
+    def __init__(self, folder):
+        self.folder, self.scripts = folder, folder / "venv/bin"
+        run(sys.executable, "-m", "venv", folder / "venv")
+        sources, self._context = copy_of_sources(folder / "all"), folder / "context"
+        for kept in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
+            (self._context / kept).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(sources / kept, self._context / kept)
+
+    def pip(self, *arguments, cwd=None):
+        run(self.scripts / "pip", *arguments, cwd=cwd, env=os.environ | UNCOMPILED)
+
+    def service(self, *flags, **options):
+        return Service(*flags, command=self.scripts / "admission", cwd=self.folder, **options)
+
+    def build(self, target):
+        """Follows the Dockerfile. Returns its variables, and each kind's last instruction."""
+        workdir, variables, last = self.folder / target, {}, {}
+        workdir.mkdir()
+        self.pip("uninstall", "--yes", "llm-admission")
+        for instruction, rest in steps_of(target):
+            last[instruction], words = rest, shlex.split(rest)
+            if instruction == "COPY" and not words[0].startswith("--from"):
+                run("cp", "-r", *words[:-1], workdir, cwd=self._context)
+            elif instruction == "RUN" and words[0] == "pip":
+                self.pip(*words[1:], cwd=workdir)
+            elif instruction == "ENV":
+                variables |= dict(w.split("=") for w in words if w.startswith("ADMISSION_"))
+        return variables, last
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    yield Environment(folder)
+    shutil.rmtree(folder)
 
 
 def steps_of(target):
@@ -86,37 +93,57 @@ def steps_of(target):
     return [(line.split()[0], line.split(maxsplit=1)[1]) for line in lines if line.strip()]
 
 
+# The guard's goes first, while the environment has no torch.
 @pytest.mark.parametrize("target", ["guard", "full"])
 @pytest.mark.slow
-def test_an_images_install_steps_give_an_entry_point_that_serves(tmp_path, tiny, target):
-    sources, context = copy_of_sources(tmp_path / "sources"), tmp_path / "context"
-    for kept in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
-        (context / kept).parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(sources / kept, context / kept)
-    scripts = new_environment(tmp_path / "venv")
-    workdir, variables, last = tmp_path / "src", {}, {}
-    workdir.mkdir()
-    for instruction, rest in steps_of(target):
-        last[instruction], words = rest, shlex.split(rest)
-        if instruction == "COPY":
-            run("cp", "-r", *words[:-1], workdir, cwd=context)
-        elif instruction == "RUN" and words[0] == "pip":
-            run(scripts / "pip", *words[1:], "--no-compile", cwd=workdir)
-        elif instruction == "ENV":
-            variables |= dict(word.split("=") for word in words if word.startswith("ADMISSION_"))
+def test_an_images_install_steps_give_an_entry_point_that_serves(environment, tiny, target):
+    variables, last = environment.build(target)
     assert (last["USER"], last["ENTRYPOINT"], last["CMD"]) == (
         "10001",
         '["admission"]',
         '["serve"]',
     )
-    assert any(tmp_path.glob("venv/lib/*/site-packages/torch")) == (target == "full")
-
-    command = scripts / "admission"
-    with Service("--model", tiny, command=command, env=variables, cwd=tmp_path) as service:
+    assert any(environment.folder.glob("venv/lib/*/site-packages/torch")) == (target == "full")
+    with environment.service("--model", tiny, env=variables) as service:
         assert service.check(request([("user", "Hi")])).admission.cost.prompt_tokens
         if target == "full":
             assert list(service.generate(request(max_tokens=1)))[-1].HasField("usage")
-    shutil.rmtree(tmp_path / "venv")
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
+def test_an_install_runs_the_main_job_and_the_example(environment, tmp_path, source):
+    sources, scripts = copy_of_sources(tmp_path / "sources"), environment.scripts
+    if source == "wheel":
+        environment.pip("wheel", "--no-deps", "--wheel-dir", tmp_path, sources)
+        (target,) = tmp_path.glob("*.whl")
+        carried = {"admission/proto/admission/v1/verdict.proto", "admission/v1/verdict_pb2.pyi"}
+        carried |= {"admission/py.typed", "admission/envoy/meter.lua"}
+        assert carried <= set(zipfile.ZipFile(target).namelist())
+    else:
+        for command in ("init", "add .", "-c user.name=t -c user.email=t@t commit -m all"):
+            run("git", *command.split(), cwd=sources)
+        target = f"git+{sources.as_uri()}"
+    # The images have the extra for traces, which a plain install must do without.
+    traces = ("opentelemetry-api", "opentelemetry-sdk", "opentelemetry-exporter-otlp")
+    environment.pip("uninstall", "--yes", "llm-admission", *traces)
+    environment.pip("install", "--constraint", ROOT / "constraints.txt", target)
+    shutil.rmtree(sources)
+    origin = run(scripts / "python", "-c", "import sampler; print(sampler)", cwd=tmp_path)
+    assert str(environment.folder / "venv") in origin.stdout
+
+    with environment.service("--cache-tokens", 2048) as service:
+        flags = ("--address", service.address, "--temperature", 0)
+        answer = run(scripts / "admission", "generate", "What is the capital of France?", *flags)
+        assert "Paris" in answer.stdout
+        example = run(scripts / "python", ROOT / "examples/gateway.py", service.address)
+    assert example.stdout.splitlines() == [
+        """Send on: b'{"prompt":"Hi","stop":["a"]}'""",
+        "Check refused: temperature is 9, but at most 2 is allowed.",
+        " Paris.",
+        "Generate refused: ['BOUND_BEAM_WIDTH'] retryable: False",
+    ]
 
 
 def test_the_dockerfile_passes_its_linter():

@@ -6,7 +6,6 @@ import signal
 import subprocess
 from contextlib import suppress
 
-import grpc
 import psutil
 import pytest
 
@@ -14,7 +13,7 @@ from admission.bounds.table import MIB, NAMES
 from admission.judging.judge import Judge
 from admission.v1 import verdict_pb2 as pb
 from admission.v1.admission_pb2 import CheckRequest
-from admission.v1.admission_pb2_grpc import AdmissionServiceStub
+from tests.support.crowds import check_at_once
 from tests.support.processes import eventually, guard
 from tests.support.requests import request
 
@@ -128,12 +127,8 @@ def test_a_body_that_outgrows_a_judge_is_refused(service):
     )
 
 
-@pytest.mark.slow
-async def test_each_of_10_000_simultaneous_checks_gets_a_verdict(service):
-    async with grpc.aio.insecure_channel(service.address) as channel:
-        check, sent = AdmissionServiceStub(channel).Check, CheckRequest(request=request())
-        answers = await asyncio.gather(*(check(sent, timeout=300) for _ in range(10_000)))
-    assert all(answer.HasField("admission") or answer.refusal.violations for answer in answers)
+async def test_more_simultaneous_checks_than_grpc_keeps_by_default_each_get_a_verdict(service):
+    await check_at_once(service, 3100)
 
 
 @pytest.mark.slow

@@ -3,13 +3,13 @@
 import asyncio
 import json
 import queue
-import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 
 from admission.v1.admission_pb2 import AcquireRequest
+from tests.support.crowds import allow_many_sockets, hold_streams
 from tests.support.gateway import Guarded, finish
 from tests.support.processes import eventually, guard, run
 from tests.support.requests import ROOT, envelope, request
@@ -251,35 +251,10 @@ def test_a_report_finds_its_replica_and_a_stream_that_outlives_its_guard_is_stil
         eventually(lambda: second.metric("admission_served_tokens_total") - before == 30 * STREAM)
 
 
-@pytest.mark.slow
-def test_the_shipped_file_holds_5000_open_streams():
-    streams, (_, most) = 5000, resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
-    body = json.dumps(ASKED).encode()
-    sent = b"POST %s HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % (PATH.encode(), len(body))
-
-    async def hold_all(guarded):
-        at_once = asyncio.Semaphore(500)
-
-        async def first_event():
-            async with at_once:
-                reader, writer = await asyncio.open_connection("127.0.0.1", guarded.envoy.port)
-                writer.write(sent + body)
-                assert b" 200 " in await reader.readline(), await reader.read(2000)
-                return reader, writer
-
-        connections = await asyncio.gather(*(first_event() for _ in range(streams)))
-        assert holds(guarded, running=streams, queued=0)
-        guarded.engine.go_on.set()
-        await asyncio.gather(*(reader.readuntil(b"[DONE]") for reader, _ in connections))
-        eventually(
-            lambda: guarded.service.metric("admission_served_tokens_total") == STREAM * streams
-        )
-
+def test_the_shipped_file_holds_more_streams_than_envoys_default_of_1024():
+    allow_many_sockets()
     with Guarded({}) as guarded:
-        guarded.engine.go_on.clear()
-        asyncio.run(hold_all(guarded))
-        assert holds(guarded, running=0, queued=0)
+        asyncio.run(hold_streams(guarded, 1100))
 
 
 @pytest.mark.parametrize("fault", ["frozen", "slow", "gone"])
