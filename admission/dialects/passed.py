@@ -1,8 +1,9 @@
 """A body on a path that the policy lets through. Only its `model` is read, to route it."""
 
+import re
 from collections.abc import Mapping
-from contextlib import suppress
 from email import message_from_bytes, message_from_string
+from email.utils import collapse_rfc2231_value
 from functools import partial
 from typing import Any
 
@@ -22,13 +23,14 @@ UNREAD = Request(
 def decode(body: bytes, content_type: str, limits: Limits) -> Checks[Request | None]:
     if not body:
         return UNREAD._replace(has_body=False)
-    if boundary := message_from_string(f"content-type: {content_type}").get_boundary():
-        return _of_form(body, f"--{boundary}".encode())
+    kind = message_from_string(f"content-type: {content_type}")
+    if kind.get_content_type() == "multipart/form-data" and (boundary := kind.get_boundary()):
+        return _of_form(body, f"\r\n--{boundary}".encode())
     try:
         document = yield from parse(body, limits)
     except Malformed:
         # It would be unsafe to guess at a model that the engine may well find.
-        if body.lstrip()[:1] == b"{" and limits.models is not None:
+        if limits.models is not None:
             raise
         return UNREAD
     if not document:
@@ -39,24 +41,35 @@ def decode(body: bytes, content_type: str, limits: Limits) -> Checks[Request | N
 
 
 def _of_form(body: bytes, boundary: bytes) -> Request:
-    if len(parts := body.split(boundary, MOST_PARTS)) > MOST_PARTS:
+    parts = re.split(re.escape(boundary) + rb"(?=\r\n)", b"\r\n" + body, maxsplit=MOST_PARTS)
+    if len(parts) > MOST_PARTS:
         raise Malformed("", f"is a form of over {MOST_PARTS} parts")
     found: list[tuple[int, int]] = []
-    for position, part in enumerate(parts):
-        with suppress(ValueError):
-            start = part.index(b"\r\n\r\n", 0, HEADER_BYTES) + 4
-            headers = message_from_bytes(part[:start].lstrip())
-            if headers.get_param("name", header="content-disposition") == "model":
-                found.append((position, start))
+    for position, part in enumerate(parts[1:], 1):
+        if (start := part.find(b"\r\n\r\n", 0, HEADER_BYTES) + 4) < 4:
+            raise Malformed("", f"is a form with over {HEADER_BYTES} bytes of headers in one part")
+        headers = message_from_bytes(part[2:start])
+        names = [
+            collapse_rfc2231_value(value)
+            for key, value in headers.get_params([], "content-disposition")
+            if key == "name"
+        ]
+        if len(names) > 1 or len(headers.get_all("content-disposition", ())) > 1:
+            raise Malformed("", "is a form with a part that has two names")
+        found += [(position, start)] * (names == ["model"])
     if len(found) > 1:
         raise Malformed("model", "is in the form twice")
     if not found:
         return UNREAD
     ((position, start),) = found
 
-    def rewrite(values: Mapping[str, Any]) -> bytes:
-        parts[position] = parts[position][:start] + f"{values['model']}\r\n".encode()
-        return boundary.join(parts)
+    head, (model, *end) = (
+        parts[position][:start],
+        parts[position][start:].partition(boundary + b"--"),
+    )
 
-    model = parts[position][start:].removesuffix(b"\r\n").decode(errors="replace")
-    return UNREAD._replace(model=model, rewrite=rewrite)
+    def rewrite(values: Mapping[str, Any]) -> bytes:
+        parts[position] = b"".join((head, values["model"].encode(), *end))
+        return boundary.join(parts)[2:]
+
+    return UNREAD._replace(model=model.decode(errors="replace"), rewrite=rewrite)

@@ -88,7 +88,7 @@ HARMLESS = re.compile(
 # gateway may first take a prefix of its own away.
 METRICS = re.compile(r"^/+metrics|/metrics/", re.IGNORECASE)
 ASKS_USAGE = re.compile(rf"GET {PLAIN}?/v1/usage{QUERY}", re.ASCII)
-LISTS_MODELS = re.compile(rf"GET {PLAIN}?/v1/models(/(?P<id>[^?]+?))?{QUERY}", re.ASCII)
+LISTS_MODELS = re.compile(rf"GET {PLAIN}?/models(/(?P<id>[^?]+?))?{QUERY}", re.ASCII)
 NAMES_RESPONSE = re.compile(r"/responses/(resp_[^/]*)")
 # No server takes such a path for another.
 UNMISTAKABLE = re.compile(r"(/[\w-][\w.:-]*)+/?", re.ASCII)
@@ -125,9 +125,12 @@ def is_barred(method: str, path: str, limits: Limits) -> bool:
     """Whether a request is refused for its path, whatever its body holds."""
     if not limits.known_paths_only or _is_passed(path, limits):
         return False
-    if METRICS.search(unquote(path).partition("?")[0].partition("/models/")[0] + "/"):
-        return True
-    return not (is_harmless(method, path) or (method == "POST" and dialect_of(path)))
+    is_known = is_harmless(method, path) or (method == "POST" and dialect_of(path))
+    return shows_metrics(path) or not is_known
+
+
+def shows_metrics(path: str) -> bool:
+    return bool(METRICS.search(unquote(path).partition("?")[0].partition("/models/")[0] + "/"))
 
 
 def is_harmless(method: str, path: str) -> bool:

@@ -11,9 +11,8 @@ import httpx2
 from pydantic import BaseModel
 
 from admission.engines.external.client import TIMEOUT_SECONDS, trust_of
-from admission.model.served import Listing, Served, bases_of
+from admission.model.served import Facts, Listing, Served, bases_of
 from admission.policy.schema import EngineSection, authorization
-from admission.policy.source import Facts
 
 # A busy engine may take this long to make one token.
 GENERATION_SECONDS = 60.0

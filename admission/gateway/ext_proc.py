@@ -37,6 +37,7 @@ from admission.dialects.table import (
     is_barred,
     is_harmless,
     response_named,
+    shows_metrics,
     unknown_path,
 )
 from admission.engines import External
@@ -118,12 +119,10 @@ class ExternalProcessor:
         asks = headers.get(":method") == "OPTIONS" and "access-control-request-method" in headers
         if not (asks and first.request_headers.end_of_stream):
             return False
-        caller = caller_of("ExtProc", {":path": headers.get(":path", "")})
-        barred = is_barred(
-            "OPTIONS", headers.get(":path", ""), self._pipeline.tenant(caller).limits
-        )
+        caller = caller_of("ExtProc", {":path": (path := headers.get(":path", ""))})
+        barred = is_barred("OPTIONS", path, self._pipeline.tenant(caller).limits)
         route = await self._engines.route()
-        if barred or self._engines.is_absent(route):
+        if barred or shows_metrics(path) or self._engines.is_absent(route):
             # The call itself is then refused in words, or held until an engine has come.
             answer = envoy.refusal(any_call_allowed(headers), caller)
         else:

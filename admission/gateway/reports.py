@@ -95,7 +95,9 @@ def outcome_of(metered: Metered, details: str, stamp: Stamp) -> Outcome:
     if metered.failed:
         if details == "via_upstream" and metered.status in (429, 503):
             return Outcome(Ending.ENGINE_FULL)
-        return Outcome(Ending.REJECTED if 300 <= metered.status < 500 else Ending.FAILED)
+        # With 501 an engine says that its model doesn't do what the path asks for.
+        rejected = 300 <= metered.status < 500 or metered.status == 501
+        return Outcome(Ending.REJECTED if rejected else Ending.FAILED)
     # OpenAI's SDK leaves at `[DONE]`, which can be before the reply's last byte.
     ending = Ending.FINISHED if metered.final or details == "via_upstream" else Ending.ABANDONED
     prompt = metered.prompt_tokens

@@ -1,6 +1,6 @@
 """Learning a model and its context from what its engine lists."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,6 +32,10 @@ class Base(NamedTuple):
     id: str
     root: str | None
     context_tokens: int | None
+
+
+# By an engine's URL. One that has never answered is left out.
+Facts = Mapping[str, Sequence[Base]]
 
 
 def bases_of(entries: Iterable[Served]) -> tuple[Base, ...]:

@@ -90,10 +90,12 @@ class Pipeline:
             decision = _Decision(caller, self.policies.current)
             decision.lease.queue_seconds = waited
             may_wait = caller.wants is Want.LEASE and decision.policy.engines
+            # Only this frame keeps the copy, so a request that runs holds no body.
+            spare = submission.copy() if may_wait else submission
             try:
-                return await self._decide(submission.copy() if may_wait else submission, decision)
+                return await self._decide(submission, decision)
             except _Outdated:
-                waited = decision.lease.queue_seconds
+                submission, waited = spare, decision.lease.queue_seconds
                 # Its quotas get back what it had taken.
                 await asyncio.sleep(0)
 
@@ -256,14 +258,11 @@ class Pipeline:
         finally:
             self.metrics.count_wait(lease.tenant.name, model, waited := time.monotonic() - began)
             lease.queue_seconds += earlier + waited
-        then, now, runs = (
-            decision.policy,
-            self.policies.current,
-            lease.ticket.state is State.RUNNING,
-        )
+        then, now = decision.policy, self.policies.current
+        runs = lease.ticket.state is State.RUNNING
         if caller.wants is Want.LEASE and then.engines and now is not then:
-            still_served = not model or model in now.models or now.entry(model) == then.entry(model)
-            if still_served and (now.entry(model) != then.entry(model) or not runs):
+            is_gone = model in then.models and model not in now.models
+            if not is_gone and (now.entry(model) != then.entry(model) or not runs):
                 raise _Outdated
         if not runs:
             decision.enforce(self.backend.gone())

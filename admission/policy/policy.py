@@ -4,13 +4,14 @@ import hashlib
 import heapq
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from admission.bounds.limits import EMBEDDING_INPUTS, Limits
 from admission.bounds.table import BUDGETS, Bound
 from admission.model.model import Model, without_files
+from admission.model.served import Facts
 from admission.policy.documents import Mistake, explained
 from admission.policy.profiles import PROFILES
 from admission.policy.schema import (
@@ -113,9 +114,13 @@ class Policy:
     served_as: Mapping[str, str]
     prices: Mapping[str, Price]
     digest: str
+    facts: Facts = field(default_factory=dict)
 
     def entry(self, model: str) -> object:
         """All of the catalogue that decides how a request for this model is judged."""
+        if not model:
+            # Any engine's news may say what an unknown name stands for.
+            return self.facts, self.default, self.models.keys()
         return self.models.get(model, self.default), self.served_as.get(model)
 
     def tenant(self, name: str) -> Tenant:

@@ -1,12 +1,13 @@
 """The policy in force, with the models that it names and what their engines say of them."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from admission.model.model import Model, without_files
-from admission.model.served import Base, base_for, load_served
+from admission.model.served import Base, Facts, base_for, load_served
 from admission.policy.changes import describe_change
 from admission.policy.policy import BackendKind, Policy, build_policy, read_policy
 from admission.policy.schema import PolicyFile
@@ -14,9 +15,6 @@ from admission.process.errors import SetupError
 from admission.process.reloading import Reloaded
 
 log = logging.getLogger(__name__)
-
-# By an engine's URL. One that has never answered is left out.
-Facts = Mapping[str, Sequence[Base]]
 
 
 class ModelSource(NamedTuple):
@@ -83,12 +81,14 @@ class PolicySource(Reloaded[Policy]):
             models[name] = load(source, f"models.{name}.path")
         # The policy's own entries say what their names are.
         taken = {n for k, m in file.models.items() for n in (k, m.served_as, *m.aliases)}
-        base = next((each for each in self._bases(file, "") if each.id not in taken), None)
+        bases = self._bases(file, "")
+        roots = {each.root for each in bases if each.id in taken and each.root}
+        base = next((e for e in bases if e.id not in taken and e.root not in roots), None)
         default = load(self._default._replace(base=base), "--model")
         policy = build_policy(file, self._backend_kind, models, default, content)
         self.vet(policy)
         self._models = loaded
-        return policy
+        return replace(policy, facts=self.facts)
 
     def describe_change(self, before: Policy) -> str:
         return f"({self.current.digest}). {describe_change(before, self.current)}"

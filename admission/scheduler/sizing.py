@@ -67,9 +67,11 @@ class Sizing:
             if (target := workload.terms.target) and workload.recent_ends.at(now) > 1e-3:
                 pace = min(pace, target.token_seconds)
         need, room = 0.0, self._room
-        if self._model.fitted and 0 < room.sequences < math.inf:
-            # Outputs that last for minutes hold their room long before they are counted.
-            need = max(self._held.per_second(now) / room.sequences, self._need(room, pace, now))
+        if 0 < room.sequences < math.inf:
+            # Outputs that last for minutes hold their room long before they are counted. An engine
+            # that only embeds shows no steps to fit, so its room is all that we can go by.
+            need = self._held.per_second(now) / room.sequences
+            need = max(need, self._need(room, pace, now) if self._model.fitted else 0)
             need *= self._parts / self._ranks / BUSIEST
         while self._peaks and self._peaks[-1][0] <= need:
             self._peaks.pop()

@@ -15,7 +15,6 @@ from admission.accounts.shared_buckets import SharedBuckets
 from admission.accounts.totals import StoreError
 from admission.bounds.table import BUDGETS
 from admission.engines import Backend, External, Sampler
-from admission.envoy.parts import LONGEST_WAIT
 from admission.gateway import native
 from admission.gateway.arrivals import Arrivals
 from admission.gateway.authentication import Authentication
@@ -31,12 +30,11 @@ from admission.policy.source import PolicySource
 from admission.process.errors import SetupError
 from admission.process.machine import usable_cpus
 from admission.process.tasks import Tasks
-from admission.server.guard import chosen_by_envoy, load_policy
+from admission.server.guard import chosen_by_envoy, load_policy, vet_for_envoy
 from admission.server.settings import Settings
 from admission.telemetry.metrics import Metrics, with_series
 from admission.telemetry.request_log import FILE_NAME, RequestLog
 from admission.telemetry.state import StateCollector
-from admission.v1.verdict_pb2 import BOUND_QUEUE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -138,10 +136,10 @@ class Assembly:
                 "The policy has budgets, which a restart would reset, since its folder can't hold "
                 "a record of usage. Give --usage-store, or in Kubernetes the component postgresql"
             )
-        if settings.own_envoy and policy.largest(BOUND_QUEUE_SECONDS) > LONGEST_WAIT:
-            raise SetupError(f"queue_seconds: Envoy lets a request wait at most {LONGEST_WAIT}")
-        if settings.own_envoy and chosen_by_envoy(policy) not in (None, self._static_engine):
-            raise SetupError("engine.metrics_url: a new address needs a restart, or give url")
+        if settings.own_envoy:
+            vet_for_envoy(policy.tenants, policy.engines)
+            if chosen_by_envoy(policy) not in (None, self._static_engine):
+                raise SetupError("engine.metrics_url: a new address needs a restart, or give url")
 
     def _models_of(self, policy: Policy) -> list[Model]:
         own = self.sampler.model if self.sampler else policy.default

@@ -55,12 +55,15 @@ class Upstream:
         model=None,
         root=SMOL,
         certificate=None,
+        adapters=(),
     ):
         """With a `model`, it answers a guard's own questions and keeps no record of them."""
         self._model = model and {"id": model, "root": root, "max_model_len": 1000}
-        self.healthy, self.stored, self.adapters = True, set(), []
+        self.healthy, self.stored, self.adapters = True, set(), list(adapters)
         # It answers every POST with 500.
         self.broken = False
+        # Paths that it answers with a status of their own.
+        self.statuses = {}
         self.ranks, self.more_metrics = 1, ""
         # By Host, where it stands for a virtual host: the name of that one's model.
         self.hosts = None
@@ -131,6 +134,8 @@ class Upstream:
         self.received.append(request)
         if request.path == "/health":
             return whole(writer, 200, "")
+        if request.path in self.statuses:
+            return whole(writer, self.statuses[request.path], {})
         if self.broken or request.headers.get("x-fault") == "status":
             return whole(writer, 500, {"error": {"message": "broken"}})
         self.waiting += 1

@@ -9,6 +9,7 @@ import pytest
 import trustme
 
 from tests.support.gateway import OwnEnvoy, finish
+from tests.support.models import SMOL
 from tests.support.processes import eventually, free_port, run
 from tests.support.upstream import Upstream
 
@@ -46,6 +47,11 @@ def test_replies_decide_health_and_neither_a_tenant_nor_a_probe_does():
             downs = guard.log.count("is down")
             for _ in range(30):
                 assert guard.post(CHAT, chat("m"), headers={"x-fault": "status"}).status == 500
+            # Nor does a path that every replica fails on.
+            for engine in engines:
+                engine.statuses["/v1/embeddings"] = 500
+            for _ in range(12):
+                assert guard.post("/v1/embeddings", {"model": "m", "input": "Hi"}).status == 500
             assert guard.post(CHAT, chat("m")).status == 200
             assert guard.log.count("is down") == downs
 
@@ -83,6 +89,62 @@ def test_an_absent_engine_holds_its_requests_and_they_are_judged_once_it_has_com
             assert guard.metric("admission_requests_total", verdict="admitted") == 2
             too_long = {"model": "private", "prompt": [5] * 1000}
             assert guard.post("/v1/completions", too_long).verdict == "prompt_tokens"
+
+
+def test_no_name_of_a_priced_model_is_free_nor_unchecked_after_waiting_for_its_engine():
+    port = free_port()
+    models = {"m": {"price": {"output": 10**6}, "path": SMOL, "context_tokens": 1000}}
+    with OwnEnvoy({"engine": {"url": f"127.0.0.1:{port}"}, "models": models}) as guard:
+        calls = [guard.begin(CHAT, chat(name)) for name in ("m-full", "tuned", "")]
+        calls.append(guard.begin("/v1/completions", {"model": "tuned", "prompt": [10**6]}))
+        eventually(lambda: guard.metric("admission_queued_requests") == 4)
+        more = [{"id": "m-full", "root": SMOL}, {"id": "tuned", "parent": "m"}]
+        with Upstream(port=port, model="m", adapters=more) as engine:
+            assert [finish(each).verdict for each in calls] == ["admit"] * 3 + ["vocabulary"]
+            eventually(lambda: guard.metric("admission_usage_cost_total") == 3 * 2)
+
+            engine.go_on.clear()
+            cut = guard.begin(CHAT, chat("tuned"))
+            eventually(lambda: engine.running)
+        finish(cut)
+        eventually(lambda: not guard.metric("admission_replica_up"))
+        # What it served is remembered, and it is not taken for up on account of its last tokens.
+        held = guard.begin(CHAT, chat("tuned"))
+        eventually(lambda: guard.metric("admission_queued_requests"))
+        assert guard.log.count(f"{port} is up") == 1
+        with Upstream(port=port, model="m", adapters=more):
+            assert finish(held).status == 200
+
+
+def test_in_a_swap_only_replicas_with_the_new_model_get_it_and_each_gets_its_own_key(tmp_path):
+    def policy(serving, *engines):
+        (key := tmp_path / serving).write_text(serving)
+        engine = {"url": [each.url for each in engines], "api_key_file": str(key)}
+        return {"models": {"m": {"served_as": serving, "engine": engine}}}
+
+    with (
+        Upstream(model="v1") as old,
+        Upstream(model="v1") as behind,
+        Upstream(model="v2") as new,
+        OwnEnvoy(policy("v1", old)) as guard,
+        ThreadPoolExecutor(3) as pool,
+    ):
+
+        def call_until_swapped(_):
+            for _ in range(5000):
+                if len(new.received) < 20:
+                    assert guard.post(CHAT, chat("m")).status == 200
+
+        calling = pool.map(call_until_swapped, range(3))
+        reload(guard, policy("v2", behind, new))
+        list(calling)
+        for engine, name in ((old, "v1"), (new, "v2")):
+            seen = {
+                (json.loads(r.body)["model"], r.headers["authorization"]) for r in engine.received
+            }
+            assert seen == {(name, f"Bearer {name}")}
+        # At most those that came before the first replica had listed the new model.
+        assert len(behind.received) <= 3
 
 
 def test_each_rank_has_its_own_room_and_is_named_to_the_engine():
@@ -123,6 +185,10 @@ def test_https_is_checked_and_each_virtual_host_gets_its_own_name(tmp_path):
                 assert proxy.received[-1].headers["host"] == hosts[name]
             eventually(lambda: guard.log.count("CERTIFICATE_VERIFY_FAILED") >= 2)
             assert guard.metric("admission_replica_up") == 3
+
+            strangers.cert_pem.write_to_path(ca, append=True)
+            reload(guard, {"models": models, "mode": "enforce"})
+            assert guard.post(CHAT, chat("forged")).status == 200
 
 
 PRICE = {"prompt": 0.123456, "output": 2.4}
@@ -191,6 +257,28 @@ def test_a_passed_path_goes_to_its_models_engine_and_counts_as_a_request(shop):
     assert sent_to(ear) == {"model": "whisper"}
     assert call(shop, "narrow", path, form("assistant"), headers=FORM).verdict == "model"
     assert call(shop, "narrow", "/v1/audio/voices", None, method="GET").status == 200
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "verdict"),
+    [
+        ("application/json; boundary=x", b'{"model": "assistant"}', "model"),
+        ("application/json", '{"model": "assistant"}'.encode("utf-16"), "request_format"),
+        ("application/x-www-form-urlencoded", b"model=assistant", "request_format"),
+        (
+            None,
+            form("ears").replace(b'name="model"', b'name="model"; a=' + b"a" * 9000),
+            "request_format",
+        ),
+        (None, form("assistant").replace(b'name="model"', b'name="model"; a="--cut"'), "model"),
+        (None, form("ears").replace(b'name="model"', b'name="a"; name="model"'), "request_format"),
+        (None, form("ears"), "admit"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_body_that_might_hide_another_model_is_not_passed(shop, kind, body, verdict):
+    headers = {"content-type": kind} if kind else FORM
+    assert call(shop, "narrow", "/v1/audio/speech", body, headers=headers).verdict == verdict
 
 
 def test_reranking_is_bounded_routed_and_billed(shop):

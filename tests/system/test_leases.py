@@ -277,12 +277,19 @@ def test_two_replicas_follow_the_page_and_hold_steady_without_it(fault):
             rooms = sum(each.metric("admission_room") for each in guarded.services)
             return engine.running == capacity and engine.waiting <= 6 and rooms <= capacity + 6
 
+        def noticed():
+            # Only a guard in which requests wait looks for a page that has stopped changing.
+            looking = [
+                each for each in guarded.services if fault != "frozen" or each.metric(queued)
+            ]
+            return looking and not any(each.metric(up) for each in looking)
+
+        up, queued = "admission_engine_metrics_up", "admission_queued_requests"
         floods = pool.map(flood, range(callers))
         try:
             eventually(lambda: len(statuses) > 40 and steady())
             engine.page = fault
-            up = "admission_engine_metrics_up"
-            eventually(lambda: not any(each.metric(up) for each in guarded.services))
+            eventually(noticed)
             served = len(statuses)
             eventually(lambda: len(statuses) > served + 10 and engine.waiting <= 8)
             engine.page = "live"

@@ -25,11 +25,10 @@ from admission.engines.external.grouping import EngineGroup, grouped, resolve
 from admission.engines.external.pool import Pool, stated_room
 from admission.engines.external.rules import ExternalRules
 from admission.model import Catalog
-from admission.model.served import Served, bases_of
+from admission.model.served import Facts, Served, bases_of
 from admission.policy.documents import Mistake
 from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
-from admission.policy.source import Facts
 from admission.process.tasks import Tasks
 from admission.scheduler.fair_queue import FairQueue
 from admission.scheduler.room import Room
@@ -58,6 +57,7 @@ class External(Backend):
         self._tasks, self._alone, self._cache_secret = tasks, alone, cache_secret or ""
         # Is told what the engines serve, and returns once the policy in force heeds it.
         self.learn: Callable[[Facts], Coroutine[None, None, None]] | None = None
+        # Those that the policy in force is built on.
         self._facts: Facts = {}
         self._pools: list[Pool] = []
         # Those that have left the policy, while their replicas drain.
@@ -66,8 +66,8 @@ class External(Backend):
         self._addresses: dict[str, list[str]] = {}
         self._rooms: dict[str, dict[Bound, float]] = {}
         self._catalog, self._entries = Catalog(), dict[str, Served]()
-        # Every engine lists its models, so any other name is refused.
-        self._all_listed = False
+        # A name that no model has is refused where all engines list theirs, or it would be free.
+        self._all_listed = self._has_prices = False
         self._directory = Directory()
 
     async def prepare(self, policy: Policy) -> None:
@@ -77,7 +77,8 @@ class External(Backend):
         for model in {m.name: m for m in (*policy.models.values(), policy.default) if m}.values():
             if model.folder and model != self._catalog.find(model.name):
                 log.info("The model %s has a context of %d.", model.name, model.context_tokens)
-        self.model = policy.default
+        self.model, self._facts = policy.default, policy.facts
+        self._has_prices = bool(policy.prices)
         self._catalog = Catalog(policy.default, policy.models, served_as=policy.served_as)
         groups = grouped(policy.engines, self._addresses, self._facts)
         groups += [] if "" in policy.engines else [EngineGroup({})]
@@ -90,7 +91,7 @@ class External(Backend):
                 alike[0] if alike else Pool(self.headcount, self._tasks, self._learn, self.guarded)
             )
             unused = [each for each in unused if each is not pool]
-            pool.configure(group)
+            pool.configure(group, policy.served_as)
             self._pools.append(pool)
         for pool in unused:
             pool.close()
@@ -132,7 +133,7 @@ class External(Backend):
             pools = (each for each in (*self._pools, *self._closed) if each.queue is lease.queue)
             member = (own := next(pools, own)).member_of(replica)
             address, rank = without_rank(replica)
-            return Route(own.key.headers, address, member.url if member else "", rank)
+            return Route((member or own).key.headers, address, member.url if member else "", rank)
         holder = await self._directory.holder(response_id, self._pools) if response_id else None
         members = [holder] if holder else healthy([own])
         # A path that names no model, such as /health, may go to any engine.
@@ -231,15 +232,16 @@ class External(Backend):
     def _pool(self, model: str) -> Pool:
         return self._pool_of[self.engine_of(model)]
 
-    async def _learn(self) -> None:
+    async def _learn(self, asker: Pool) -> None:
         self._take_stock()
         listings = {url: each for pool in self._pools for url, each in pool.listings.items()}
         urls = {url for pool in self._pools if pool.section for url in pool.section.url}
         known = {**self._facts, **{url: bases_of(each) for url, each in listings.items()}}
-        self._facts = {url: bases for url, bases in known.items() if url in urls}
-        if self.learn:
+        facts = {url: bases for url, bases in known.items() if url in urls}
+        # Another engine's model may be loading, which only one with news has to wait for.
+        if self.learn and any(facts.get(url) != self._facts.get(url) for url in asker.listings):
             # The policy that comes of it may well end the task that called us.
-            await asyncio.shield(self._tasks.spawn(self.learn(self._facts)))
+            await asyncio.shield(self._tasks.spawn(self.learn(facts)))
 
     def _take_stock(self) -> None:
         catalog, entries = self._catalog, dict[str, Served]()
@@ -248,8 +250,12 @@ class External(Backend):
             sections = pool.group.sections
             owners = {catalog.for_engine(name): name for name in sections}
             for name, section in sections.items():
-                for each in (e for url in section.url for e in pool.listings.get(url, ())):
-                    owner = owners.get(each.id, owners.get(each.parent or each.id, name))
+                served = [each for url in section.url for each in pool.listings.get(url, ())]
+                # An engine may list one model under several names, which all have its root.
+                roots = {e.root: owners[e.id] for e in served if e.root and e.id in owners}
+                bases = {e.id: roots[e.root] for e in served if e.root in roots} | owners
+                for each in served:
+                    owner = bases.get(each.id, bases.get(each.parent or each.id, name))
                     entries.setdefault(each.id, each)
                     listed.setdefault(each.id, owner)
                     # The policy's own engine also takes the requests that name no model.
@@ -258,7 +264,8 @@ class External(Backend):
         self._catalog, self._entries = replace(catalog, listed=listed, adapters=adapters), entries
         # A name that no model has goes to the policy's own engine, or else to the gateway's.
         fallback = self._pool_of.get("")
-        self._all_listed = "" in listed if fallback and fallback.chooses else self._alone
+        closed = self._alone or self._has_prices
+        self._all_listed = "" in listed if fallback and fallback.chooses else closed
 
 
 def _keys(group: EngineGroup) -> list[str]:

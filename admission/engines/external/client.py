@@ -42,8 +42,8 @@ def trust_of(section: EngineSection | None) -> ssl.SSLContext | None:
 class EngineKey:
     """The engine's own API key, which may be renewed on disk."""
 
-    def __init__(self) -> None:
-        self.file: Path | None = None
+    def __init__(self, file: Path | None = None) -> None:
+        self.file = file
         self._headers: dict[str, str] = {}
         self._read_at = -math.inf
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from admission.engines.external.client import addresses_of
 from admission.engines.external.metrics_page import PageLost
+from admission.model.served import Facts
 from admission.policy.schema import EngineSection
-from admission.policy.source import Facts
 
 
 class EngineGroup(NamedTuple):

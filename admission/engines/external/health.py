@@ -23,15 +23,13 @@ FAILED_SECONDS, PASSED_SECONDS = 5.0, 1.0
 # A tenant whose failures a trial has not confirmed can't hold the replica up again for this long.
 EXCUSED_SECONDS = 300.0
 
-CHAT = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-COMPLETION = "/v1/completions", {"prompt": "Hi", "max_tokens": 1}
-RERANK = "/v1/rerank", {"query": "Hi", "documents": ["Hi"]}
-# By how the path of the failed request ends.
-TRIALS: dict[str, tuple[str, Mapping[str, Any]]] = {
-    **dict.fromkeys(("/chat/completions", "/responses", "/messages"), CHAT),
-    **dict.fromkeys(("/rerank", "/score"), RERANK),
-    **dict.fromkeys(("/embeddings", "/embed"), ("/v1/embeddings", {"input": "Hi"})),
-    **{path: (path, {"input": "Hi"}) for path in ("/classify", "/pooling")},
+# An engine has only some of these, and may answer the rest with any error. One answer clears it.
+TRIALS: dict[str, Mapping[str, Any]] = {
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/embeddings": {"input": "Hi"},
+    "/v1/rerank": {"query": "Hi", "documents": ["Hi"]},
+    "/classify": {"input": "Hi"},
+    "/pooling": {"input": "Hi"},
 }
 
 # Takes a path, and a body or None. Raises PageLost unless the answer is 200.
@@ -44,19 +42,20 @@ class Health:
         self.served_at = -math.inf
         # It gets no new request until it has been checked.
         self.in_doubt = False
-        self._failures = self._misses = 0
-        # Of its last request, and of the last that failed.
-        self._path = self._suspect = ""
+        # Only an answer brings a new replica up.
+        self._failures, self._misses = 0, MISSES
+        # The tenant of the last request that failed.
+        self._suspect = ""
         self._excused: MutableMapping[str, None] = TTLCache(math.inf, EXCUSED_SECONDS)
         self._failing, self._trial_at = "", -math.inf
 
-    def note(self, ending: Ending, tenant: str, path: str) -> None:
+    def note(self, ending: Ending, tenant: str) -> None:
         if ending is Ending.FINISHED and not self._failing:
-            self.served_at, self._failures, self._path = time.monotonic(), 0, path
+            self.served_at, self._failures = time.monotonic(), 0
         elif ending is Ending.UNREACHED:
             self.served_at, self._misses = -math.inf, MISSES
         elif ending in (Ending.FAILED, Ending.ENGINE_LOST):
-            self._failures, self._path, self._suspect = self._failures + 1, path, tenant
+            self._failures, self._suspect = self._failures + 1, tenant
             self.in_doubt |= self._failures >= MISSES and tenant not in self._excused
             if ending is Ending.ENGINE_LOST:
                 # The port of a process that has died can go on accepting while a child lives.
@@ -75,13 +74,13 @@ class Health:
         self._misses += MISSES if error.refused or error.status else 1
         if self._misses < MISSES:
             return ""
-        if has_requests and not await self._error_of(*self._trial()):
+        if has_requests and not await self._trial():
             self.served_at = time.monotonic()
             return ""
         return str(error)
 
     async def _judge_failures(self) -> None:
-        suspect, error = self._suspect, await self._error_of(*self._trial())
+        suspect, error = self._suspect, await self._trial()
         if error and error.status >= 500:
             self._failing = f"its replies fail, and {error} to a trial request too"
         elif not (self._failing and error and not error.status):
@@ -90,8 +89,13 @@ class Health:
             self._failing, self._failures = "", 0
         self._trial_at = time.monotonic() + (FAILED_SECONDS if self._failing else PASSED_SECONDS)
 
-    def _trial(self) -> tuple[str, Mapping[str, Any]]:
-        return next((TRIALS[end] for end in TRIALS if self._path.endswith(end)), COMPLETION)
+    async def _trial(self) -> PageLost | None:
+        errors = []
+        for path, body in TRIALS.items():
+            if not ((error := await self._error_of(path, body)) and error.status):
+                return error
+            errors.append(error)
+        return max(errors, key=lambda each: each.status)
 
     async def _error_of(self, path: str, body: Mapping[str, Any] | None) -> PageLost | None:
         try:

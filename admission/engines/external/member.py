@@ -46,6 +46,9 @@ class Member:
     def running(self) -> int:
         return sum(len(each.running) for each in self.follower.replicas)
 
+    def lists(self, model: str) -> bool:
+        return any(each.id == model for each in self.listing or ())
+
     async def run(
         self, trust: ssl.SSLContext | None, on_listing: Callable[[], Awaitable[None]]
     ) -> None:
@@ -62,7 +65,7 @@ class Member:
         return await self._client.ask(self.url + path, self.address, self.key.headers, body)
 
     def note_ending(self, lease: Lease, ending: Ending) -> None:
-        self._health.note(ending, lease.tenant.name, lease.caller.path)
+        self._health.note(ending, lease.tenant.name)
         if ending in ENGINE_FAULTS:
             self._suspected.set()
             self._set_up("a request could not connect" if ending is Ending.UNREACHED else None)
@@ -83,12 +86,14 @@ class Member:
         while True:
             self._suspected.clear()
             began, doubted = time.monotonic(), health.in_doubt
-            if not doubted:
+            if self.up and not doubted:
                 health.served_at = max(health.served_at, self.follower.made_at)
             if not (cause := await health.check(bool(self.running))):
                 if await self._list_models():
                     await on_listing()
-                if not self.up:
+                if self.listing is None:
+                    cause = "it doesn't answer /v1/models"
+                elif not self.up:
                     # Its page says how many ranks it has.
                     await self.follower.read(self._read_loads)
             health.in_doubt &= not doubted
@@ -105,7 +110,9 @@ class Member:
         before = self.listing
         try:
             self.listing = Listing.model_validate_json(await self.ask("/v1/models")).data
-        except (PageLost, ValueError):
+        except (PageLost, ValueError) as error:
+            if isinstance(error, PageLost) and not error.status:
+                return False
             self.listing = before or []
         if before is not None and _facts(before) == _facts(self.listing):
             return False

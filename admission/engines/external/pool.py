@@ -6,7 +6,7 @@ import math
 import ssl
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from functools import partial
 
@@ -43,6 +43,10 @@ def stated_room(section: EngineSection | None) -> Room:
     return Room(section.max_sequences or math.inf, section.cache_tokens or math.inf)
 
 
+def _authorities(trust: ssl.SSLContext | None) -> object:
+    return trust and trust.get_ca_certs(binary_form=True)
+
+
 class Pool:
     """With `url` each address is a member. Otherwise the gateway chooses, and all count as one."""
 
@@ -50,7 +54,7 @@ class Pool:
         self,
         headcount: Headcount,
         tasks: Tasks,
-        on_listing: Callable[[], Awaitable[None]],
+        on_listing: Callable[["Pool"], Awaitable[None]],
         guarded: Guarded,
     ) -> None:
         self._tasks, self._on_listing, self._guarded = tasks, on_listing, guarded
@@ -70,6 +74,8 @@ class Pool:
         self.known = asyncio.Event()
         self.known.set()
         self._trust: ssl.SSLContext | None = None
+        # The name that its replicas know each of its models by.
+        self._served_as: Mapping[str, str] = {}
         self._task: asyncio.Task[None] | None = None
         self._member_tasks: dict[str, asyncio.Task[None]] = {}
         self._logged_at = -math.inf
@@ -89,14 +95,19 @@ class Pool:
             return [self._whole]
         return [each.follower for each in self.members.values()]
 
-    def configure(self, group: EngineGroup) -> None:
+    def configure(self, group: EngineGroup, served_as: Mapping[str, str]) -> None:
         """The queue outlives a change of its sections, and with it every lease that it gave."""
         earlier, self.group, section = self.group.sections, group, group.whole
-        if group.sections == earlier:
+        self._served_as = {name: served_as.get(name, name) for name in group.sections}
+        trust = trust_of(section)
+        if group.sections == earlier and _authorities(trust) == _authorities(self._trust):
+            if self.known.is_set():
+                self._assign_models()
             return
         self.queue.turn_away_waiting(but_for=group.sections)
-        self.section, self.key.file = section, section.api_key_file if section else None
-        self._trust = trust_of(section)
+        # A new one, since the members that are leaving must not be sent their successors' key.
+        self.key = EngineKey(section.api_key_file if section else None)
+        self.section, self._trust = section, trust
         self._stop_following()
         if section and section.url:
             self.known.clear()
@@ -169,13 +180,6 @@ class Pool:
                     found[url] = [each for each in found.get(url, ()) if each in up]
             self._set_members({each: url for url in urls for each in found[url]})
             await self._take_listings()
-            for address, member in self.members.items():
-                member.foreign = {
-                    name
-                    for name, section in self.group.sections.items()
-                    if not any(address in found[url] for url in section.url)
-                }
-                member.apply()
             for member in self.members.values():
                 await member.checked.wait()
             self.known.set()
@@ -189,7 +193,19 @@ class Pool:
                 every = (entry for listing in listings for entry in listing)
                 longest_first = sorted(every, key=lambda each: -(each.max_model_len or 0))
                 self.listings[url] = list({each.id: each for each in longest_first}.values())
-        await self._on_listing()
+        await self._on_listing(self)
+        self._assign_models()
+
+    def _assign_models(self) -> None:
+        """A model runs at the addresses of its URLs, but in a swap only at those that list it."""
+        homes = {}
+        for name, section in self.group.sections.items():
+            at = {each for url in section.url for each in self._addresses.get(url, ())}
+            own = [member for address, member in self.members.items() if address in at]
+            homes[name] = {each for each in own if each.lists(self._served_as[name])} or set(own)
+        for member in self.members.values():
+            member.foreign = {name for name, own in homes.items() if member not in own}
+            member.apply()
 
     def _set_members(self, urls: dict[str, str]) -> None:
         """`urls` has the URL of each address."""
@@ -201,7 +217,7 @@ class Pool:
         self.members = {address: known.get(address) or self._new(address) for address in urls}
         self.draining = {address: each for address, each in known.items() if address not in urls}
         for address, member in self.members.items():
-            member.url = urls[address]
+            member.url, member.key = urls[address], self.key
             if address not in self._member_tasks:
                 watching = member.run(self._trust, self._take_listings)
                 self._member_tasks[address] = self._tasks.spawn(watching)
