@@ -4,7 +4,7 @@ A run is a chunk of a prompt, or a sequence's newest token. Its tokens are the l
 `length` that its pages hold once the step has written them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from sampler.model.pages import SPARE_PAGE
 
 Ints = NDArray[np.int64]
+
+# Shared keys get a product of their own once that saves so many reads of a key.
+WORTH_SHARING = 1024
 
 
 class Layout(NamedTuple):
@@ -68,3 +71,22 @@ class Batch:
 def slots_at(table: Ints, runs: Ints | int, positions: Ints, page_tokens: int) -> Ints:
     pages: Ints = table[runs, positions // page_tokens]
     return pages * page_tokens + positions % page_tokens
+
+
+def shared_spans(
+    table: Ints, lengths: Ints, runs: Ints, page_tokens: int
+) -> Iterator[tuple[Ints, int, int]]:
+    """Runs, and the span of tokens that they share. It walks the tree of their pages."""
+    # Each entry is some runs, the pages that they agree on, and those already covered.
+    stack = [(runs, 0, 0)]
+    while stack:
+        runs, agreed, covered = stack.pop()
+        # A run's last page is its own.
+        runs = runs[(lengths[runs] - 1) // page_tokens > agreed]
+        pages, holders = np.unique(table[runs, agreed], return_counts=True)
+        for page in pages[holders > 1]:
+            family = runs[table[runs, agreed] == page]
+            end = int((table[family] == table[family[0]]).all(0).argmin())
+            if worth := (len(family) - 1) * (end - covered) * page_tokens >= WORTH_SHARING:
+                yield family, covered * page_tokens, end * page_tokens
+            stack.append((family, end, end if worth else covered))

@@ -81,3 +81,7 @@ def test_it_reads_each_runs_own_history(
     for _ in range(4):
         step([(*run, choose.choice([1, 1, 1, 1, 2, 17, 49])) for run in runs])
     step([(*run, 1) for run in runs])
+    # More that decode after one prefix than a tile holds, with other runs among them.
+    runs = [*branches(forks[1], 49), ([], [])]
+    step([(*run, 3) for run in runs])
+    step([(*run, 5 if place == 2 else 1) for place, run in enumerate(runs)])

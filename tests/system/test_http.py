@@ -216,7 +216,7 @@ def test_tls_demands_a_certificate_and_takes_a_renewed_one(tiny, tmp_path):
     with Http(
         "--model", tiny, "--sampler", "unix:absent", *flags, cwd=tmp_path, wait=False
     ) as service:
-        service.wait_for_line("Ready on https")
+        service.wait_for(lambda: service.probe("/startupz"))
         issuers = [authority, None, renewed]
         assert [gets_in(authority, issuer) for issuer in issuers] == [True, False, False]
         write_identity(tmp_path, "server", renewed)

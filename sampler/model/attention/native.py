@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from sampler.model.attention.backend import Attention, States
-from sampler.model.batch import Layout
+from sampler.model.batch import Ints, Layout, shared_spans
 from sampler.model.native import compiled, pointers
 from sampler.model.packing import HAS_MATRIX_UNIT
 from sampler.model.staging import Staging
@@ -16,6 +16,8 @@ NO_WINDOW = 2**31 - 1
 # In bfloat16, torch's own kernel uses the processor's matrix unit if it has one. That pays for
 # gathering the pages once a chunk of so many tokens attends to so many.
 DEEP_COUNT, DEEP_LENGTH = 64, 700
+# So many decoding tokens that share pages read them sooner together than each by itself.
+FAMILY = 8
 
 
 class NativeAttention(Attention):
@@ -26,10 +28,13 @@ class NativeAttention(Attention):
         runs = np.repeat(np.arange(len(layout.counts)), layout.counts)
         left = layout.lengths[runs] - layout.positions
         deep = (layout.counts >= DEEP_COUNT) & (layout.lengths >= DEEP_LENGTH) & HAS_MATRIX_UNIT
+        ends, after = layout.counts.cumsum(), np.where(left > 1, np.arange(len(runs)) + 1, -1)
         # The fields of attention.c's Token.
-        fields = layout.slots, layout.positions, runs, layout.counts[runs] - left, left, deep[runs]
-        self._tokens, self._table = staging.put(np.stack(fields, 1)), staging.put(layout.table)
-        ends = layout.counts.cumsum()
+        fields = layout.slots, layout.positions, runs, layout.counts[runs] - left, after
+        tokens = np.stack((*fields, np.zeros_like(runs), deep[runs]), 1)
+        self._tokens, self._table = staging.put(tokens), staging.put(layout.table)
+        together = _in_families(tokens, layout, self.page_tokens)
+        self._together = None if together is None else staging.put(together)
         # For each deep run: its tokens' place in the step, and its length.
         self._deep = {
             int(run): (slice(ends[run] - layout.counts[run], ends[run]), int(layout.lengths[run]))
@@ -51,8 +56,11 @@ class NativeAttention(Attention):
         halved = query.dtype == torch.bfloat16
         shapes = {"HEADS": heads, "KEY_HEADS": key.shape[1], "SIZE": size, "PAGE": self.page_tokens}
         result, leaves_deep = query.new_empty(count, heads, size), halved and not window
+        rows, running = self._tokens, None
+        if self._together is not None and not window:
+            rows, running = self._together, torch.empty(count, heads, size + 2, dtype=torch.float32)
         compiled("attention.c", BFLOAT16=int(halved), **shapes).attend(
-            *pointers(query, key, value, keys, values, result, self._tokens, self._table),
+            *pointers(query, key, value, keys, values, result, running, rows, self._table),
             *(count, query.stride(0), self._table.shape[1], window or NO_WINDOW, c_float(scale)),
             leaves_deep,
         )
@@ -91,3 +99,16 @@ class NativeAttention(Attention):
             enable_gqa=True,
         )
         return attended[0].transpose(0, 1)
+
+
+def _in_families(tokens: Ints, layout: Layout, page_tokens: int) -> Ints | None:
+    """The tokens, with those that decode after one prefix linked. None if there are no such."""
+    if len(decoding := np.flatnonzero(layout.counts == 1)) < FAMILY:
+        return None
+    linked, places = tokens.copy(), layout.counts.cumsum() - 1
+    for runs, start, end in shared_spans(layout.table, layout.lengths, decoding, page_tokens):
+        if not start and len(rows := places[runs]) >= FAMILY:
+            shared = [end // page_tokens] * len(rows)
+            # Their `before`, `next` and `shared`.
+            linked[rows, 3:6] = np.transpose([range(len(rows)), [*rows[1:], -1], shared])
+    return linked if linked[:, 5].any() else None

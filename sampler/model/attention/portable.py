@@ -6,18 +6,15 @@ copying them would cost more than using them.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from sampler.model.attention.backend import Attention, States, write
 from sampler.model.attention.parts import Chunk, OwnKeys, SharedKeys
-from sampler.model.batch import Ints, Layout, slots_at
+from sampler.model.batch import Ints, Layout, shared_spans, slots_at
 from sampler.model.staging import Staging
 
-# Shared keys get a product of their own once that saves so many reads of a key.
-WORTH_SHARING = 1024
 # Rows with up to so many keys go through one softmax, and longer ones by their size's doubling.
 ALIKE_KEYS = 512
 
@@ -70,7 +67,7 @@ class _Plan:
         self._shared: list[SharedKeys] = []
         decoding = np.flatnonzero(counts == 1)
         whole = decoding[starts[decoding] == 0]
-        for runs, start, end in _shared_spans(table, lengths, whole, page_tokens):
+        for runs, start, end in shared_spans(table, lengths, whole, page_tokens):
             self._shared.append(SharedKeys(places[runs], slots(runs[0], start, end), keys))
             starts[runs] = end
 
@@ -103,22 +100,3 @@ class _Plan:
             result.index_copy_(0, rows, mixed)
             mass.index_copy_(0, rows, so_far.logaddexp(more))
         return result
-
-
-def _shared_spans(
-    table: Ints, lengths: Ints, runs: Ints, page_tokens: int
-) -> Iterator[tuple[Ints, int, int]]:
-    """Runs, and the span of tokens that they share. It walks the tree of their pages."""
-    # Each entry is some runs, the pages that they agree on, and those already covered.
-    stack = [(runs, 0, 0)]
-    while stack:
-        runs, agreed, covered = stack.pop()
-        # A run's last page is its own.
-        runs = runs[(lengths[runs] - 1) // page_tokens > agreed]
-        pages, holders = np.unique(table[runs, agreed], return_counts=True)
-        for page in pages[holders > 1]:
-            family = runs[table[runs, agreed] == page]
-            end = int((table[family] == table[family[0]]).all(0).argmin())
-            if worth := (len(family) - 1) * (end - covered) * page_tokens >= WORTH_SHARING:
-                yield family, covered * page_tokens, end * page_tokens
-            stack.append((family, end, end if worth else covered))

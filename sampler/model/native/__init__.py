@@ -48,5 +48,5 @@ def _run(command: list[str], name: str) -> str:
     return done.stdout
 
 
-def pointers(*tensors: torch.Tensor) -> list[ctypes.c_void_p]:
-    return [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
+def pointers(*tensors: torch.Tensor | None) -> list[ctypes.c_void_p]:
+    return [ctypes.c_void_p(None if each is None else each.data_ptr()) for each in tensors]

@@ -11,6 +11,7 @@
 #define QUERIES (WIDE * LANES)
 #define TILE_TOKENS (QUERIES / SHARING)
 #define EIGHTS (SIZE / 8)
+#define TERMS (SIZE / PACKED)
 // Finite, so that a query that has seen no key yet subtracts no infinity from another.
 #define LOWEST -1e30f
 
@@ -32,13 +33,38 @@ static inline const float *load_page(const real *x, float *scratch) {
 static inline const float *load_page(const real *x, float *scratch) { return x; }
 #endif
 
-// What some tokens of one run need, for one key head.
+// A page's keys as terms, each of one key's numbers. Its values likewise, each of adjacent tokens.
+// Only the first `count` tokens have been written.
+#if PACKED == 2
+static inline const float *key_terms(const real *x, float *scratch) {
+    return memcpy(scratch, x, PAGE * SIZE * sizeof(real));
+}
+static inline const float *value_terms(const real *x, int count, float *scratch) {
+    for (int k = 0; k < count; k += 2) SIMD() for (int d = 0; d < SIZE; d++) {
+        uint32_t second = x[(k + 1) * SIZE + d] & -(k + 1 < count);
+        scratch[k / 2 * SIZE + d] = (word){.bits = x[k * SIZE + d] | second << 16}.number;
+    }
+    return scratch;
+}
+#else
+#define key_terms load_page
+#define value_terms(x, count, scratch) load_page(x, scratch)
+#endif
+
+// One head's softmax over the keys so far: its sums, and the score that they are relative to.
 typedef struct {
-    const real *query;  // The first token's first head. Tokens are `stride` apart.
+    float out[SIZE], total, best;
+} Running;
+
+// What some tokens need, for one key head. The first three point at the step's first token.
+typedef struct {
+    const real *query;  // Its tokens are `stride` apart.
     real *out;
+    Running *running;
     const Page *keys, *values;
     const int64_t *pages;
-    int stride, head, position, window;
+    // The first token's `position`, and the pages that it shares with its family.
+    int stride, head, position, shared, window;
     float scale;
 } Task;
 
@@ -61,29 +87,33 @@ static inline void multiply(Lanes *out, const float *keep, const float *a, int a
     for (int i = 0; i < count; i++)
         for (int n = 0; n < TALL; n++)
             for (int w = 0; w < WIDE; w++)
-                sums[n][w] += a[n * across + i * along] * ((const vector *)b[i])[w];
+                sums[n][w] =
+                    add_product(sums[n][w], a[n * across + i * along], ((const vector *)b[i])[w]);
     for (int n = 0; n < TALL; n++)
         for (int w = 0; w < WIDE; w++) ((vector *)out[n])[w] = sums[n][w];
 }
 
-// Tokens of a prompt. With the queries across the lanes, no sum ever crosses a vector.
-static void attend_tile(const Task *t, int tokens) {
-    Lanes query[SIZE] = {0}, out[SIZE] = {0}, best, total = {0};
-    int last = t->position + tokens - 1;
+// Tokens of a prompt, or a family's decoding tokens over the pages that they share. With the
+// queries across the lanes, no sum ever crosses a vector.
+static void attend_tile(const Task *t, const long *rows, int tokens) {
+    Lanes query[TERMS] = {0}, out[SIZE] = {0}, best, total = {0};
+    int last = t->shared ? t->shared * PAGE - 1 : t->position + tokens - 1;
     for (int q = 0; q < QUERIES; q++) best[q] = LOWEST;
-    for (int q = 0; q < tokens * SHARING; q++)
-        for (int d = 0; d < SIZE; d++)
-            query[d][q] =
-                load(t->query[q / SHARING * t->stride + q % SHARING * SIZE + d]) * t->scale;
+    for (int q = 0; q < tokens * SHARING; q++) {
+        float head[SIZE];
+        const real *given = t->query + rows[q / SHARING] * t->stride + q % SHARING * SIZE;
+        for (int d = 0; d < SIZE; d++) head[d] = load(given[d]);
+        for (int d = 0; d < SIZE; d += PACKED) query[d / PACKED][q] = term(head + d, 1);
+    }
 
     for (int page = first_page(t); page * PAGE <= last; page++) {
-        float scratch[2][PAGE * SIZE];
-        const float *keys = load_page(t->keys[t->pages[page]][t->head][0], scratch[0]);
-        const float *values = load_page(t->values[t->pages[page]][t->head][0], scratch[1]);
         int start = page * PAGE, count = least(PAGE, last + 1 - start);
+        float scratch[2][PAGE * SIZE];
+        const float *keys = key_terms(t->keys[t->pages[page]][t->head][0], scratch[0]);
+        const float *values = value_terms(t->values[t->pages[page]][t->head][0], count, scratch[1]);
         Lanes scores[PAGE], higher, shrink;
         for (int k = 0; k < count; k += TALL)
-            multiply(scores + k, NULL, keys + k * SIZE, SIZE, 1, query, SIZE);
+            multiply(scores + k, NULL, keys + k * TERMS, TERMS, 1, query, TERMS);
 
         if (start + count > t->position + 1 || last - start >= t->window)
             for (int k = 0; k < count; k++) SIMD() for (int q = 0; q < QUERIES; q++) {
@@ -94,29 +124,45 @@ static void attend_tile(const Task *t, int tokens) {
         for (int k = 0; k < count; k++) SIMD() for (int q = 0; q < QUERIES; q++)
             higher[q] = scores[k][q] > higher[q] ? scores[k][q] : higher[q];
         SIMD() for (int q = 0; q < QUERIES; q++) {
-            total[q] *= shrink[q] = exponential(best[q] - higher[q]);
+            total[q] *= shrink[q] = exponential((best[q] - higher[q]) * t->scale);
             best[q] = higher[q];
         }
         for (int k = 0; k < count; k++) SIMD() for (int q = 0; q < QUERIES; q++)
-            total[q] += scores[k][q] = exponential(scores[k][q] - best[q]);
+            total[q] += scores[k][q] = exponential((scores[k][q] - best[q]) * t->scale);
 
+        // The weights become terms, as the values have.
+        int terms = (count + PACKED - 1) / PACKED;
+        if (count % PACKED) memset(scores[count], 0, sizeof(Lanes));
+        for (int k = 0; k < terms; k++) SIMD() for (int q = 0; q < QUERIES; q++)
+            scores[k][q] = term(&scores[k * PACKED][q], QUERIES);
         for (int d = 0; d < SIZE; d += TALL)
-            multiply(out + d, shrink, values + d, 1, SIZE, scores, count);
+            multiply(out + d, shrink, values + d, 1, SIZE, scores, terms);
     }
-    for (int q = 0; q < tokens * SHARING; q++)
-        for (int d = 0; d < SIZE; d++)
-            t->out[(q / SHARING * HEADS + q % SHARING) * SIZE + d] = store(out[d][q] / total[q]);
+    for (int q = 0; q < tokens * SHARING; q++) {
+        long head = rows[q / SHARING] * HEADS + q % SHARING;
+        if (t->shared) {
+            t->running[head].best = best[q] * t->scale, t->running[head].total = total[q];
+            for (int d = 0; d < SIZE; d++) t->running[head].out[d] = out[d][q];
+        } else
+            for (int d = 0; d < SIZE; d++) t->out[head * SIZE + d] = store(out[d][q] / total[q]);
+    }
 }
 
 // A decoding token, whose few queries would leave most lanes empty. It waits on memory.
-static void attend_token(const Task *t) {
+static void attend_token(const Task *t, long row) {
     Head query[SHARING], out[SHARING] = {0};
     float best[SHARING], total[SHARING] = {0};
     int last_page = t->position / PAGE;
     for (int q = 0; q < SHARING; q++) best[q] = LOWEST;
-    for (int i = 0; i < SHARING * SIZE; i++) ((float *)query)[i] = load(t->query[i]);
+    for (int q = 0; t->shared && q < SHARING; q++) {
+        const Running *so_far = t->running + row * HEADS + q;
+        memcpy(out[q], so_far->out, sizeof(Head));
+        best[q] = so_far->best, total[q] = so_far->total;
+    }
+    for (int i = 0; i < SHARING * SIZE; i++)
+        ((float *)query)[i] = load(t->query[row * t->stride + i]);
 
-    for (int page = first_page(t); page <= last_page; page++) {
+    for (int page = t->shared ? t->shared : first_page(t); page <= last_page; page++) {
         float scratch[2][PAGE * SIZE];
         const Head *keys = (const Head *)load_page(t->keys[t->pages[page]][t->head][0], scratch[0]);
         const Head *values =
@@ -160,22 +206,24 @@ static void attend_token(const Task *t) {
         }
     }
     for (int q = 0; q < SHARING; q++)
-        for (int d = 0; d < SIZE; d++) t->out[q * SIZE + d] = store(out[q][d / 8][d % 8] / total[q]);
+        for (int d = 0; d < SIZE; d++)
+            t->out[(row * HEADS + q) * SIZE + d] = store(out[q][d / 8][d % 8] / total[q]);
 }
 
 // One for each token of the step.
 typedef struct {
     int64_t slot, position, run;
-    // The tokens of its run that this step has before it, and from it on.
-    int64_t before, left;
+    // A tile takes tokens of one run, or decoding tokens of a family that has `shared` pages in
+    // common. These are how many of those come before it, and the place of the next or -1.
+    int64_t before, next, shared;
     // With `leaves_deep`, the caller attends for its run.
     int64_t deep;
 } Token;
 
 // Writes the step's keys and values into the cache, and attends. The three share one stride.
 void attend(const real *query, const real *key, const real *value, Page *keys, Page *values,
-            real *out, const Token *tokens, const int64_t *table, int count, int stride,
-            int table_width, int window, float scale, int leaves_deep) {
+            real *out, Running *running, const Token *tokens, const int64_t *table, int count,
+            int stride, int table_width, int window, float scale, int leaves_deep) {
 #pragma omp parallel
     {
 #pragma omp for collapse(2)
@@ -186,20 +234,27 @@ void attend(const real *query, const real *key, const real *value, Page *keys, P
                 memcpy(keys[page][head][place], key + from, SIZE * sizeof(real));
                 memcpy(values[page][head][place], value + from, SIZE * sizeof(real));
             }
-#pragma omp for collapse(2) schedule(dynamic) nowait
-        for (int head = 0; head < KEY_HEADS; head++)
-            for (long n = 0; n < count; n++) {
-                Token token = tokens[n];
-                if (token.before % TILE_TOKENS || (token.deep && leaves_deep)) continue;
-                Task task = {
-                    .query = query + n * stride + head * SHARING * SIZE,
-                    .out = out + (n * HEADS + head * SHARING) * SIZE,
-                    .keys = keys, .values = values, .pages = table + token.run * table_width,
-                    .stride = stride, .head = head, .position = token.position,
-                    .window = window, .scale = scale,
-                };
-                if (token.left == 1) attend_token(&task);
-                else attend_tile(&task, least(token.left, TILE_TOKENS));
-            }
+        // A family's tokens each go on with their own pages in the second pass.
+        for (int pass = 0; pass < (running ? 2 : 1); pass++) {
+#pragma omp for collapse(2) schedule(dynamic)
+            for (int head = 0; head < KEY_HEADS; head++)
+                for (long n = 0; n < count; n++) {
+                    Token token = tokens[n];
+                    int is_due = pass ? token.shared : token.before % TILE_TOKENS == 0;
+                    if (!is_due || (token.deep && leaves_deep)) continue;
+                    Task task = {
+                        .query = query + head * SHARING * SIZE, .out = out + head * SHARING * SIZE,
+                        .running = running ? running + head * SHARING : NULL,
+                        .keys = keys, .values = values, .pages = table + token.run * table_width,
+                        .stride = stride, .head = head, .position = token.position,
+                        .shared = token.shared, .window = window, .scale = scale,
+                    };
+                    long rows[TILE_TOKENS], size = 0;
+                    for (long row = n; row >= 0 && size < TILE_TOKENS; row = tokens[row].next)
+                        rows[size++] = row;
+                    if (pass || (size == 1 && !token.shared)) attend_token(&task, n);
+                    else attend_tile(&task, rows, size);
+                }
+        }
     }
 }

@@ -23,7 +23,7 @@ typedef union {
     uint32_t bits;
 } word;
 
-// BFLOAT16 says whether the tensors are that or float32. The arithmetic is always float32.
+// BFLOAT16 says whether the tensors are that or float32. Sums are always in float32.
 #if BFLOAT16
 typedef uint16_t real;
 static inline float load(real x) { return (word){.bits = (uint32_t)x << 16}.number; }
@@ -35,6 +35,24 @@ static inline real store(float x) {
 typedef float real;
 static inline float load(real x) { return x; }
 static inline real store(float x) { return x; }
+#endif
+
+// A product's operands come in terms of 32 bits: one float, or two bfloat16s where the processor
+// multiplies those at twice the rate. Those that have a matrix unit don't.
+#if BFLOAT16 && defined(__AVX512BF16__) && !defined(__AMX_BF16__)
+#include <immintrin.h>
+#define PACKED 2
+static inline float term(const float *x, int step) {
+    uint32_t first = (word){x[0]}.bits + 0x8000, second = (word){x[step]}.bits + 0x8000;
+    return (word){.bits = first >> 16 | (second & 0xFFFF0000)}.number;
+}
+static inline vector add_product(vector sum, float a, vector b) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
+}
+#else
+#define PACKED 1
+static inline float term(const float *x, int step) { return *x; }
+static inline vector add_product(vector sum, float a, vector b) { return sum + a * b; }
 #endif
 
 // e^x for x <= 0, to float's precision: a power of two, times a series for what is left.
