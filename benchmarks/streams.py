@@ -39,6 +39,7 @@ class Clients:
         body, began, first = json.dumps(fields).encode(), time.monotonic(), None
         tokens, path = prompt_tokens + output_tokens, "/v1/completions"
         head = f"POST {path} HTTP/1.1\r\nhost: x\r\nx-caller: {tenant}\r\nconnection: close\r\n"
+        head += f"x-tenant: {tenant}\r\n"
         head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
         try:
