@@ -58,7 +58,10 @@ def check_fields(request: Request, models: Catalog, limits: Limits) -> Checks[No
     if own is not None and not models.is_among(request.model, own):
         yield not_served(request.model)
     if request.purpose is Purpose.UNKNOWN and limits.known_paths_only:
-        message = "Requests of this kind can't be checked, and are not served here."
+        message = (
+            "This path is not served here, since its requests can't be checked. "
+            "The policy's passed_paths can make an exception."
+        )
         yield violation(pb.REASON_UNSUPPORTED, pb.BOUND_PATH, "", message)
     if request.tools:
         yield count(pb.BOUND_TOOLS, "tools", request.tools, "tools")

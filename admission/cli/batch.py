@@ -28,7 +28,8 @@ def batch(file: Path, output: Path, base_url: str, parallel: int) -> None:
     """Run a file in OpenAI's batch format as flex, with the key in OPENAI_API_KEY.
 
     Results are written as they come. Run again, it goes on where it was. A line that is bad, or is
-    refused for good, gets an error in its result. Exits with 2 if it had to stop.
+    refused for good, gets an error in its result. Exits with 0 once every line has a result, and
+    with 2 if it had to stop.
     """
     # Imported here so that the other commands start quickly.
     from admission.batching.sending import Sender

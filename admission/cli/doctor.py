@@ -1,5 +1,6 @@
 """`admission doctor`."""
 
+import os
 import sys
 from itertools import chain
 from pathlib import Path
@@ -28,10 +29,12 @@ def doctor(
     """Check a guard's set-up against its engines, and print each problem with its fix.
 
     Give it the guard's own flags. It sends each replica a few requests for one token, and an idle
-    one a prompt of 30,000 tokens. If a tenant has a target, it also times one short output.
+    one a prompt of 30,000 tokens, if that fits. If a tenant has a target, it also times one short
+    output.
 
     Exits with 1 on a fault, with 0 if it has only advice, and with 2 if it cannot run.
     """
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     # Imported here so that the other commands start quickly.
     from admission.doctor.examination import Examination, Expected
 
@@ -42,7 +45,7 @@ def doctor(
     faults = advice = 0
     of_keys = examination.of_keys(KeySource(keys).current if keys else {})
     for where, what, fix, is_fault in chain(
-        of_keys, examination.of_targets(), examination.of_engines()
+        of_keys, examination.of_targets(), examination.of_engines(), examination.of_own_models()
     ):
         click.echo(f"{'Fault' if is_fault else 'Advice'}, {where}: {what}\n  Fix: {fix}")
         faults, advice = faults + is_fault, advice + (not is_fault)

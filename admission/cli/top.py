@@ -17,6 +17,7 @@ from admission.process.errors import SetupError
 
 # Latencies are those of the last so many frames, at one a second.
 FRAMES = 60
+USAGE = "Run `admission top HOST:PORT` with the guard's --metrics-listen address."
 
 Row = dict[str, Any]
 
@@ -133,11 +134,9 @@ def scrape(url: str) -> Scrape:
         found = Scrape(httpx2.get(url, timeout=10, trust_env=False).raise_for_status().text)
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise SetupError(
-            f"Cannot read {url}: {cause}. Give the --metrics-listen address."
-        ) from error
+        raise SetupError(f"Cannot read {url}: {cause}. {USAGE}") from error
     if not found.by("policy_info", "hash"):
-        raise SetupError(f"{url} is not a guard's metrics page. Give its --metrics-listen address.")
+        raise SetupError(f"{url} is not a guard's metrics page. {USAGE}")
     return found
 
 

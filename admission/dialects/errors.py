@@ -34,6 +34,8 @@ class HttpAnswer(NamedTuple):
     status: int
     headers: dict[str, str]
     body: bytes
+    # Whether a web page of any origin may read it.
+    is_public: bool = True
 
 
 def openai_error(refusal: pb.Refusal) -> HttpAnswer:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from admission.accounts.keys import Key
@@ -44,6 +44,7 @@ class Examination:
     default: Expected
     replicas: int = 0
     _default_names: tuple[str, ...] = ()
+    _listed: set[str] = field(default_factory=set)
 
     def of_keys(self, keys: Mapping[str, Key]) -> Iterator[Problem]:
         for key in keys.values():
@@ -77,6 +78,16 @@ class Examination:
                 models = [model for other in alike for model in expected[other]]
                 yield from self._of_engine(name or "default", engine, models)
 
+    def of_own_models(self) -> Iterator[Problem]:
+        """It needs what `of_engines` has seen."""
+        named = (n for k, m in self.policy.models.items() for n in (k, m.served_as, *m.aliases))
+        known = self._listed.union(named)
+        for tenant, own in self.policy.tenants.items():
+            for name in (each for each in own.models or () if each not in known):
+                what = f"It may call {name!r}, which neither the policy nor an engine lists."
+                fix = "Correct the name in its models, unless that model is yet to come."
+                yield Problem(f"tenant {tenant}", what, fix, is_fault=False)
+
     def _of_engine(
         self, name: str, engine: EngineSection, models: list[Expected]
     ) -> Iterator[Problem]:
@@ -104,6 +115,7 @@ class Examination:
                 fix = "Put the engine's --api-key in a file, and name that in api_key_file."
             yield Problem(where, f"It does not answer ({error}).", fix)
             return
+        self._listed.update(each.id for each in served)
         load, is_sglang = None, any(each.owned_by == "sglang" for each in served)
         try:
             load = together(parse(probe.get(urlsplit(probe.url).path or "/metrics")))

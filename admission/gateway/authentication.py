@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from admission.accounts.caller import Caller, user_name
 from admission.accounts.keys import Key, KeySource, digest
@@ -22,6 +22,7 @@ class Authentication:
     trusts_user: bool = False
     # Without a policy file there are no limits that a key could escape.
     has_policy: bool = True
+    _unlisted: set[Key] = field(default_factory=set)
 
     def identify(
         self, caller: Caller, headers: Mapping[str, str], policy: Policy
@@ -42,16 +43,18 @@ class Authentication:
         if key.expired:
             return caller, _refusal("has expired")
         if not named and self._is_unlisted(key, policy):
-            return caller, _refusal(
-                f"is for the tenant {key.tenant}, which the policy doesn't list"
-            )
+            problem = f"is for the tenant {key.tenant}, which the policy doesn't list"
+            if key.gateway:
+                problem = f"is a gateway's, which must name a tenant in {key.gateway.tenant_header}"
+            return caller, _refusal(problem)
         return caller, None
 
     def warn_of_unlisted(self, policy: Policy) -> None:
-        for key in self.keys.current.values():
-            if self._is_unlisted(key, policy) and not key.gateway:
-                says = "The key %s is refused, since the policy doesn't list its tenant %r."
-                log.warning(says, key.id, key.tenant)
+        known, keys = self._unlisted, self.keys.current.values()
+        self._unlisted = {key for key in keys if self._is_unlisted(key, policy) and not key.gateway}
+        for key in self._unlisted - known:
+            says = "The key %s is refused, since the policy doesn't list its tenant %r."
+            log.warning(says, key.id, key.tenant)
 
     def _is_unlisted(self, key: Key, policy: Policy) -> bool:
         return self.has_policy and key.tenant not in policy.tenants

@@ -88,9 +88,10 @@ def refusal(
     error: HttpAnswer, caller: Caller, details: str = "admission_refused"
 ) -> pb.ProcessingResponse:
     own = {"x-request-id": caller.request_id, **_naming_tenant(caller)}
+    own.update([ANY_ORIGIN] if error.is_public else [])
     response = pb.ImmediateResponse(
         status=pb.HttpStatus(code=error.status),
-        headers=_set({QUEUE_HEADER: "0.000", **dict([ANY_ORIGIN]), **error.headers, **own}),
+        headers=_set({QUEUE_HEADER: "0.000", **error.headers, **own}),
         body=error.body,
         details=details,
     )

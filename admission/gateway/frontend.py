@@ -66,7 +66,9 @@ class Frontend:
         left += await settlement.quotas.allowances(tenant, caller.user)
         month = spending.this_month
         used = {"tenant": tenant.name, "month": f"{spending.day:%Y-%m}", **month._asdict()}
-        return usage_report(used | {"cost": float(in_currency(month.cost))}, left)
+        report = usage_report(used | {"cost": float(in_currency(month.cost))}, left)
+        # A call without a key has no preflight, so the engine's list of origins was not asked.
+        return report._replace(is_public=bool(caller.key_id))
 
     async def receive(
         self, caller: Caller, size: int | None, read: Callable[[], Awaitable[Submission]]

@@ -1,10 +1,12 @@
 """What a reload changed, for the log."""
 
+import math
 from collections import defaultdict
 
 from admission.bounds.findings import show
 from admission.bounds.table import NAMES
 from admission.policy.policy import Policy, Tenant
+from admission.scheduler.ticket import Target
 
 MOST_NAMES, MOST_CHANGES = 10, 30
 
@@ -41,7 +43,7 @@ def describe_change(old: Policy, new: Policy) -> str:
 
 
 def _settings(tenant: Tenant) -> dict[str, object]:
-    others = tenant.limits._asdict()
+    others, target = tenant.limits._asdict(), tenant.target or Target()
     enforced, audited = others.pop("enforced"), others.pop("audited")
     return {
         **{NAMES[bound]: limit for bound, limit in enforced.items()},
@@ -51,6 +53,8 @@ def _settings(tenant: Tenant) -> dict[str, object]:
         "weight": tenant.weight,
         "priority": tenant.priority,
         "cached_token_price": tenant.cached_token_price,
+        "target first_token_seconds": target.first_token_seconds,
+        "target tokens_per_second": round(1 / target.token_seconds, 6) or None,
         "preemptible": str(tenant.preemptible).lower(),
         "isolate_cache": str(tenant.isolate_cache).lower(),
         "mode": "observe" if tenant.observes else "enforce",
@@ -58,7 +62,10 @@ def _settings(tenant: Tenant) -> dict[str, object]:
 
 
 def _show(value: object) -> str:
-    return show(value) if isinstance(value, int | float) else str(value or "none")
+    if isinstance(value, tuple):
+        return f"[{', '.join(value)}]"
+    is_set = value is not None and value != math.inf
+    return "none" if not is_set else show(value) if isinstance(value, int | float) else str(value)
 
 
 def _some(texts: list[str], most: int, separator: str) -> str:

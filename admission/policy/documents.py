@@ -164,7 +164,10 @@ def _advice(schema: type[Section], place: Place) -> str:
 
     patterns = list(_patterns(schema))
     here = [each[-1] for each in patterns if len(each) == len(place) == shared(each) + 1]
-    (meant,) = difflib.get_close_matches(place[-1], {each[-1] for each in patterns}, 1, 0)
+    close = difflib.get_close_matches(place[-1], {each[-1] for each in patterns}, 1)
+    if not close:
+        return f"unknown key; those known here are {', '.join(here)}"
+    (meant,) = close
     if meant in here:
         return f"unknown key; the nearest known one is {meant}"
     best = max((each for each in patterns if each[-1] == meant), key=shared)

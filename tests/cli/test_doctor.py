@@ -59,6 +59,12 @@ def test_a_right_set_up_has_no_problem(doctor, engine):
     assert found == (0, "Replicas checked: 2. Faults: 0. Advice: 0.\n")
 
 
+def test_a_name_in_a_tenants_models_that_nobody_knows_is_pointed_out(doctor, engine):
+    tenants = {"a": {"models": ["chat", "caht"]}}
+    code, said = doctor({"engine": {"url": engine.url}, "tenants": tenants})
+    assert (code, said.count("It may call"), "'caht'" in said) == (0, 1, True)
+
+
 def test_a_target_that_an_idle_engine_misses_is_a_fault(doctor):
     paces = {"fast": 200, "slow": 2}
     tenants = {name: {"target": {"tokens_per_second": pace}} for name, pace in paces.items()}

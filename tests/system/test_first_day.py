@@ -11,7 +11,7 @@ from tests.support.processes import eventually, run
 from tests.support.requests import ROOT
 from tests.support.upstream import Upstream
 
-CHAT = "/v1/chat/completions"
+CHAT, USAGE = "/v1/chat/completions", "/v1/usage"
 HI = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
 PREFLIGHT = {"origin": "https://app.example", "access-control-request-method": "POST"}
 
@@ -50,6 +50,24 @@ def test_a_preflight_needs_no_key_and_a_page_can_read_a_refusal(guard):
         assert refused.headers["access-control-allow-origin"] == "*"
         assert refused.status in (400, 401, 426)
     assert not guard.engine.received
+
+
+def test_only_a_page_with_a_key_can_read_usage(guard):
+    assert (
+        "access-control-allow-origin"
+        in guard.post(USAGE, None, method="GET", headers=guard.key).headers
+    )
+
+
+def test_a_guard_without_keys_whose_engine_has_another_name_for_the_model():
+    with (
+        Upstream(model="m") as engine,
+        OwnEnvoy({"models": {"chat": {"engine": {"url": engine.url}}}}) as guard,
+    ):
+        usage = guard.post(USAGE, None, method="GET")
+        assert (usage.status, "access-control-allow-origin" in usage.headers) == (200, False)
+        assert guard.log.count("doesn't list the model chat") == 1
+        assert "default" not in run("admission", "top", guard.metrics_address, "--once").stdout
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,9 @@ def test_an_emptied_or_half_written_file_drops_nothing_and_a_change_is_logged():
         service.policy.write_text(whole.replace("2", "3") + "  c: {}\n")
         (said,) = service.wait_for_line(r"Reloaded the policy \S+ \S+ (.*)").groups()
         assert said == "Tenants added: c; n from 2 to 3 for: a, b."
+        own = "  c: {models: [x, y], target: {tokens_per_second: 25}}\n"
+        service.policy.write_text(whole.replace("2", "3") + own)
+        service.wait_for_line(r"none to \[x, y\] for: c; target tokens_per_second from none to 25 ")
 
 
 def test_a_new_model_is_loaded_by_a_new_judge_while_the_old_one_serves(tiny, agent_folder):

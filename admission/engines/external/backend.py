@@ -227,7 +227,9 @@ class External(Backend):
         return refusing(violation(pb.REASON_UNAVAILABLE, pb.BOUND_ENGINE, "", message), 1.0)
 
     def metrics(self) -> Iterator[Metric]:
-        return pool_metrics(self._pools, self._closed)
+        # With no gateway's engine to fall back on, a pool without a section gets no requests.
+        pools = [each for each in self._pools if each.section or not self._alone]
+        return pool_metrics(pools, self._closed)
 
     def _pool(self, model: str) -> Pool:
         return self._pool_of[self.engine_of(model)]

@@ -76,6 +76,8 @@ class Pool:
         self._trust: ssl.SSLContext | None = None
         # The name that its replicas know each of its models by.
         self._served_as: Mapping[str, str] = {}
+        # Those of these names that no replica lists.
+        self._unlisted: set[str] = set()
         self._task: asyncio.Task[None] | None = None
         self._member_tasks: dict[str, asyncio.Task[None]] = {}
         self._logged_at = -math.inf
@@ -198,11 +200,16 @@ class Pool:
 
     def _assign_models(self) -> None:
         """A model runs at the addresses of its URLs, but in a swap only at those that list it."""
-        homes = {}
+        homes, known, self._unlisted = {}, self._unlisted, set()
         for name, section in self.group.sections.items():
             at = {each for url in section.url for each in self._addresses.get(url, ())}
             own = [member for address, member in self.members.items() if address in at]
-            homes[name] = {each for each in own if each.lists(self._served_as[name])} or set(own)
+            listing = {each for each in own if each.lists(self._served_as[name])}
+            homes[name] = listing or set(own)
+            if name and not listing and any(each.listing for each in own):
+                self._unlisted.add(self._served_as[name])
+        for name in self._unlisted - known:
+            log.warning("Its engine doesn't list the model %s. Give its name as served_as.", name)
         for member in self.members.values():
             member.foreign = {name for name, own in homes.items() if member not in own}
             member.apply()
