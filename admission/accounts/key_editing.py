@@ -6,15 +6,15 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from yaml import Node, ScalarNode
-
-from admission.accounts.keys import Key, KeyFile, key_file
-from admission.policy.documents import compose, plain, validate
+from admission.accounts.keys import Key, key_file, parse_keys
 from admission.process.errors import SetupError
+
+# A line that begins with a dash, and those below it that are indented further. Comments between
+# them belong to the entry, and those after its last line don't.
+ENTRY = re.compile(r"^( *)-(?=\s).*\n(?:(?:[ \t]*(?:#.*|\r)?\n)*\1 +[^\s#].*\n)*", re.MULTILINE)
 
 
 @contextmanager
@@ -28,11 +28,11 @@ def editing(path: Path) -> Iterator[list[Key]]:
             fcntl.flock(folder, fcntl.LOCK_EX)
             content = path.read_bytes() if path.exists() else b""
             try:
-                before = validate(KeyFile, plain(root := compose(content)), content).keys
+                before = parse_keys(content).keys
             except SetupError as error:
                 raise SetupError(f"Bad key file {path}: {error}.") from error
             yield (after := list(before))
-            text = _edited(content.decode(json.detect_encoding(content)), root, before, after)
+            text = _edited(content.decode(json.detect_encoding(content)), before, after)
             (draft := path.with_name(f".{path.name}.new")).write_bytes(text.encode())
             if path.exists():
                 shutil.copymode(path, draft)
@@ -43,37 +43,27 @@ def editing(path: Path) -> Iterator[list[Key]]:
         raise SetupError(f"Cannot change {path}: {error.strerror}.") from error
 
 
-def _edited(text: str, root: Any, before: tuple[Key, ...], after: list[Key]) -> str:
-    pairs = root.value if root and not isinstance(root, ScalarNode) else []
-    name, listed = next(((k, v) for k, v in pairs if k.value == "keys"), (None, None))
-    if (
-        not (name and listed and before and after)
-        or listed.flow_style
-        or re.search(r"\s[&*]\w", text)
-    ):
-        # No entry has lines that are its own alone, so all are written anew.
+def _edited(text: str, before: tuple[Key, ...], after: list[Key]) -> str:
+    text += "\n" * (not text.endswith("\n"))
+    entries = list(ENTRY.finditer(text))
+    if not (after and entries and len(entries) == len(before) and _entries_stand_alone(text)):
         comments = re.findall(r"^#.*\n", text, re.MULTILINE)
         return "".join((*comments, "version: 1\nkeys:\n", *(_entry(key, 0) for key in after)))
     kept, known = {key.id for key in after}, {key.id for key in before}
-    text += "\n" * (not text.endswith("\n"))
-    end = _end_of(listed, text)
-    added = (_entry(key, listed.start_mark.column) for key in after if key.id not in known)
+    end, indent = entries[-1].end(), len(entries[-1][1])
+    added = (_entry(key, indent) for key in after if key.id not in known)
     text = "".join((text[:end], *added, text[end:]))
-    for key, node in reversed(list(zip(before, listed.value, strict=True))):
+    for key, entry in zip(reversed(before), reversed(entries), strict=True):
         if key.id not in kept:
-            dash = "\n" + " " * listed.start_mark.column + "-"
-            text = (
-                text[: text.rindex(dash, 0, node.start_mark.index) + 1]
-                + text[_end_of(node, text) :]
-            )
+            text = text[: entry.start()] + text[entry.end() :]
     return text
 
 
-def _end_of(node: Node, text: str) -> int:
-    """The end of its last line. The end that the parser gives lies past any comments below."""
-    while not (isinstance(node, ScalarNode) or getattr(node, "flow_style", False)):
-        node = node.value[-1] if isinstance(node.value[-1], Node) else node.value[-1][1]
-    return text.index("\n", node.end_mark.index - 1) + 1
+def _entries_stand_alone(text: str) -> bool:
+    """None refers to another, and none goes on past the lines that are taken for its own."""
+    with suppress(SetupError):
+        return not (re.search(r"\s[&*]\w", text) or parse_keys(ENTRY.sub("", text).encode()).keys)
+    return False
 
 
 def _entry(key: Key, indent: int) -> str:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from yaml import CBaseLoader, MappingNode, MarkedYAMLError, Node, SequenceNode, YAMLError
 
 from admission.process.errors import SetupError
 
@@ -70,48 +70,66 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def compose(content: bytes) -> Node | None:
+def load_yaml(content: bytes) -> Any:
+    """Reads the parser's events, since its tree would take thrice the time for a large file."""
     try:
-        return CBaseLoader(_Pieces(content)).get_single_node()
-    except MarkedYAMLError as error:
+        events, anchors = iter(yaml.CBaseLoader(_Pieces(content)).get_event, None), dict[str, Any]()
+        starts = (each for each in events if isinstance(each, yaml.DocumentStartEvent))
+        document = _value(next(events), events, anchors) if next(starts, None) else None
+        if second := next(starts, None):
+            raise _at(second, "found a second document")
+        return document
+    except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise SetupError(f"line {line}: {error.problem}") from error
-    except YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise SetupError(str(error).splitlines()[0]) from error
 
 
-@_without_collection()
-def plain(root: Node | None) -> Any:
-    try:
-        return _plain(root) if root else None
-    except RecursionError:
-        raise SetupError("an alias stands inside its own anchor") from None
+def _value(event: Any, events: Iterator[Any], anchors: dict[str, Any]) -> Any:
+    """The value that begins with this event."""
+    value: Any
+    if isinstance(event, yaml.ScalarEvent):
+        value = text = event.value
+        if not event.style:
+            value = int(text, 0) if WHOLE.fullmatch(text) else WORDS.get(text, text)
+    elif isinstance(event, yaml.AliasEvent):
+        if event.anchor not in anchors:
+            raise _at(event, f"found the alias {event.anchor} before the end of its anchor")
+        return anchors[event.anchor]
+    elif isinstance(event, yaml.SequenceStartEvent):
+        value = []
+        while not isinstance(item := next(events), yaml.SequenceEndEvent):
+            value.append(_value(item, events, anchors))
+    else:
+        value = _mapping(events, anchors)
+    if event.anchor in anchors:
+        raise _at(event, f"found duplicate anchor {event.anchor}")
+    if event.anchor:
+        anchors[event.anchor] = value
+    return value
 
 
-def _plain(node: Any) -> Any:
-    if isinstance(text := node.value, str):
-        if node.style:
-            return text
-        return int(text, 0) if WHOLE.fullmatch(text) else WORDS.get(text, text)
-    if isinstance(node, SequenceNode):
-        return list(map(_plain, node.value))
+def _mapping(events: Iterator[Any], anchors: dict[str, Any]) -> dict[str, Any]:
     fields = {}
-    for key, value in node.value:
-        if not isinstance(key.value, str) or key.value in fields:
-            problem = (
-                f"duplicate key {key.value}" if isinstance(key.value, str) else "a list as a key"
-            )
-            raise SetupError(f"line {key.start_mark.line + 1}: found {problem}")
-        fields[key.value] = _plain(value)
+    while not isinstance(key := next(events), yaml.MappingEndEvent):
+        is_plain = isinstance(key, yaml.ScalarEvent)
+        if key.anchor and is_plain:
+            anchors[key.anchor] = key.value
+        name = key.value if is_plain else _value(key, events, anchors)
+        if not isinstance(name, str):
+            raise _at(key, "found a key that is no text")
+        if name in fields:
+            raise _at(key, f"found duplicate key {name}")
+        fields[name] = _value(next(events), events, anchors)
     if merged := fields.pop("<<", None):
         for each in merged if isinstance(merged, list) else [merged]:
             fields = (each if isinstance(each, dict) else {"<<": each}) | fields
     return fields
 
 
-@_without_collection()
-def load_yaml(content: bytes) -> Any:
-    return plain(compose(content))
+def _at(event: Any, problem: str) -> SetupError:
+    return SetupError(f"line {event.start_mark.line + 1}: {problem}")
 
 
 @_without_collection()
@@ -128,8 +146,9 @@ def validate(schema: type[S], document: Any, content: bytes = b"", context: obje
         raise explained(schema, mistakes, content) from error
 
 
+@_without_collection()
 def explained(schema: type[Section], mistakes: Iterable[Mistake], content: bytes) -> SetupError:
-    root = compose(content)
+    root = yaml.CBaseLoader(_Pieces(content)).get_single_node()
     found = sorted(((_line(root, each[0]), *each) for each in mistakes), key=lambda each: each[0])
     lines = [
         f"line {line}: " * bool(line)
@@ -144,9 +163,9 @@ def _line(node: Any, place: Place) -> int:
     line = 0
     for key in place:
         pairs: dict[str, Any] = {}
-        if isinstance(node, MappingNode):
+        if isinstance(node, yaml.MappingNode):
             pairs = {str(name.value): (name, value) for name, value in node.value}
-        elif isinstance(node, SequenceNode):
+        elif isinstance(node, yaml.SequenceNode):
             pairs = {str(position): (each, each) for position, each in enumerate(node.value)}
         if key not in pairs:
             break

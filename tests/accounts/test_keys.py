@@ -42,6 +42,21 @@ def test_an_edit_changes_only_its_own_entry_and_keeps_comments(tmp_path, ending,
     assert "ambiguous" in CliRunner().invoke(keys, ["add", "t", "--expires", "6m"]).output
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "keys:\n- {{id: a, sha256: {a},\n  tenant: t\n}}\n- {{id: b, sha256: {b}, tenant: t}}",
+        "keys:\n- &a {{id: a, sha256: {a}, tenant: t}}\n- {{<<: *a, id: b, sha256: {b}}}",
+        "---\nkeys:\n- id: a\n\n  sha256: {a}\n  tenant: 'x\n   - y'\n\n"
+        "- {{id: b, sha256: {b}, tenant: t}}\n...\n",
+    ],
+)
+def test_revoking_leaves_a_sound_file_whatever_its_layout(tmp_path, layout):
+    (file := tmp_path / "keys").write_text(layout.format(a=digest("a"), b=digest("b")))
+    assert CliRunner().invoke(keys, ["revoke", "a", "--keys", file]).exit_code == 0
+    assert [(key.id, key.tenant) for key in KeySource(file).current.values()] == [("b", "t")]
+
+
 @pytest.mark.parametrize("expires", ["2030-02-30", "2030", "soon"])
 def test_a_wrong_date_is_an_error_that_names_the_file(tmp_path, expires):
     file = tmp_path / "keys"

@@ -205,6 +205,8 @@ class Upstream:
 
 async def _read_request(reader):
     start, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+    if " " not in start:
+        raise ConnectionError("A client tries HTTP/2, which is not spoken here.")
     headers = {key.lower(): value.strip() for key, _, value in (h.partition(":") for h in lines)}
     chunks = [await reader.readexactly(int(headers.get("content-length", 0)))]
     if "transfer-encoding" in headers:
