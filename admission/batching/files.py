@@ -30,10 +30,13 @@ class Line(NamedTuple):
 
 
 def lines_of(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Those that are not blank, each with its number."""
-    with path.open("rb") as file:
+    """Those that are not blank, numbered and in UTF-8. A wrong byte spoils only its line."""
+    with path.open("rb") as start:
+        encoding = json.detect_encoding(start.read(4))
+    with path.open(encoding=encoding, errors="surrogateescape") as file:
         for number, line in enumerate(file, start=1):
-            if text := line.removeprefix(BOM_UTF8).strip():
+            # Files that were joined keep their byte order marks.
+            if text := line.encode(errors="surrogateescape").removeprefix(BOM_UTF8).strip():
                 yield number, text
 
 

@@ -48,5 +48,7 @@ def batch(file: Path, output: Path, base_url: str, parallel: int) -> None:
                 asyncio.run(sender.run(left, lambda: bar.update(1)))
     except OSError as error:
         raise SetupError(f"Cannot use {error.filename or output}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise SetupError(f"Cannot read {file}: {error}.") from error
     counts = f"Lines: {len(known)}. Done earlier: {sum(known)}. Errors: {results.errors}."
     click.echo(f"{counts} The results are in {output}.", err=True)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from admission.batching.files import read_requests
 from tests.support.gateway import OwnEnvoy, finish
 from tests.support.processes import eventually, free_port, run
 from tests.support.upstream import Upstream
@@ -163,3 +164,13 @@ def test_a_run_stops_at_once_without_a_guard_and_spares_a_file_that_is_not_its_o
     (tmp_path / "out.jsonl").write_text(job("a"))
     assert "is no result" in run("admission", *batch(free_port(), tmp_path), check=False).stderr
     assert (tmp_path / "out.jsonl").read_text() == job("a")
+
+
+@pytest.mark.parametrize("ending", ["\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, ending, encoding):
+    lines = [json.dumps(json.loads(job(name)), ensure_ascii=False) for name in ("é", "鯨\u2028")]
+    (clean := tmp_path / "clean").write_bytes("\n".join(lines).encode())
+    (saved := tmp_path / "saved").write_bytes(ending.join([*lines, "", ""]).encode(encoding))
+    assert list(read_requests(saved)) == list(read_requests(clean))
+    assert [line.problem for line in read_requests(saved)] == ["", ""]
