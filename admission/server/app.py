@@ -89,6 +89,12 @@ class App:
                 server.add_insecure_port(f"unix:{folder / GUARD_SOCKET}")
             if settings.http_listen:
                 listener = cleanup.enter_context(port.listen(settings.http_listen, "--http-listen"))
+                self._settings = replace(
+                    settings, http_listen=_bound(settings.http_listen, listener)
+                )
+                if settings.own_envoy:
+                    # Until Envoy has the port, a proxy must be refused, and try another guard.
+                    listener.close()
             probes = {"/startupz": self.started, "/livez": self.alive, "/readyz": self.ready}
             status = StatusServer(settings.metrics_listen, self._metrics.registry, probes)
             cleanup.callback(status.close)
@@ -119,8 +125,8 @@ class App:
                 self._keep_sampler(parts.sampler.client)
             self._tasks.spawn(self._report_health(health_service))
             envoy = None
-            if listener and folder:
-                services.append(envoy := self._start_envoy(listener, reports, folder))
+            if folder:
+                services.append(envoy := self._start_envoy(reports, folder))
             self._tasks.spawn(self._announce_when_ready(address, status.address, envoy))
             await self._tasks.until(stop.asked)
 
@@ -166,23 +172,18 @@ class App:
         from admission.server import http_port
 
         settings, sampler = self._settings, self._parts.sampler
-        assert sampler and settings.http_listen
+        assert sampler
         service = HttpService(
             frontend, sampler, settings.slow_reader_seconds, settings.trust_headers
         )
         runner = await http_port.serve(service.application(), listener, settings)
         cleanup.push_async_callback(runner.cleanup)
-        self._settings = replace(settings, http_listen=_bound(settings.http_listen, listener))
         return service
 
-    def _start_envoy(self, listener: socket.socket, reports: Reports, folder: Path) -> "OwnEnvoy":
-        """`listener` has shown that Envoy's port is free."""
+    def _start_envoy(self, reports: Reports, folder: Path) -> "OwnEnvoy":
         from admission.server.own_envoy import OwnEnvoy, envoy_options, trust_engines
 
-        clients = _bound(str(self._settings.http_listen), listener)
-        listener.close()
-        self._settings = settings = replace(self._settings, http_listen=clients)
-        guard = f"unix:{folder / GUARD_SOCKET}"
+        settings, guard = self._settings, f"unix:{folder / GUARD_SOCKET}"
         options = envoy_options(settings, self._parts.pipeline.policies.current, folder, guard)
         envoy = OwnEnvoy(options, folder, reports)
         self._parts.trust_engines = partial(trust_engines, folder=folder)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.gateway import OwnEnvoy, finish
-from tests.support.processes import eventually, run
+from tests.support.processes import eventually, http_get, listens, run
 from tests.support.requests import ROOT
 from tests.support.upstream import Upstream
 
@@ -62,8 +62,11 @@ def test_only_a_page_with_a_key_can_read_usage(guard):
 def test_a_guard_without_keys_whose_engine_has_another_name_for_the_model():
     with (
         Upstream(model="m") as engine,
-        OwnEnvoy({"models": {"chat": {"engine": {"url": engine.url}}}}) as guard,
+        OwnEnvoy({"models": {"chat": {"engine": {"url": engine.url}}}}, wait=False) as guard,
     ):
+        # A proxy tries another guard only if the connection is refused, so none may be dropped.
+        guard.wait_for(lambda: http_get(f"http://{guard.metrics_address}/livez")[0])
+        guard.wait_for(lambda: listens(guard.http_port))
         usage = guard.post(USAGE, None, method="GET")
         assert (usage.status, "access-control-allow-origin" in usage.headers) == (200, False)
         assert guard.log.count("doesn't list the model chat") == 1
