@@ -19,7 +19,7 @@ from admission.scheduler.room import NO_ROOM, Lack, Room
 from admission.scheduler.shares import Shares
 from admission.scheduler.sizing import SIZING_SECONDS, Sizing
 from admission.scheduler.steps import Step, StepModel
-from admission.scheduler.targets import Promises
+from admission.scheduler.targets import HOLD_SECONDS, Promises
 from admission.scheduler.ticket import State, Terms, Ticket, Usage
 from admission.scheduler.turns import FairTurns
 from admission.scheduler.window import Demand
@@ -368,6 +368,10 @@ class FairQueue:
         for victim in own_flex(self._running, self.workloads, self._headcount):
             _take_back(victim)
         look = self._look
+        held = (t for w, e in look.lacks.items() if e is Lack.TARGET for t in islice(w.waiting, 1))
+        for ticket in islice((each for each in held if now > each.joined_at + HOLD_SECONDS), 1):
+            for victim in self.promises.make_way(ticket, self._up.values(), now):
+                _take_back(victim)
         for workload in (w for w, e in look.lacks.items() if e in (Lack.SEQUENCES, Lack.CACHE)):
             able = partial(self._headcount.user_may_start, workload.terms)
             waiting = [

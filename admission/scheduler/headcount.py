@@ -18,6 +18,8 @@ class Headcount:
         # By line and user, and by tenant and user.
         self.users_waiting: Counter[tuple[str, str]] = Counter()
         self.users_running: Counter[tuple[str, str]] = Counter()
+        # By tenant: its waiting requests that are not flex, oldest first.
+        self.ordinary: dict[str, dict[Ticket, None]] = {}
         # By tenant: how to wake each queue in which it waits only for its own requests to end.
         self._sleepers: dict[str, dict[Callable[[str], None], None]] = {}
 
@@ -26,6 +28,10 @@ class Headcount:
         self.waiting[name] += waiting
         self.running[name] += running
         self.in_line[ticket.terms.line] += waiting
+        if waiting > 0 and not ticket.terms.flex:
+            self.ordinary.setdefault(name, {})[ticket] = None
+        elif waiting:
+            self.ordinary.get(name, {}).pop(ticket, None)
         add_or_drop(self.users_waiting, (ticket.terms.line, ticket.user), waiting)
         add_or_drop(self.users_running, (name, ticket.user), running)
 

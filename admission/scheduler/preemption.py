@@ -8,7 +8,7 @@ from itertools import islice
 from admission.scheduler.conversations import Conversation
 from admission.scheduler.headcount import Headcount
 from admission.scheduler.replica import STEP_SECONDS, Replica
-from admission.scheduler.room import NO_ROOM, Access, Lack, Room
+from admission.scheduler.room import NO_ROOM, Access, Room
 from admission.scheduler.shares import Shares
 from admission.scheduler.ticket import Ticket
 from admission.scheduler.turns import FairTurns
@@ -23,12 +23,13 @@ def own_flex(
     for ticket in (each for each in running if each.terms.flex):
         flex[ticket.terms.tenant].append(ticket)
     for tenant, tickets in flex.items():
-        if not (own := workloads.get(tenant)) or own.lack is not Lack.RUNNING_REQUESTS:
-            continue
+        terms = workloads[tickets[0].terms.line].terms
         # Those that have been told to end come first, so that no place is taken twice.
         tickets.sort(key=lambda each: (not each.preempted, each.engine_seconds))
-        for waiting in list(islice(own.waiting, len(tickets))):
-            anyones = headcount.user_may_start(own.terms, waiting.user)
+        for waiting in list(islice(headcount.ordinary.get(tenant, ()), len(tickets))):
+            anyones = headcount.user_may_start(terms, waiting.user)
+            if anyones and headcount.may_start(terms):
+                continue
             able = (each for each in tickets if each.preempted or each.may_be_taken_back)
             if victim := next((t for t in able if anyones or t.user == waiting.user), None):
                 tickets.remove(victim)

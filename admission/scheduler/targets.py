@@ -1,12 +1,25 @@
 """Keeping latency targets, by holding back or ending the work that ranks below them."""
 
+import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from admission.scheduler.outlook import Outlook, without
 from admission.scheduler.promise import CRUMB, QUIET_SECONDS, Promise
 from admission.scheduler.replica import Replica
 from admission.scheduler.ticket import Ticket, Usage
 from admission.scheduler.workload import Workload
+
+# A request that is held back for longer waits for more than a quiet moment.
+HOLD_SECONDS = 1.0
+
+
+class Ceiling(NamedTuple):
+    """How many preemptible requests below a priority a replica may run, until a time."""
+
+    priority: int
+    most: int
+    until: float
 
 
 class Promises:
@@ -16,6 +29,7 @@ class Promises:
         self.active: dict[Promise, None] = {}
         # For each replica, when it may next be given a crumb.
         self._crumb_at: dict[Replica, float] = {}
+        self._ceilings: dict[Replica, Ceiling] = {}
 
     def join(self, workload: Workload, now: float) -> None:
         if workload.terms.target:
@@ -62,12 +76,17 @@ class Promises:
             if each.workload.terms.target and (each.running or now - each.asked_at < QUIET_SECONDS)
         }
         self._crumb_at = {each: at for each, at in self._crumb_at.items() if at > now}
+        self._ceilings = {r: c for r, c in self._ceilings.items() if c.until > now and self.active}
 
     def allow(self, ticket: Ticket, replica: Replica, replicas: int, now: float) -> bool:
+        ceiling = self._ceilings.get(replica)
+        is_below = ceiling and _gives_way(ticket, ceiling.priority)
+        if ceiling and is_below and len(_below(replica, ceiling.priority)) >= ceiling.most:
+            return False
         for promise in (each for each in self.active if each.outranks(ticket)):
             outlook = Outlook(promise, replica, replicas, now)
             crumb = not outlook.lower and replica not in self._crumb_at
-            if not (crumb and now > ticket.joined_at + 1) and not outlook.allows(ticket):
+            if not (crumb and now > ticket.joined_at + HOLD_SECONDS) and not outlook.allows(ticket):
                 promise.held_back_at = now
                 return False
         return True
@@ -79,8 +98,32 @@ class Promises:
             step = without(outlook.step, (each for each in outlook.lower if each.preempted))
             able = (each for each in outlook.lower if each.may_be_taken_back)
             # One is left, as its crumb.
-            for ticket in sorted(able, key=lambda each: each.engine_seconds)[:-1]:
+            for ticket in sorted(able, key=lambda each: each.dearness)[:-1]:
                 if outlook.token_seconds(step) <= (1 - promise.margin / 2) * outlook.pace:
                     break
                 step = without(step, [ticket])
                 yield ticket
+
+    def make_way(self, ticket: Ticket, replicas: Iterable[Replica], now: float) -> list[Ticket]:
+        """Requests that must end for one that is held back, since they use what a target can spare.
+
+        How many is not known, so a tenth go at a time. Their places then stay empty for a while.
+        """
+        priority, able = ticket.terms.priority, [r for r in replicas if r.takes(ticket.engine)]
+        homes = [each for each in able if each.address == ticket.first_choice]
+        choices = {r: below for r in homes or able if (below := _below(r, priority))}
+        for replica, below in sorted(choices.items(), key=lambda each: len(each[1])):
+            ready = sorted((t for t in below if t.may_be_taken_back), key=lambda t: t.dearness)
+            if victims := ready[: math.ceil(len(below) / 10)]:
+                most = max(1, len(below) - len(victims))
+                self._ceilings[replica] = Ceiling(priority, most, now + QUIET_SECONDS)
+                return victims
+        return []
+
+
+def _gives_way(ticket: Ticket, priority: int) -> bool:
+    return ticket.terms.preemptible and ticket.terms.priority < priority
+
+
+def _below(replica: Replica, priority: int) -> list[Ticket]:
+    return [each for each in replica.running if _gives_way(each, priority) and not each.preempted]

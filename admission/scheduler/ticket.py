@@ -129,6 +129,11 @@ class Ticket:
         return self.terms.preemptible and self.attempt < MOST_ATTEMPTS and not self.preempted
 
     @property
+    def dearness(self) -> tuple[int, float]:
+        """The lowest priority is taken back first, and within it the least work."""
+        return self.terms.priority, self.engine_seconds
+
+    @property
     def runs_model(self) -> bool:
         """Otherwise it only has text counted."""
         return bool(self.prompt_tokens or self.most_steps)

@@ -4,7 +4,11 @@ import random
 
 import pytest
 
-from admission.scheduler.ticket import Target
+from admission.scheduler.fair_queue import FairQueue
+from admission.scheduler.headcount import Headcount
+from admission.scheduler.replica import Replica
+from admission.scheduler.room import Room
+from admission.scheduler.ticket import State, Target, Terms, Ticket
 from benchmarks.simulated.rates import SHAPES
 from tests.scheduler.simulation import Call, World
 
@@ -69,6 +73,15 @@ def test_running_work_is_taken_back_where_its_decoding_alone_is_too_slow():
     assert on_time(world, 30) > 0.9
 
 
+def test_long_preemptible_work_beside_a_target_gives_way_to_a_higher_priority():
+    tenants = {"chat": wanting(25, priority=2), "app": {"priority": 1}} | BATCH
+    world = World(tenants, 256, 1_000_000).keep(300, "batch", 1000, (3000, 5000))
+    people(people(world, 100, 1), 100, 0.5, "app").run(100)
+    assert world.first_tokens("app")[-3] < 4
+    assert on_time(world) > 0.93
+    assert world.engine_seconds["batch"] > 50
+
+
 def test_a_pace_that_is_out_of_reach_starves_nobody_and_first_tokens_stay_soon():
     world = people(day({"chat": wanting(200)} | BATCH), 80).run(20)
     world.engine_seconds.clear()
@@ -76,3 +89,17 @@ def test_a_pace_that_is_out_of_reach_starves_nobody_and_first_tokens_stay_soon()
     assert world.first_tokens("chat")[-5] < 1
     (promise,) = world.queue.promises.active
     assert "slower than its pace" in promise.why_missed
+
+
+def test_flex_gives_its_tenants_running_requests_back_for_another_engine():
+    headcount, terms = Headcount(), Terms("a", most_running=2)
+    queues = [FairQueue(headcount) for _ in range(2)]
+    for queue in queues:
+        queue.refresh([Replica(queue.model, Room(64, 1e6), "r")])
+    for ticket in (flex := [Ticket(terms.for_flex(), 100, 1, 8000) for _ in range(2)]):
+        queues[0].join(ticket)
+    queues[1].join(ordinary := Ticket(terms, 100, 1, 10))
+    queues[0].tick()
+    (victim,) = (each for each in flex if each.preempted)
+    queues[0].release(victim)
+    assert ordinary.state is State.RUNNING
