@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import os
 
 import pytest
 from click.testing import CliRunner
@@ -47,6 +48,8 @@ def test_an_edit_changes_only_its_own_entry_and_keeps_comments(tmp_path, ending,
     [
         "keys:\n- {{id: a, sha256: {a},\n  tenant: t\n}}\n- {{id: b, sha256: {b}, tenant: t}}",
         "keys:\n- &a {{id: a, sha256: {a}, tenant: t}}\n- {{<<: *a, id: b, sha256: {b}}}",
+        "keys:\n- &-a {{id: a, sha256: {a}, tenant: t}}\n- {{<<: *-a, id: b, sha256: {b}}}",
+        "# Old\rkeys:\r- {{id: a, sha256: {a}, tenant: t}}\r- {{id: b, sha256: {b}, tenant: t}}",
         "---\nkeys:\n- id: a\n\n  sha256: {a}\n  tenant: 'x\n   - y'\n\n"
         "- {{id: b, sha256: {b}, tenant: t}}\n...\n",
     ],
@@ -55,6 +58,16 @@ def test_revoking_leaves_a_sound_file_whatever_its_layout(tmp_path, layout):
     (file := tmp_path / "keys").write_text(layout.format(a=digest("a"), b=digest("b")))
     assert CliRunner().invoke(keys, ["revoke", "a", "--keys", file]).exit_code == 0
     assert [(key.id, key.tenant) for key in KeySource(file).current.values()] == [("b", "t")]
+
+
+def test_an_edit_keeps_any_name_and_the_files_owner(tmp_path):
+    write(file := tmp_path / "keys", "a")
+    owner = (65534, 65534) if os.getuid() == 0 else (os.getuid(), os.getgid())
+    os.chown(file, *owner)
+    user = "\x7f\x85\x89\u2028\U000e0001é"
+    assert CliRunner().invoke(keys, ["add", "t", "--user", user, "--keys", file]).exit_code == 0
+    assert [key.user for key in KeySource(file).current.values()] == [None, user]
+    assert (file.stat().st_uid, file.stat().st_gid) == owner
 
 
 @pytest.mark.parametrize("expires", ["2030-02-30", "2030", "soon"])
