@@ -89,8 +89,8 @@ class Budgets:
         # What is set aside for this process's requests, from each payer's budget of each bound.
         self._parts: dict[Lease, dict[tuple[Payer, Bound], int]] = {}
         self._reserved: Counter[tuple[Payer, Bound]] = Counter()
-        # Each tenant's requests that wait for some of that to come back, oldest first.
-        self._waiting: defaultdict[str, dict[Lease, asyncio.Event]] = defaultdict(dict)
+        # By tenant, and whether they are flex: those that wait for some of that, oldest first.
+        self._waiting: defaultdict[tuple[str, bool], dict[Lease, asyncio.Event]] = defaultdict(dict)
 
     def funds(self, lease: Lease) -> dict[Budget, Funds]:
         """Of each enforced budget that the request draws on. A free model draws on none of cost."""
@@ -122,7 +122,7 @@ class Budgets:
         tenant, cost = lease.tenant, lease.measured.cost
         if tenant.observes or not self.funds(lease):
             return NOTHING
-        line = self._waiting[tenant.name]
+        line = self._waiting[tenant.name, tenant.flex]
         if not self._take(lease) and len(line) < tenant.limits.of(pb.BOUND_QUEUED_REQUESTS):
             line[lease] = asyncio.Event()
             try:
@@ -150,19 +150,23 @@ class Budgets:
             return
         for key, part in self._parts.pop(lease).items():
             add_or_drop(self._reserved, key, -part)
-        for other, woken in self._waiting[lease.tenant.name].items():
-            if other not in self._parts and self._take(other):
-                woken.set()
+        for flex in (False, True):
+            for other, woken in self._waiting[lease.tenant.name, flex].items():
+                if other not in self._parts and self._take(other):
+                    woken.set()
 
     def allowances(self, tenant: Tenant, user: str) -> list[pb.Allowance]:
         return list(self.check(tenant, user, Cost()).allowances.values())
 
     def _take(self, lease: Lease) -> bool:
-        """A request that is its payer's only one has nothing to wait for."""
+        """A request that is its payer's only one has nothing to wait for.
+
+        Flex requests may hold their parts for many minutes, so they leave half for the others.
+        """
         parts = {}
         for budget, funds in self.funds(lease).items():
             part = parts[budget[:2]] = _part_of(lease.measured.cost, funds)
-            if self._reserved[budget[:2]] > max(0, funds.left - part):
+            if self._reserved[budget[:2]] > max(0, funds.left / (1 + lease.tenant.flex) - part):
                 return False
         self._parts[lease] = parts
         self._reserved.update(parts)

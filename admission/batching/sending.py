@@ -18,10 +18,13 @@ from admission.process.errors import SetupError
 FIRST_AT_ONCE = 32
 # A request that has waited for longer than this shows that the engine is full.
 WAIT_SECONDS = 0.5
-# The tries for a request that the engine itself fails on.
-TRIES = 3
+# The tries for a request that the engine itself fails on, and for one that alone is not served.
+TRIES, LONE_TRIES = 3, 10
+# A run stops once so many lines in a row don't fit a budget. Fewer may be only one user's.
+MOST_UNFUNDED = 200
 # A run stops once the guard has served nothing for so long, for a cause other than a full queue.
 OUTAGE_SECONDS = 600.0
+NO_CONNECTION = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL
 
 
 class Sender:
@@ -31,8 +34,12 @@ class Sender:
         self._headers |= {"authorization": f"Bearer {key}"} if key else {}
         self._most, self._at_once = most, float(min(FIRST_AT_ONCE, most))
         self._seen_full = False
-        # When the guard last answered in earnest. Until it has, it is not waited for.
-        self._up_at = -OUTAGE_SECONDS
+        # A guard that has never been reached is not waited for.
+        self._reached = False
+        self._down_since: float | None = None
+        self._successes = self._unfunded_in_a_row = 0
+        # Why some lines are left for a later run.
+        self._unfunded = ""
 
     async def run(self, lines: Iterable[Line], advance: Callable[[], None]) -> None:
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_connect=10)
@@ -61,12 +68,14 @@ class Sender:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             await session.close()
+        if self._unfunded:
+            raise SetupError(f"Some lines have no result yet. {self._unfunded}")
 
     async def _send(self, session: aiohttp.ClientSession, line: Line) -> None:
         if line.problem:
             self._results.write(line, None, "invalid_request", line.problem)
             return
-        failures = 0
+        failures, lone_failures, successes = 0, 0, self._successes
         for tries in count():
             try:
                 async with session.post(
@@ -74,33 +83,50 @@ class Sender:
                 ) as reply:
                     body = _parsed(await reply.read())
             except (aiohttp.ClientError, TimeoutError) as error:
+                self._reached |= not isinstance(error, NO_CONNECTION)
                 await self._sit_out(str(error) or "no answer", tries)
                 continue
+            self._reached = True
             status, (code, message) = reply.status, _error_of(reply.status, body)
-            if status == 401 or (status == 429 and reply.headers.get("x-should-retry") == "false"):
+            if status == 401:
                 raise SetupError(f"{self._origin} refuses all requests: {message}")
-            if status in (502, 503, 504):
-                self._up_at = self._up_at if self._up_at > 0 else time.monotonic()
+            if status == 429 and reply.headers.get("x-should-retry") == "false":
+                self._leave_unfunded(message)
+                return
+            if status in (502, 503, 504) and code != "preempted":
+                lone_failures += self._successes > successes
+                if lone_failures == LONE_TRIES:
+                    break
+                successes = self._successes
                 await self._sit_out(message, tries)
                 continue
-            self._up_at, failures = time.monotonic(), failures + (status >= 500)
+            self._down_since = None
+            failures += status >= 500 and code != "preempted"
             if status == 429:
                 self._seen_full = True
                 self._resize(self._at_once - (not tries))
                 await _pause(tries, reply.headers.get("retry-after", ""))
-            elif 0 < failures < TRIES and status >= 500:
+            elif failures < TRIES and status >= 500:
                 await _pause(tries)
             else:
                 break
         if status == 200:
+            self._successes, self._unfunded_in_a_row = self._successes + 1, 0
             waited = float(reply.headers.get(QUEUE_HEADER, 0)) > WAIT_SECONDS
             self._seen_full |= waited
             self._resize(self._at_once + (-0.25 if waited else 1))
         response = {"status_code": status, "request_id": reply.headers.get("x-request-id")}
         self._results.write(line, response | {"body": body}, code, message)
 
+    def _leave_unfunded(self, message: str) -> None:
+        """The line gets no result, so that a run after the budget's reset sends it again."""
+        self._unfunded, self._unfunded_in_a_row = message, self._unfunded_in_a_row + 1
+        if self._unfunded_in_a_row >= MOST_UNFUNDED:
+            raise SetupError(f"{self._origin} refuses all requests: {message}")
+
     async def _sit_out(self, cause: str, tries: int) -> None:
-        if time.monotonic() - self._up_at >= OUTAGE_SECONDS:
+        self._down_since = self._down_since or time.monotonic()
+        if not self._reached or time.monotonic() - self._down_since >= OUTAGE_SECONDS:
             raise SetupError(f"{self._origin} does not serve: {cause}")
         await _pause(tries)
 

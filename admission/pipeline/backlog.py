@@ -58,6 +58,15 @@ class Backlog:
         # A tenant's limit spares its lone request: retrying could never help it.
         return self._judge(tenant, pb.BOUND_QUEUED_BYTES, held + size) if held else NOTHING
 
+    def check_flex_bytes(self, tenant: Tenant, size: int) -> Findings:
+        """For a body that is held already. Half of the limit is kept for ordinary requests."""
+        held, most = self.bytes_held[tenant.name], tenant.limits.of(pb.BOUND_QUEUED_BYTES) / 2
+        if held <= max(size, most):
+            return NOTHING
+        message = "Flex requests may wait in half of this tenant's queued_bytes, which is taken."
+        found = violation(pb.REASON_OVERLOADED, pb.BOUND_QUEUED_BYTES, "", message, most, held)
+        return refusing(found, self._retry_after(tenant, 0))
+
     def can_hold(self, tenant: Tenant, size: int) -> bool:
         """The fuller the service, the less one tenant may hold, so a newcomer finds room."""
         free = self.pool_bytes - self._all_bytes

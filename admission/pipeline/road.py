@@ -204,7 +204,9 @@ class Pipeline:
         ):
             return False
         lease.measured = UNMEASURED._replace(model=summary.model, user=summary.user)
-        lease.tenant = lease.tenant.for_flex if summary.flex else lease.tenant
+        if summary.flex:
+            lease.tenant = lease.tenant.for_flex
+            decision.add(self.backlog.check_flex_bytes(lease.tenant, submission.size))
         charged = (caller.waits or summary.charge_quota) and not summary.free
         lease.price = decision.policy.prices.get(summary.model, FREE)
         if summary.purpose in (Purpose.PASSED, Purpose.UNKNOWN):

@@ -1,12 +1,17 @@
 """Flex, `admission batch`, and the timing of requests, through a real Envoy."""
 
+import asyncio
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
+from aiohttp import test_utils, web
 
-from admission.batching.files import read_requests
+from admission.batching import sending
+from admission.batching.files import Results, read_requests
+from admission.process.errors import SetupError
 from tests.support.gateway import OwnEnvoy, finish
 from tests.support.processes import eventually, free_port, run
 from tests.support.upstream import Upstream
@@ -32,10 +37,13 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def guard(engine):
+def guard(engine, store):
     tenants = {"both": {}, "capped": {"limits": {"running_requests": 2}}}
+    tenants["few bytes"] = {"limits": {"queued_bytes": 10_000}}
+    tenants["budgeted"] = {"limits": {"tokens_per_day": 3000}}
     policy = {"engine": {"url": engine.url, "max_sequences": 4}, "tenants": tenants}
-    with OwnEnvoy(policy | {"limits": {"queued_requests": 8}}, "--trust-headers") as guard:
+    flags = "--trust-headers", "--usage-store", store.with_name("budgets")
+    with OwnEnvoy(policy | {"limits": {"queued_requests": 8}}, *flags) as guard:
         yield guard
 
 
@@ -95,6 +103,24 @@ def test_an_ordinary_call_goes_before_its_own_tenants_flex(guard, engine, tenant
     assert guard.metric("admission_preempted_total", tenant=tenant) == 1
 
 
+@pytest.mark.parametrize(
+    ("tenant", "fields", "calls"),
+    [("few bytes", {"user": "x" * 2000}, 14), ("budgeted", {"max_tokens": 500}, 16)],
+)
+def test_waiting_flex_leaves_bytes_and_budget_for_its_tenants_others(
+    guard, engine, tenant, fields, calls
+):
+    headers = {"x-tenant": tenant}
+    engine.go_on.clear()
+    flex = [guard.begin(CHAT, FLEX | fields, headers=headers) for _ in range(calls)]
+    eventually(lambda: guard.metric("admission_requests_total", tenant=tenant) >= calls - 8)
+    before, ordinary = len(engine.received), guard.begin(CHAT, HI | fields, headers=headers)
+    eventually(lambda: any(b"flex" not in each.body for each in engine.received[before:]), 20)
+    engine.go_on.set()
+    assert finish(ordinary).status == 200
+    assert {finish(each).status for each in flex} == {200, 429}
+
+
 def test_flex_outwaits_queue_seconds_and_a_refusal_for_want_of_room_is_late(timing, engine, store):
     engine.go_on.clear()
     filling = [timing.begin(CHAT, HI, headers={"x-tenant": "both"}) for _ in range(4)]
@@ -142,6 +168,26 @@ def test_a_bad_line_gets_an_error_and_stops_nothing(guard, engine, tmp_path):
     assert (good.keys(), len(results(tmp_path))) == ({"good", "é"}, 6)
     assert good["good"]["body"]["usage"]["completion_tokens"] == 2
     assert json.loads(engine.received[-1].body)["service_tier"] == "flex"
+
+
+async def test_a_line_that_alone_is_not_served_or_funded_holds_no_other_up(tmp_path, monkeypatch):
+    async def answer(request):
+        name = (await request.json())["user"]
+        status = {"unserved": 503, "unfunded": 429}.get(name, 200)
+        await asyncio.sleep(0.002)
+        return web.json_response({}, status=status, headers={"x-should-retry": "false"})
+
+    monkeypatch.setattr(sending, "_pause", lambda *_: asyncio.sleep(0.002))
+    names = ["unserved", "unfunded", *map(str, range(100))]
+    (tmp_path / "in.jsonl").write_text("\n".join(job(name, user=name) for name in names))
+    (app := web.Application()).router.add_post(CHAT, answer)
+    async with test_utils.TestServer(app) as server:
+        with closing(Results(tmp_path / "out.jsonl")) as out:
+            sender = sending.Sender(str(server.make_url("")), "", 2, out)
+            with pytest.raises(SetupError, match="no result yet"):
+                await sender.run(read_requests(tmp_path / "in.jsonl"), lambda: None)
+    errors = {each["custom_id"]: bool(each["error"]) for each in results(tmp_path)}
+    assert errors == {"unserved": True} | dict.fromkeys(names[2:], False)
 
 
 def test_a_run_that_is_killed_goes_on_with_nothing_lost_or_doubled(guard, engine, tmp_path):
