@@ -84,6 +84,9 @@ def main(litellm: str | None, router: str | None) -> None:
         def start(name: str, ready: str, *command: object, **options) -> None:
             place = "--host", "127.0.0.1", "--port", (port := free_port())
             peer = stack.enter_context(Process(*command, *place, **options))
+            # Killed outright, LiteLLM would leave its workers behind.
+            stack.callback(peer.process.wait, 60)
+            stack.callback(peer.process.terminate)
             peer.wait_for(lambda: http_get(f"http://127.0.0.1:{port}{ready}")[0] == 200)
             ways[name] = port, "sk-peer", peer
 

@@ -13,6 +13,8 @@ from tests.support.processes import Envoy, eventually, guard
 from tests.support.requests import envelope, request
 from tests.support.upstream import Upstream
 
+HI = {"prompt": "Hi"}
+
 
 @pytest.fixture(scope="module")
 def one_of_three():
@@ -23,15 +25,20 @@ def one_of_three():
         yield [service.port, *(each.getsockname()[1] for each in unanswered)]
 
 
+def assert_all_succeed(call):
+    """Envoy may listen a moment before its first health check has passed, so the first may fail.
+
+    If it sent calls to the dead, twenty in a row would succeed once in billions of tries.
+    """
+    assert eventually(lambda: all(call() for _ in range(20)), 20)
+
+
 def test_one_guard_of_three_judges_every_request(one_of_three):
     with (
         Upstream() as engine,
         Envoy("ext-proc.yaml", {50051: one_of_three, 8000: engine.server_port}) as envoy,
     ):
-        replies = [
-            finish(begin(envoy.port, "/v1/completions", {"prompt": "Hi"})) for _ in range(20)
-        ]
-    assert {reply.status for reply in replies} == {200}
+        assert_all_succeed(lambda: finish(begin(envoy.port, "/v1/completions", HI)).status == 200)
 
 
 def test_one_replica_of_three_gets_every_call_at_the_first_try(one_of_three):
@@ -40,7 +47,8 @@ def test_one_replica_of_three_gets_every_call_at_the_first_try(one_of_three):
         grpc.insecure_channel(f"127.0.0.1:{envoy.port}") as channel,
     ):
         check, sent = AdmissionServiceStub(channel).Check, envelope(CheckRequest, request())
-        assert not any(check(sent, timeout=60).HasField("refusal") for _ in range(20))
+        assert_all_succeed(lambda: check.future(sent, timeout=60).code() is grpc.StatusCode.OK)
+        assert check(sent, timeout=60).HasField("admission")
 
 
 def test_a_lone_guard_that_is_draining_still_gets_its_reports(hops):
