@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from dataclasses import replace
@@ -32,6 +33,12 @@ def pytest_collection_modifyitems(items):
     items.sort(
         key=lambda item: (item.path.name != "test_install.py", item.path.parent.name != "system")
     )
+
+
+def pytest_collection_finish():
+    # Each full collection would scan all of torch and transformers.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
