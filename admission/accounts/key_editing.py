@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from admission.accounts.keys import Key, key_file, parse_keys
+from admission.bounds.findings import printable
 from admission.process.errors import SetupError
 
 # A line that begins with a dash, and those below it that are indented further. Comments between
@@ -82,8 +83,7 @@ def _entries_stand_alone(text: str) -> bool:
 
 def _quoted(value: object) -> str:
     """As JSON, which YAML reads once all that can't be printed is escaped."""
-    text = json.dumps(value, ensure_ascii=False)
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return printable(json.dumps(value, ensure_ascii=False))
 
 
 def _entry(key: Key, indent: int) -> str:

@@ -156,6 +156,13 @@ def is_finite(number: float) -> bool:
     return -math.inf < number < math.inf
 
 
+def printable(text: str) -> str:
+    """With Python's escapes for all that can't be printed."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def show(number: float) -> str:
     """A number for a message: short, however long the caller's was."""
     if isinstance(number, int) and abs(number) >= 10**20:

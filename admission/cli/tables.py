@@ -10,7 +10,7 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from admission.bounds.findings import show
+from admission.bounds.findings import printable, show
 
 GAP = "  "
 
@@ -39,8 +39,7 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
 def _cell(value: str | float | Decimal | None) -> str:
     if isinstance(value, str):
         # A user's name must not move the cursor or forge a row.
-        plain = value.isprintable()
-        return value if plain else "".join(e if e.isprintable() else ascii(e)[1:-1] for e in value)
+        return printable(value)
     if isinstance(value, Decimal):
         return f"{value:f}"
     return "-" if value is None else show(value)

@@ -80,8 +80,7 @@ class Examination:
 
     def of_own_models(self) -> Iterator[Problem]:
         """It needs what `of_engines` has seen."""
-        named = (n for k, m in self.policy.models.items() for n in (k, m.served_as, *m.aliases))
-        known = self._listed.union(named)
+        known = self.policy.names_taken | self._listed
         for tenant, own in self.policy.tenants.items():
             for name in (each for each in own.models or () if each not in known):
                 what = f"It may call {name!r}, which neither the policy nor an engine lists."
@@ -139,7 +138,7 @@ class Examination:
     ) -> Iterator[Problem]:
         ids, is_asked = [each.id for each in served], expected.is_asked
         if not (names := expected.names):
-            taken = {a for n, m in self.policy.models.items() for a in (n, m.served_as, *m.aliases)}
+            taken = self.policy.names_taken
             served = [each for each in served if each.id not in taken]
             learned = [each.id for each in served]
             if not (learned or expected.path or self._default_names):

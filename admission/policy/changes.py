@@ -64,8 +64,9 @@ def _settings(tenant: Tenant) -> dict[str, object]:
 def _show(value: object) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(value)}]"
-    is_set = value is not None and value != math.inf
-    return "none" if not is_set else show(value) if isinstance(value, int | float) else str(value)
+    if value in (None, math.inf):
+        return "none"
+    return show(value) if isinstance(value, int | float) else str(value)
 
 
 def _some(texts: list[str], most: int, separator: str) -> str:

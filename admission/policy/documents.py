@@ -71,7 +71,7 @@ def _without_collection() -> Iterator[None]:
 
 @_without_collection()
 def load_yaml(content: bytes) -> Any:
-    """Reads the parser's events, since its tree would take thrice the time for a large file."""
+    """Reads the parser's events, since its tree is slower and larger for a long file."""
     try:
         events, anchors = iter(yaml.CBaseLoader(_Pieces(content)).get_event, None), dict[str, Any]()
         starts = (each for each in events if isinstance(each, yaml.DocumentStartEvent))

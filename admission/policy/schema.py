@@ -225,6 +225,11 @@ class PolicyFile(_LimitedSection):
     tenants: dict[str, TenantSection] = Field(default={})
     models: dict[str, ModelSection] = Field(default={})
 
+    @property
+    def names_taken(self) -> set[str | None]:
+        """Every name that an entry of `models` goes by."""
+        return {n for key, m in self.models.items() for n in (key, m.served_as, *m.aliases)}
+
     def places_of(self, bounds: Collection[Bound]) -> Iterator[Place]:
         """Wherever it enforces one of these."""
         sections = {(): self} | {("tenants", name): each for name, each in self.tenants.items()}

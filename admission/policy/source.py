@@ -80,7 +80,7 @@ class PolicySource(Reloaded[Policy]):
             source = ModelSource(each.path, each.revision, each.context_tokens, base)
             models[name] = load(source, f"models.{name}.path")
         # The policy's own entries say what their names are.
-        taken = {n for k, m in file.models.items() for n in (k, m.served_as, *m.aliases)}
+        taken = file.names_taken
         bases = self._bases(file, "")
         roots = {each.root for each in bases if each.id in taken and each.root}
         base = next((e for e in bases if e.id not in taken and e.root not in roots), None)
