@@ -8,6 +8,7 @@ from admission.accounts.caller import Caller
 from admission.bounds.validation import Measured
 from admission.policy.policy import FREE, Price, Tenant
 from admission.scheduler.fair_queue import FairQueue
+from admission.scheduler.room import Lack
 from admission.scheduler.ticket import Ticket
 from admission.v1 import verdict_pb2 as pb
 
@@ -34,6 +35,8 @@ class Lease:
     # When it arrived, by the wall clock.
     arrived_at: float = 0
     queue_seconds: float = 0
+    # What it last waited for before it joined a queue.
+    waited_for: Lack | None = None
     # Its model's, under the policy that admitted it.
     price: Price = FREE
     settled: bool = False

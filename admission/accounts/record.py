@@ -1,16 +1,18 @@
 """What each payer has used, as this process knows it, and keeping that in step with the store.
 
-A request only touches memory. Twice a second, what is new is written to the store as one numbered
-batch, and the totals of those who are active are read back, with what other guards have added.
+A bill only touches memory. Twice a second, what is new is written to the store as one numbered
+batch. The totals of those who are active are then read back, with what other guards have added, and
+this guard's grants are renewed. That happens at once when a request waits for a grant.
 """
 
 import asyncio
 import json
 import logging
+import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import UTC, date, datetime
@@ -18,6 +20,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from cachetools import LRUCache
 
+from admission.accounts.budget import Budget
+from admission.accounts.grants import Claim
+from admission.accounts.reservations import Reservations
 from admission.accounts.totals import Payer, Spending, StoreError, Totals, UsageKey
 
 if TYPE_CHECKING:
@@ -27,11 +32,16 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-SYNC_SECONDS = 0.5
+# The second is for while a request waits for what another guard holds.
+SYNC_SECONDS, POLL_SECONDS = 0.5, 0.1
+# A store that takes longer than this counts as down until it answers.
+SLOW_SECONDS = 2.0
+# A guard that has not visited the store for this long loses its grants.
+DEAD_SECONDS = 10.0
 # A payer is read back for this long after it was last asked about. The others that have a budget
 # are read back this often.
 ACTIVE_SECONDS = 5.0
-# The users whose spending is held in memory. Any other's is known half a second after its request.
+# The users whose spending is held in memory. Any other's is read when it is needed.
 MOST_USERS = 20_000
 # While the store is down, the usage of users beyond so many rows is kept under one name.
 MOST_UNWRITTEN, OTHER_USERS = 200_000, "(other users)"
@@ -49,8 +59,9 @@ class UsageRecord:
         """Without a store, it knows only what this process has served."""
         self.store, self.today = store, clock
         self.up = True
-        # Tenants that have a budget, so that even their first request meets the true total.
-        self.budgeted: Collection[str] = ()
+        self.reservations = Reservations(self.spending, has_store=bool(store))
+        # The tenants' own budgets, whose totals and grants are kept ready even while they are idle.
+        self.budgets: Collection[Budget] = ()
         self._tenants: dict[Payer, Spending] = {}
         self._users: LRUCache[Payer, Spending] = LRUCache(MOST_USERS)
         self._asked_at: dict[Payer, float] = {}
@@ -59,6 +70,7 @@ class UsageRecord:
         self._batch: dict[UsageKey, Totals] = {}
         self._writer, self._batch_number = secrets.token_hex(16), 0
         self._prepared, self._read_all_at = False, -ACTIVE_SECONDS
+        self._back_at = -math.inf
         self._syncing = asyncio.Lock()
 
     def spending(self, payer: Payer) -> Spending:
@@ -68,13 +80,14 @@ class UsageRecord:
         found = self._table(payer)[payer] = self._table(payer).get(payer, Spending(day)).on(day)
         return found
 
-    async def latest(self, payer: Payer) -> Spending:
+    async def latest(self, *payers: Payer) -> list[Spending]:
         """It waits a moment for the store, so it is for reports and not for requests."""
-        stale = payer not in self._asked_at
-        self.spending(payer)
-        if stale and self.up:
-            await asyncio.wait([asyncio.create_task(self.sync())], timeout=2 * SYNC_SECONDS)
-        return self.spending(payer)
+        stale = any(payer not in self._asked_at for payer in payers)
+        known = list(map(self.spending, payers))
+        if not (stale and self.up):
+            return known
+        await asyncio.wait([asyncio.create_task(self.sync())], timeout=2 * SYNC_SECONDS)
+        return list(map(self.spending, payers))
 
     def known_tenants(self) -> dict[str, Spending]:
         """For a scrape, which runs on a thread of its own."""
@@ -89,34 +102,48 @@ class UsageRecord:
                 key = key._replace(user=OTHER_USERS)
             self._unwritten[key] = self._unwritten.get(key, Totals()).plus(totals)
 
-    async def start(self, with_user_budgets: Collection[str]) -> None:
-        """Read what has been spent. A database server that is down is no reason not to start."""
-        await self.sync()
-        if (store := self.store) and self.up and with_user_budgets:
+    async def start(self) -> None:
+        """A database server that is down is no reason not to start, but a later schema is."""
+        if self.store:
             with suppress(StoreError):
-                day = self.today()
-                users = await _off_loop(
-                    lambda: store.heaviest_users(with_user_budgets, day, MOST_USERS)
-                )
-                self._users.update(await _off_loop(lambda: store.spending(users[::-1], day)))
+                await _off_loop(self.store.prepare)
+                self._prepared = True
+        await self.sync()
 
     async def run(self) -> None:
+        reservations, due_at = self.reservations, time.monotonic() + SYNC_SECONDS
         while True:
-            await asyncio.sleep(SYNC_SECONDS)
-            await self.sync()
+            pause = POLL_SECONDS if reservations.awaits_other_guards else due_at - time.monotonic()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause if self.up else SYNC_SECONDS):
+                    await (reservations.wants_store if self.up else asyncio.Event()).wait()
+            reservations.wants_store.clear()
+            if is_due := time.monotonic() >= due_at:
+                due_at = time.monotonic() + SYNC_SECONDS
+            await self.sync(only_grants=not is_due)
 
-    async def sync(self) -> None:
+    async def sync(self, only_grants: bool = False) -> None:
+        """With `only_grants`, no total is read that a grant doesn't need."""
         if not (store := self.store):
+            self.reservations.forget_idle()
             return
         async with self._syncing:
+            claims: Mapping[str, Claim] = {}
+            loop = asyncio.get_running_loop()
+            slow = loop.call_later(SLOW_SECONDS, lambda: self._lose("it is too slow", claims))
             try:
                 await self._write(store)
-                await self._read(store)
-            except StoreError as error:
-                if self.up:
-                    log.warning("Lost the usage store (%s). Usage is kept until it is back.", error)
-                self.up = False
+                payers = set() if only_grants else self._payers_to_read()
+                # The claims and the batch are taken at one moment, so each bill is in one of them.
+                self._batch, self._unwritten = self._unwritten, {}
+                self._batch_number += 1
+                claims = self.reservations.claims()
+                await self._exchange(store, payers, claims)
+            except Exception as error:  # No fault of a store may end the guard and its streams.
+                self._lose(str(error).partition("\n")[0], claims)
                 return
+            finally:
+                slow.cancel()
         if not self.up:
             log.info("The usage store is back.")
         self.up = True
@@ -145,28 +172,48 @@ class UsageRecord:
             self._prepared = True
         if store.file:
             await _off_loop(store.follow_file)
-        if not self._batch and self._unwritten:
-            self._batch, self._unwritten = self._unwritten, {}
-            self._batch_number += 1
+        await self._write_batch(store)
+
+    async def _write_batch(self, store: "UsageStore") -> None:
         if batch := self._batch:
             number = self._batch_number
             await _off_loop(lambda: store.write(self._writer, number, batch))
             self._batch = {}
 
-    async def _read(self, store: "UsageStore") -> None:
-        now, day = time.monotonic(), self.today()
+    def _payers_to_read(self) -> set[Payer]:
+        now = time.monotonic()
         self._asked_at = {p: at for p, at in self._asked_at.items() if now - at < ACTIVE_SECONDS}
-        payers = set(self._asked_at)
-        if reads_all := now - self._read_all_at > ACTIVE_SECONDS:
-            payers |= set(map(Payer, self.budgeted))
-        if not payers:
+        if now - self._read_all_at < ACTIVE_SECONDS:
+            return set(self._asked_at)
+        self._read_all_at = now
+        self.reservations.prepare(each for each in self.budgets if not each.audited)
+        return {*self._asked_at, *(each.payer for each in self.budgets)}
+
+    async def _exchange(
+        self, store: "UsageStore", payers: set[Payer], claims: Mapping[str, Claim]
+    ) -> None:
+        await self._write_batch(store)
+        if not (payers or self.reservations.has_grants):
             return
-        found = await _off_loop(lambda: store.spending(payers, day))
-        self._read_all_at = now if reads_all else self._read_all_at
+        day, now = self.today(), time.time()
+        if not self.up:
+            self._back_at = now
+        # After an outage, every guard looks dead until it has had time to come back.
+        dead_before = now - DEAD_SECONDS if now - self._back_at > DEAD_SECONDS else 0
+        found, exchange = await _off_loop(
+            lambda: store.exchange(self._writer, claims, payers, day, dead_before)
+        )
         for payer, spending in found.items():
             self._table(payer)[payer] = spending
         for key, totals in self._unwritten.items():
             self._count(key, totals, only=found)
+        self.reservations.take_answers(claims, exchange)
+
+    def _lose(self, cause: str, unanswered: Collection[str]) -> None:
+        if self.up:
+            log.warning("Lost the usage store (%s). Usage is kept until it is back.", cause)
+        self.up = False
+        self.reservations.lose_store(unanswered)
 
     def _count(self, key: UsageKey, totals: Totals, only: Collection[Payer] | None = None) -> None:
         for payer in (Payer(key.tenant), Payer(key.tenant, key.user)):

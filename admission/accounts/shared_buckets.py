@@ -7,7 +7,7 @@ from contextlib import suppress
 import redis.asyncio
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import MovedError, RedisClusterException
+from redis.exceptions import MovedError
 
 from admission.accounts.buckets import Bucket
 from admission.process.errors import SetupError
@@ -75,7 +75,7 @@ class SharedBuckets:
                 if not self.up and (cluster := self._cluster):
                     # Its map may name a node that went silent, so the next call asks for a new one.
                     self._cluster = None
-                    with suppress(redis.RedisError, OSError):
+                    with suppress(Exception):
                         await cluster.aclose()
                 with suppress(StoreDown):
                     # A real write: a read-only replica answers PING too.
@@ -101,7 +101,7 @@ class SharedBuckets:
                 if asking.done():
                     return asking.result()
             raise TimeoutError("it is too slow")
-        except (redis.RedisError, RedisClusterException, OSError) as error:
+        except Exception as error:  # No fault of a store may fail a request, or end the guard.
             if self.up:
                 log.warning("Lost the quota store (%s). Using own buckets.", error)
             self.up = False

@@ -4,14 +4,19 @@ import logging
 import sqlite3
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 
+from admission.accounts import grant_tables
+from admission.accounts.grant_tables import KEYS_IN_A_QUERY
+from admission.accounts.grants import Claim, Exchange
 from admission.accounts.totals import Payer, Spending, StoreError, Totals, UsageKey
 from admission.process.errors import SetupError
 
@@ -20,13 +25,29 @@ log = logging.getLogger(__name__)
 SCHEMA_VERSION = 2
 # A server that falls silent must end in an error, and not hold the writer for ever.
 POSTGRESQL_TIMEOUTS = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
-PAYERS_IN_A_QUERY = 400
 
 # A cost is kept as its millionths and the trillionths beyond those. In one column of 64 bits, sums
 # would be either rounded or too small for some currencies.
 FIGURES = (*Totals._fields[:-1], "cost_millionths", "cost_rest")
 
 schema = sql.MetaData()
+
+
+class Name(sql.TypeDecorator[str]):
+    """Text that the database's encoding can't hold is stored in the notation of RFC 8187."""
+
+    impl, cache_ok, PREFIX = sql.Text, True, "UTF-8''"
+
+    def process_bind_param(self, value: Any, dialect: sql.Dialect) -> str:
+        with suppress(UnicodeEncodeError):
+            value.encode(vars(dialect).get("text_encoding", "utf-8"))
+            if "\0" not in value and not value.startswith(self.PREFIX):
+                return str(value)
+        return self.PREFIX + quote(value, errors="replace")
+
+    def process_result_value(self, value: Any, dialect: sql.Dialect) -> str:
+        plain: str = value.removeprefix(self.PREFIX)
+        return plain if plain == value else unquote(plain)
 
 
 def _stored(totals: Totals) -> dict[str, float]:
@@ -48,7 +69,7 @@ def _totals_by(name: str, *keys: str) -> sql.Table:
     return sql.Table(
         name,
         schema,
-        *(sql.Column(k, sql.Date if k == "day" else sql.Text, primary_key=True) for k in keys),
+        *(sql.Column(k, sql.Date if k == "day" else Name, primary_key=True) for k in keys),
         *map(_figure, FIGURES),
     )
 
@@ -82,6 +103,8 @@ class UsageStore:
             except (sql.exc.ArgumentError, ValueError):
                 raise SetupError("--usage-store is not a valid postgresql:// URL.") from None
             self._engine = sql.create_engine(url, connect_args=POSTGRESQL_TIMEOUTS)
+            learn = partial(_learn_encoding, self._engine.dialect)
+            sql.event.listen(self._engine, "connect", learn, insert=True)
         else:
             raise SetupError("--usage-store must be a file's path or a postgresql:// URL.")
         self._insert: Any = sqlite.insert if self.file else postgresql.insert
@@ -97,6 +120,7 @@ class UsageStore:
             if sql.inspect(connection).has_table(versions.name):
                 _check_version(connection)
             schema.create_all(connection)
+            grant_tables.schema.create_all(connection)
             for table in (usage, tenant_usage):
                 for name in _missing_figures(connection, table):
                     column = sql.schema.CreateColumn(table.c[name]).compile(connection)
@@ -145,36 +169,28 @@ class UsageStore:
 
     def retire(self, writer: str) -> None:
         with self._transaction() as connection:
+            grant_tables.retire(connection, writer)
             connection.execute(writers.delete().where(writers.c.id == writer))
 
-    def spending(self, payers: Collection[Payer], day: date) -> dict[Payer, Spending]:
-        found = dict.fromkeys(payers, Spending(day))
-        tenants: list[tuple[Any, ...]] = [(each.tenant,) for each in payers if each.user is None]
-        users: list[tuple[Any, ...]] = [each for each in payers if each.user is not None]
+    def exchange(
+        self,
+        writer: str,
+        claims: Mapping[str, Claim],
+        payers: Collection[Payer],
+        day: date,
+        dead_before: float,
+    ) -> tuple[dict[Payer, Spending], Exchange]:
+        """Answers the claims, and returns the totals of their payers and of `payers` too."""
+        claiming = {each.budget.payer for each in claims.values()}
         with self._transaction() as connection:
-            for table, wanted in ((tenant_usage, tenants), (usage, users)):
-                owner = [table.c[name] for name in Payer._fields if name in table.c]
-                for start in range(0, len(wanted), PAYERS_IN_A_QUERY):
-                    some = set(wanted[start : start + PAYERS_IN_A_QUERY])
-                    query = sql.select(table).where(table.c.day >= day.replace(day=1))
-                    # A list for each column lets both databases use the index, as pairs would not.
-                    query = query.where(
-                        *(c.in_({*v}) for c, v in zip(owner, zip(*some, strict=True), strict=True))
-                    )
-                    for row in connection.execute(query).mappings():
-                        payer = Payer(row["tenant"], row.get("user"))
-                        if payer[: len(owner)] in some and row["day"] <= day:
-                            found[payer] = found[payer].plus(row["day"], _totals(row))
-        return found
-
-    def heaviest_users(self, tenants: Collection[str], day: date, most: int) -> list[Payer]:
-        tokens = sql.func.sum(usage.c.prompt_tokens + usage.c.output_tokens)
-        query = sql.select(usage.c.tenant, usage.c.user).group_by(usage.c.tenant, usage.c.user)
-        query = query.where(usage.c.tenant.in_(tenants), usage.c.day >= day.replace(day=1))
-        with self._transaction() as connection:
-            return [
-                Payer(*row) for row in connection.execute(query.order_by(tokens.desc()).limit(most))
-            ]
+            found = _spending(connection, {*payers} - claiming, day)
+            # One guard at a time goes on from here. If it freezes, the server ends its session.
+            if not self.file:
+                connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '5s'")
+            current = versions.c.version == SCHEMA_VERSION
+            connection.execute(versions.update().where(current).values(version=SCHEMA_VERSION))
+            found |= _spending(connection, claiming, day)
+            return found, grant_tables.exchange(connection, writer, claims, found, dead_before)
 
     def report(self, first: date, after: date, by: Sequence[str]) -> list[dict[str, Any]]:
         groups = [usage.c[name] for name in by]
@@ -220,6 +236,36 @@ class UsageStore:
                 yield connection
         except sql.exc.DBAPIError as error:
             raise StoreError(str(error.orig).partition("\n")[0]) from None
+
+
+def _spending(
+    connection: sql.Connection, payers: Collection[Payer], day: date
+) -> dict[Payer, Spending]:
+    found = dict.fromkeys(payers, Spending(day))
+    tenants: list[tuple[Any, ...]] = [(each.tenant,) for each in payers if each.user is None]
+    users: list[tuple[Any, ...]] = [each for each in payers if each.user is not None]
+    for table, wanted in ((tenant_usage, tenants), (usage, users)):
+        owner = [table.c[name] for name in Payer._fields if name in table.c]
+        for start in range(0, len(wanted), KEYS_IN_A_QUERY):
+            some = set(wanted[start : start + KEYS_IN_A_QUERY])
+            query = sql.select(table).where(table.c.day >= day.replace(day=1))
+            # A list for each column lets both databases use the index, as pairs would not.
+            query = query.where(
+                *(c.in_({*v}) for c, v in zip(owner, zip(*some, strict=True), strict=True))
+            )
+            for row in connection.execute(query).mappings():
+                payer = Payer(row["tenant"], row.get("user"))
+                if payer[: len(owner)] in some and row["day"] <= day:
+                    found[payer] = found[payer].plus(row["day"], _totals(row))
+    return found
+
+
+def _learn_encoding(dialect: sql.Dialect, connection: Any, _: object) -> None:
+    if connection.info.encoding == "ascii":
+        # A database in SQL_ASCII stores any bytes, but the driver would not decode them.
+        connection.execute("SET client_encoding = 'UTF8'")
+        connection.commit()
+    vars(dialect)["text_encoding"] = connection.info.encoding
 
 
 def _inode_of(file: Path) -> int | None:

@@ -1,6 +1,6 @@
 """What a request can use, and whether that can ever be granted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from admission.bounds.config import Output
@@ -38,8 +38,8 @@ class Cost(NamedTuple):
     output_is_ours: bool = False
     # The engine will stop at `output_tokens`.
     output_is_held: bool = False
-    # The engine will not stop before that either.
-    output_is_sure: bool = False
+    # What a budget reserves for the output: the most that the engine can make, where that is known.
+    reserved_output: int = 0
     # Text that the engine tokenizes and its model never reads: it is only counted, or is cut off.
     surplus_bytes: int = 0
     # It takes a turn in the queue, but runs no model and is not billed.
@@ -74,12 +74,19 @@ class Cost(NamedTuple):
 class Funds(NamedTuple):
     """What is left of one budget, and how much of it a token takes."""
 
-    left: float
-    prompt: float = 1
-    output: float = 1
+    left: int
+    # The most that this request may use. Once it has a reservation, that is the reservation.
+    most: int
+    prompt: int = 1
+    output: int = 1
+    # By other requests.
+    reserved: int = 0
 
     def of(self, prompt: float, output: float) -> float:
         return prompt * self.prompt + output * self.output
+
+    def needed_by(self, cost: Cost) -> int:
+        return cost.prompt_tokens * self.prompt + cost.reserved_output * self.output
 
 
 # A request whose body we don't read holds one sequence, and is billed no tokens.
@@ -122,17 +129,27 @@ def within_budget(
 
     `most` is what each sequence could make as the request stands.
     """
-    left = [(f.left - f.of(output.prompt_tokens, 0)) / f.output for f in funds if f.output]
-    if not left:
+    if not (funds := [each for each in funds if each.output]):
         return
-    each = min(left) // (sequences := sequences_of(request))
+    sequences = sequences_of(request)
+
+    def tokens(amount: Callable[[Funds], float]) -> float:
+        """For each sequence, by the tightest budget."""
+        left = ((amount(each) - each.of(output.prompt_tokens, 0)) // each.output for each in funds)
+        return min(left) // sequences
+
+    # A flex request may wait for many minutes, so it leaves half for ordinary ones.
+    each = tokens(lambda funds: funds.left) // (2 if request.delivery.flex else 1)
     if not request.largest("max_tokens"):
         # It has asked for no long reply, so it leaves room for other requests beside it.
-        each = max(each // PARTS_OF_A_BUDGET, min(each, LONG_REPLY))
+        part = tokens(lambda funds: funds.left - funds.reserved) // PARTS_OF_A_BUDGET
+        each = max(part, min(each, LONG_REPLY))
+    each = min(each, tokens(lambda funds: funds.most))
     # Many choices that all end at once are of no use, so such a request is left to be refused.
     useful = USEFUL_OUTPUT if sequences > 1 else request.least_max_tokens
     if (each := max(each, useful, request.params.min_tokens or 0)) < most:
-        value = int(min(each, output.likely_left))
+        asked = request.largest("max_tokens") or request.default_max_tokens or each
+        value = int(min(each, asked, output.likely_left))
         says = f"is now {value}, which is what the budget leaves it"
         told = request.change(pb.ADJUSTMENT_KIND_CLAMPED, "max_tokens", says).told
         others = (each.field for each in request.synonyms if each.name == "max_tokens")
@@ -158,8 +175,6 @@ def check_cost(
         ceiling=sequences * (model.context_tokens if model else UNKNOWN_CONTEXT),
         output_is_ours=not request.largest("max_tokens"),
         output_is_held=held,
-        output_is_sure=request.params.ignore_eos
-        or 2 * (request.params.min_tokens or 0) > output.max_tokens,
     )
     field = request.spell("max_tokens" if cost.output_tokens >= cost.prompt_tokens else "prompts")
     # The sampler keeps one copy of a prompt for all its sequences, so the two sums are equal.

@@ -60,6 +60,10 @@ class Findings(NamedTuple):
             self.streams or later.streams,
         )
 
+    def refusals(self) -> "Findings":
+        """For an early look, whose other readings a later one replaces."""
+        return self if self.violations else NOTHING
+
     def waved_through(self) -> "Findings":
         """As observe mode reports them: what would have refused is only audited."""
         # That one protects another tenant, who is not being observed.

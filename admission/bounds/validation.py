@@ -6,6 +6,7 @@ unless those refuse the request.
 """
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import NamedTuple
 
 from admission.bounds import bans, cost, estimates, grammar, images, lists, numbers, prompts, shape
@@ -36,7 +37,8 @@ class Submission:
         return self._decode.pop()
 
     def copy(self) -> "Submission":
-        return Submission(self.size, self._decode[0])
+        """The bytes are shared. Only a list that decoding empties is copied."""
+        return Submission(self.size, deepcopy(self._decode[0]))
 
 
 class Screened(NamedTuple):
@@ -227,11 +229,12 @@ def _price(
     output = cost.fitted_output(wanted, lengths, cost.sequences_of(request), limits)
     yield from numbers.check_min_tokens(request, rules.ceiling(output))
     changes = [] if config.observes else [*changes, *rules.fill_in(request, output, config)]
+    most = output.max_tokens
     if request.purpose is Purpose.GENERATE and not config.observes:
-        stops = rules.takes_ids or request.params.max_tokens or request.default_max_tokens
+        stops = rules.takes_ids or request.params.max_tokens is not None
         # An engine refuses a max_tokens beyond its context, so without that only a low one is safe.
         endless = output.left if model else cost.LONG_REPLY
-        most = endless if config.settles and not stops else output.max_tokens
+        most = endless if config.settles and not stops else most
         most = new_values(changes).get("max_tokens", most)
         changes += cost.within_budget(request, output, most, funds)
     changes += _renaming(request, config)
@@ -248,6 +251,7 @@ def _price(
         blocks = prefix_blocks(prompt, lengths[0].most, scope)
         opening = opening_hash(prompt, scope) if blocks else b""
     price = yield from cost.check_cost(request, model, lengths, output, held)
+    price = price._replace(reserved_output=price.sequences * values.get("max_tokens", most))
     # Only now, so that a prompt that overflows the context is refused in words that agents know.
     text_bytes = yield from check_text(request)
     yield from rules.check_fields(request, config)

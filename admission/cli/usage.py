@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from admission.accounts.budgets import month_after
+from admission.accounts.budget import month_after
 from admission.accounts.place import default_store
 from admission.accounts.record import today
 from admission.accounts.totals import StoreError, Totals, UsageKey, in_currency

@@ -61,7 +61,8 @@ class Frontend:
         if self.authentication and caller.tenant != tenant.name:
             message = "The policy doesn't list this tenant, so its usage is not kept apart."
             return other_error(403, "api_key", message)
-        spending = await settlement.budgets.record.latest(Payer(tenant.name))
+        payers = Payer(tenant.name), Payer(tenant.name, caller.user)
+        spending, _ = await settlement.budgets.record.latest(*payers)
         left = settlement.budgets.allowances(tenant, caller.user)
         left += await settlement.quotas.allowances(tenant, caller.user)
         month = spending.this_month

@@ -115,7 +115,8 @@ class Reports:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._settlement = pipeline, pipeline.settlement
         self._awaited: dict[str, Lease] = {}
-        self._overdue: dict[str, asyncio.TimerHandle] = {}
+        # These have been settled without a report, and keep their reservations of budgets.
+        self._overdue: dict[str, Lease] = {}
         # By model and API: whether the last reply said what was cached, as a flag may decide.
         self._tells_cached: dict[tuple[str, str], bool] = {}
 
@@ -186,8 +187,6 @@ class Reports:
         except (KeyError, TypeError, ValueError):
             return False
         if not (lease := self._awaited.pop(stamp.id, None)):
-            if overdue := self._overdue.pop(stamp.id, None):
-                overdue.cancel()
             seconds = max(0, time.time() - stamp.started_at)
             lease = self._pipeline.restore(stamp.caller(), stamp.measured(), seconds)
             lease.price = Price(*stamp.price)
@@ -207,15 +206,17 @@ class Reports:
             first = metered.first_at if metered.streamed else None
             outcome = outcome._replace(timing=lease.timing(first, metered.last_at))
         self._settlement.settle(lease, outcome._replace(runs_again=again, status=metered.status))
+        if overdue := self._overdue.pop(stamp.id, None):
+            self._settlement.budgets.give_back(overdue)
         return True
 
     def _give_up(self, id_: str) -> None:
         if lease := self._awaited.pop(id_, None):
             self._settlement.settle(lease, Outcome(Ending.UNREPORTED))
-            self._overdue[id_] = asyncio.get_running_loop().call_later(
-                LOST_SECONDS, self._lose, id_
-            )
+            self._overdue[id_] = lease
+            asyncio.get_running_loop().call_later(LOST_SECONDS, self._lose, id_)
 
     def _lose(self, id_: str) -> None:
-        del self._overdue[id_]
-        self._pipeline.metrics.unreported.inc()
+        if lease := self._overdue.pop(id_, None):
+            self._settlement.budgets.give_back(lease)
+            self._pipeline.metrics.unreported.inc()

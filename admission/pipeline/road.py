@@ -11,10 +11,11 @@ from functools import partial
 from typing import TypeVar
 
 from admission.accounts.bill import Bill, Ending, Outcome, bill_for
+from admission.accounts.budget import Budget
 from admission.accounts.caller import Caller, Want
 from admission.accounts.lease import Lease
 from admission.bounds.config import ValidationConfig
-from admission.bounds.cost import Cost
+from admission.bounds.cost import Cost, Funds
 from admission.bounds.findings import NOTHING, Findings, in_order
 from admission.bounds.statuses import status_of
 from admission.bounds.table import NAMES, OF_ROOM
@@ -54,6 +55,8 @@ class _Decision:
         self.policy, tenant = policy, policy.tenant(caller.tenant)
         self.lease = Lease(tenant, UNMEASURED, caller, Ticket(tenant.terms), arrived_at=time.time())
         self.findings = NOTHING
+        # What its budgets had for it when it was last measured.
+        self.funds: dict[Budget, Funds] = {}
 
     def add(self, findings: Findings) -> None:
         self.enforce(findings.waved_through() if self.lease.tenant.observes else findings)
@@ -177,6 +180,7 @@ class Pipeline:
             decision.add(crowded_out())
             # Its tenant observes. It goes on at once, since to judge it we would have to hold it.
             return
+        spare = submission.copy() if tenant.has_budgets else submission
         with self.backlog.holding(tenant, size):
             with self.metrics.decision_seconds.time():
                 try:
@@ -186,7 +190,8 @@ class Pipeline:
                     decision.add(error.findings())
                     charged = False
             if charged:
-                await self._reserve(decision)
+                await self._reserve(spare, config, decision)
+            del spare
             if lease.will_be_settled:
                 await self._queue(decision)
 
@@ -218,7 +223,8 @@ class Pipeline:
             queue = self.backend.queue(summary.model)
             decision.add(self.backlog.look_ahead(lease.tenant, lease.user, [queue]))
         budgets = self.settlement.budgets
-        funds = list(budgets.funds(lease).values()) if charged else []
+        decision.funds = budgets.funds(lease) if charged else {}
+        funds = list(decision.funds.values())
         if any(each.left < 1 for each in funds):
             decision.add(budgets.check(lease.tenant, lease.user, Cost(), lease.price))
         if charged:
@@ -230,20 +236,43 @@ class Pipeline:
         lease.measured = measured or lease.measured
         return charged and bool(measured)
 
-    async def _reserve(self, decision: _Decision) -> None:
+    async def _reserve(
+        self, submission: Submission, config: ValidationConfig, decision: _Decision
+    ) -> None:
         lease, settlement = decision.lease, self.settlement
-        decision.add(
-            settlement.budgets.check(lease.tenant, lease.user, lease.measured.cost, lease.price)
-        )
-        if settles := lease.caller.waits:
-            began = time.monotonic()
-            findings = await settlement.budgets.reserve(lease, patience_of(lease))
-            lease.queue_seconds += time.monotonic() - began
-            decision.add(findings)
+        budgets, settles = settlement.budgets, lease.caller.waits
+
+        def check() -> Findings:
+            cost = lease.measured.cost
+            return budgets.check(lease.tenant, lease.user, cost, lease.price, decision.funds)
+
+        if decision.funds and not lease.tenant.observes:
+            decision.add(check().refusals())
+            decision.add(await budgets.reserve(lease, patience_of(lease) if settles else 0))
+            funds, cost = budgets.funds(lease), lease.measured.cost
+            if any(each.most < each.needed_by(cost) for each in funds.values()):
+                # Others have spent some of what it was measured with, so max_tokens must go lower.
+                decision.add(check().refusals())
+                decision.funds = funds
+                await self._measure_again(submission, config, decision)
+        decision.add(check())
         decision.add(await settlement.quotas.reserve(lease, settles))
         if not settles:
             # Nobody will say what it used, so the most that it can use stands in the record.
             settlement.record(lease, bill_for(lease, Outcome(Ending.FINISHED)))
+            budgets.give_back(lease)
+
+    async def _measure_again(
+        self, submission: Submission, config: ValidationConfig, decision: _Decision
+    ) -> None:
+        lease, funds = decision.lease, list(decision.funds.values())
+        try:
+            async with self.judges.executor(lease.tenant, submission.size) as executor:
+                decision.result(await executor.run(Validation.screen, submission, config))
+                measured = decision.result(await executor.run(Validation.measure, funds))
+                lease.measured = measured or lease.measured
+        except Unjudged as error:
+            decision.add(error.findings())
 
     async def _queue(self, decision: _Decision) -> None:
         lease, caller = decision.lease, decision.lease.caller

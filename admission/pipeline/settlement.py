@@ -55,7 +55,9 @@ class Settlement:
             self.metrics.count_bill(lease.tenant.name, lease.measured.model, bill)
         if bill.served or bill.on_time is not None:
             self.record(lease, bill)
-        self.budgets.give_back(lease)
+        # A report may still come and be billed, so whoever awaits it gives the reservation back.
+        if bill.ending is not Ending.UNREPORTED:
+            self.budgets.give_back(lease)
         if outcome.runs_again:
             self._waits[lease.caller.request_id] = lease.queue_seconds
         elif self.request_log and bill.ending is not Ending.REFUSED:
@@ -66,7 +68,7 @@ class Settlement:
         model = lease.measured.model or UNKNOWN_MODEL
         if not lease.tenant.flex:
             self.metrics.count_timing(lease.tenant.name, model, bill)
-        self.budgets.record.add(lease.tenant.name, lease.user, model, bill.totals)
+        self.budgets.charge(lease, model, bill.totals)
 
     def earlier_wait(self, request_id: str) -> float:
         return self._waits.pop(request_id, 0)

@@ -55,3 +55,5 @@ class Lack(StrEnum):
     RUNNING_REQUESTS = auto()
     # No replica of its engine is up.
     REPLICA = auto()
+    # Other requests have reserved what is left of a budget. It has not joined a queue yet.
+    BUDGET = auto()

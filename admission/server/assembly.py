@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from admission.accounts.buckets import LocalBuckets
-from admission.accounts.budgets import Budgets, budgets_of
+from admission.accounts.budget import budgets_of
+from admission.accounts.budgets import Budgets
 from admission.accounts.keys import KeySource, other_files
 from admission.accounts.place import adopt_earlier, can_keep, default_store
 from admission.accounts.quota import Quotas
 from admission.accounts.record import UsageRecord
 from admission.accounts.shared_buckets import SharedBuckets
 from admission.accounts.totals import StoreError
-from admission.bounds.table import BUDGETS
 from admission.engines import Backend, External, Sampler
 from admission.gateway import native
 from admission.gateway.arrivals import Arrivals
@@ -76,7 +76,7 @@ class Assembly:
                 backend,
                 backlog.bytes_held,
                 self._buckets,
-                self._record,
+                settlement.budgets,
                 self._keys,
                 request_log,
             )
@@ -92,10 +92,7 @@ class Assembly:
         # Only now, so that no judge loads a model that an engine's answer was about to replace.
         self._started = True
         self.pipeline.judges.switch_to(self._to_load(policies.current))
-        tenants = policies.current.tenants.values()
-        await self._record.start(
-            [t.name for t in tenants if BUDGETS.keys() & t.user_limits.enforced]
-        )
+        await self._record.start()
         self._tasks.spawn(self._record.run())
         self._tasks.spawn(self.pipeline.backend.run())
         if self._settings.policy:
@@ -163,9 +160,7 @@ class Assembly:
         for queue in backend.queues:
             known = policy.tenants.keys() & (e.terms.tenant for e in queue.workloads.values())
             queue.follow({name: policy.tenant(name).terms for name in known})
-        self._record.budgeted = [
-            name for name, each in policy.tenants.items() if any(budgets_of(each))
-        ]
+        self._record.budgets = [b for each in policy.tenants.values() for b in budgets_of(each)]
         await self._check_keys()
         models = self._to_load(policy)
         if models != pipeline.judges.models:

@@ -61,7 +61,7 @@ class RequestLog:
                 "model": lease.measured.model or None,
                 "flex": lease.tenant.flex,
                 "replica": lease.ticket.address or None,
-                "waited_for": lease.ticket.lack,
+                "waited_for": lease.ticket.lack or lease.waited_for,
                 "queue_seconds": round(lease.queue_seconds, 3),
                 "engine_seconds": round(lease.ticket.seconds_run, 3),
                 "first_token_seconds": first and round(first, 3),

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from admission.accounts.budgets import budgets_of
+from admission.accounts.budgets import Budgets
 from admission.accounts.keys import KeySource
-from admission.accounts.record import UsageRecord
 from admission.accounts.shared_buckets import SharedBuckets
 from admission.bounds.table import NAMES, RULES
 from admission.engines import Backend
@@ -18,6 +17,7 @@ from admission.policy.policy import OTHER, Policy
 from admission.policy.source import PolicySource
 from admission.process.gauges import gauge, gauge_by
 from admission.process.logs import HANDLER
+from admission.scheduler.room import Lack
 from admission.telemetry.metrics import with_series
 from admission.telemetry.request_log import RequestLog
 
@@ -29,7 +29,7 @@ class StateCollector(Collector):
     # Each tenant's bytes that wait.
     bytes_held: Mapping[str, int]
     store: SharedBuckets | None
-    record: UsageRecord
+    budgets: Budgets
     keys: KeySource | None
     request_log: RequestLog | None
 
@@ -46,13 +46,17 @@ class StateCollector(Collector):
         yield gauge(
             "policy_reload_ok", "0 while the policy file is rejected.", self.policies.in_step
         )
+        for_budget = Counter[str]()
+        for (tenant, _), count in dict(self.budgets.waiting).items():
+            for_budget[tenant] += count
+        waiting = Counter(dict(self.backend.headcount.waiting)) + for_budget
         for name, meaning, counts in (
             (
                 "queued_bytes",
                 "Bytes that wait for a decision or for room.",
                 self.bytes_held,
             ),
-            ("queued_requests", "Requests that wait for room.", self.backend.headcount.waiting),
+            ("queued_requests", "Requests that wait for room.", waiting),
             ("running_requests", "Requests that hold room.", self.backend.headcount.running),
         ):
             # A copy, since this runs beside the event loop.
@@ -71,26 +75,25 @@ class StateCollector(Collector):
         )
         if self.store:
             yield gauge("quota_store_up", "0 while quotas are this replica's own.", self.store.up)
-        if self.record.store:
-            yield gauge("usage_store_up", "0 while usage is kept in memory.", self.record.up)
+        if (record := self.budgets.record).store:
+            yield gauge("usage_store_up", "0 while usage is kept in memory.", record.up)
         if self.keys:
             yield gauge("keys_reload_ok", "0 while the key file is rejected.", self.keys.in_step)
         yield from self.backend.metrics()
-        yield from self._budgets(policy)
+        yield from self._budgets()
         yield from _targets(policy)
-        yield from self._waits()
+        yield from self._waits(for_budget)
         yield self._oldest_leases()
 
-    def _budgets(self, policy: Policy) -> Iterator[Metric]:
-        known = self.record.known_tenants()
+    def _budgets(self) -> Iterator[Metric]:
+        known = self.budgets.record.known_tenants()
         for unit in ("tokens", "cost"):
             limits, spent = {}, {}
-            for tenant in map(policy.tenant, self.record.budgeted):
-                for budget in budgets_of(tenant):
-                    if RULES[budget.bound].unit == unit and not budget.audited:
-                        key, spending = (tenant.name, NAMES[budget.bound]), known.get(tenant.name)
-                        limits[key] = budget.limit
-                        spent[key] = budget.spent(spending, tenant) / budget.unit if spending else 0
+            for budget in self.budgets.record.budgets:
+                if RULES[budget.bound].unit == unit and not budget.audited:
+                    spending = known.get(tenant := budget.payer.tenant)
+                    limits[key := (tenant, NAMES[budget.bound])] = budget.limit
+                    spent[key] = budget.spent(spending) / budget.unit if spending else 0
             yield gauge_by("tenant bound", f"budget_{unit}", "A tenant's budget.", limits)
             yield gauge_by("tenant bound", f"budget_spent_{unit}", "How much is spent.", spent)
 
@@ -103,9 +106,11 @@ class StateCollector(Collector):
         meaning = "How long the tenant's oldest running request has held its room."
         return gauge_by("tenant", "oldest_lease_seconds", meaning, ages)
 
-    def _waits(self) -> Iterator[Metric]:
+    def _waits(self, for_budget: Mapping[str, int]) -> Iterator[Metric]:
         requests, seconds = Counter[tuple[str, str]](), defaultdict[tuple[str, str], float](float)
         times = defaultdict[str, float](float)
+        requests.update({(tenant, Lack.BUDGET): count for tenant, count in for_budget.items()})
+        seconds |= {(t, Lack.BUDGET): each for t, each in dict(self.budgets.seconds_waited).items()}
         for queue in self.backend.queues:
             for workload in list(queue.workloads.values()):
                 tenant = workload.terms.tenant

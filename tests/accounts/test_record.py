@@ -7,34 +7,23 @@ import random
 import shutil
 from collections import Counter
 from datetime import date
+from unittest.mock import Mock
 
 import pytest
 import sqlalchemy
 from click.testing import CliRunner
 
 from admission.accounts import record as record_module
+from admission.accounts.budget import Budget
 from admission.accounts.record import UsageRecord
 from admission.accounts.store import UsageStore, versions
 from admission.accounts.totals import Payer, StoreError, Totals, UsageKey
 from admission.cli.usage import usage as usage_command
 from admission.process.errors import SetupError
-from tests.support.postgresql import PostgreSQL
+from admission.v1.verdict_pb2 import BOUND_TOKENS_PER_MONTH
 
 DAY = date(2030, 1, 31)
 ONE = Totals(1, 100, 60, 10)
-
-
-@pytest.fixture(scope="module")
-def postgresql():
-    with PostgreSQL() as server:
-        yield server
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def place(request, tmp_path):
-    if request.param == "sqlite":
-        return str(tmp_path / "usage?.sqlite")
-    return request.getfixturevalue("postgresql").new_database()
 
 
 def record_in(place, clock=lambda: DAY):
@@ -78,10 +67,10 @@ async def test_a_guard_sees_what_another_has_spent_and_a_new_one_starts_from_it(
     assert second.spending(Payer("team")).today.requests == 3
 
     new = record_in(place)
-    new.budgeted = ["team"]
-    await new.start(with_user_budgets=["team"])
+    new.budgets = [Budget(Payer("team"), BOUND_TOKENS_PER_MONTH, 1000)]
+    await new.start()
     assert new.spending(Payer("team")).this_month.requests == 3
-    assert new.spending(Payer("team", "ada")).today == ONE.plus(ONE)
+    assert (await new.latest(Payer("team", "ada")))[0].today == ONE.plus(ONE)
 
 
 async def test_a_batch_whose_confirmation_was_lost_counts_once(place, monkeypatch):
@@ -139,6 +128,33 @@ async def test_a_users_name_stays_text_in_a_spreadsheet(place):
     assert cells == {"'=1+1", "'-2", "'@SUM(A1)", "'007", names[-1]}
     assert {row["user"] for row in rows(place, "user")} == set(names)
     assert len(report(place, "--by=user").splitlines()) == 1 + len(names)
+
+
+@pytest.mark.parametrize("encoding", ["LATIN1", "WIN1252", "SQL_ASCII", "UTF8"])
+async def test_any_name_is_stored_and_read_back_in_any_encoding(postgresql, encoding):
+    names = ["李雷", "Zoë", "🐳", "UTF-8''%E6%9D%8E", "50%"]
+    record = record_in(place := postgresql.new_database(encoding=encoding))
+    for name in names:
+        record.add("研究", name, "模型", ONE)
+    await record.close()
+    found = rows(place, "tenant,user,model")
+    assert {(r["tenant"], r["user"], r["model"]) for r in found} == {
+        ("研究", name, "模型") for name in names
+    }
+    payers = [Payer("研究", name) for name in names]
+    assert [each.today for each in await record_in(place).latest(*payers)] == [ONE] * len(names)
+
+
+@pytest.mark.parametrize("fault", [RuntimeError("a bug"), SetupError("a later schema")])
+async def test_no_fault_of_a_store_is_raised_and_no_usage_is_lost(tmp_path, monkeypatch, fault):
+    record = record_in(place := str(tmp_path / "usage"))
+    record.add("team", "", "m", ONE)
+    with monkeypatch.context() as patch:
+        patch.setattr(record.store, "write", Mock(side_effect=fault))
+        await record.sync()
+    assert not record.up
+    await record.close()
+    assert rows(place)[0]["requests"] == 1
 
 
 def test_a_store_of_a_later_release_is_left_alone(place):

@@ -96,10 +96,10 @@ async def test_requests_under_way_hold_a_budget_and_give_back_what_they_leave(sm
 
 
 async def test_requests_without_max_tokens_run_side_by_side_under_a_budget(smol):
-    bench = Bench(smol, "tenants: {team: {limits: {tokens_per_day: 8000}}}", guard=True)
+    bench = Bench(smol, "tenants: {team: {limits: {tokens_per_day: 13000}}}", guard=True)
     chat = {"messages": [{"role": "user", "content": "Hi"}]}
     calls = [await bench.begin(bench.acquire(chat, "team")) for _ in range(3)]
-    assert all(call.result().measured.cost.most_output < 8000 for call in calls)
+    assert [call.result().measured.cost.most_output for call in calls] == [4096] * 3
 
 
 async def test_an_audited_budget_is_counted_and_refuses_nothing(smol):

@@ -5,6 +5,7 @@ from datetime import date
 from typing import NamedTuple
 
 from admission.accounts.buckets import Bucket, LocalBuckets
+from admission.accounts.budget import budgets_of
 from admission.accounts.budgets import Budgets
 from admission.accounts.caller import Caller, Want
 from admission.accounts.lease import Lease
@@ -23,6 +24,7 @@ from admission.policy.schema import parse
 from admission.policy.source import PolicySource
 from admission.process.tasks import Tasks
 from admission.telemetry.metrics import Metrics
+from admission.telemetry.state import StateCollector
 from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest
 from admission.v1.verdict_pb2 import Admission
 from tests.support.requests import envelope
@@ -34,7 +36,7 @@ class Started(NamedTuple):
 
 
 class Bench:
-    def __init__(self, model, policy="", sequences=1, cache_tokens=10_000, guard=False):
+    def __init__(self, model, policy="", sequences=1, cache_tokens=10_000, guard=False, store=None):
         self.now, self.day = 0.0, date(2030, 1, 30)
         self.buckets = LocalBuckets(lambda: self.now)
         engine = External(Tasks()) if guard else Sampler(model)
@@ -50,9 +52,12 @@ class Bench:
         self.queue = engine.queue("")
         self.queue.clock = lambda: self.now
         quotas, backlog = Quotas(self.buckets), Backlog(engine)
-        self.record = UsageRecord(clock=lambda: self.day)
+        self.record = UsageRecord(store, lambda: self.day)
+        self.record.budgets = [b for t in policies.current.tenants.values() for b in budgets_of(t)]
         settlement = Settlement(engine, quotas, Budgets(self.record), Metrics())
         self.pipeline = Pipeline(policies, engine, backlog, Judges(0, Tasks()), settlement)
+        parts = backlog.bytes_held, None, settlement.budgets, None, None
+        settlement.metrics.registry.register(StateCollector(policies, engine, *parts))
         if not guard:
             self.sampler = engine.client
             self.connect()
@@ -80,9 +85,9 @@ class Bench:
             )
         return verdict
 
-    async def acquire(self, sent, tenant="", user=""):
+    async def acquire(self, sent, tenant="", user="", attempt=1):
         wire = envelope(AcquireRequest, sent).SerializeToString()
-        caller = Caller("Acquire", tenant, user=user, wants=Want.LEASE)
+        caller = Caller("Acquire", tenant, user=user, wants=Want.LEASE, attempt=attempt)
         return await self.pipeline.admit(caller, native.submission(AcquireRequest, wire))
 
     def settle(self, lease, outcome):

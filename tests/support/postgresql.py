@@ -34,11 +34,12 @@ class PostgreSQL:
         self._server.process.wait()
         self._server.close()
 
-    def new_database(self, name=None):
+    def new_database(self, name=None, encoding="UTF8"):
         self._databases += 1
         name = name or f"usage{self._databases}"
         login = os.environ | {"PGPASSWORD": self._password}
-        run("createdb", "-h", "127.0.0.1", "-p", self.port, "-U", self._user, name, env=login)
+        server = "-h", "127.0.0.1", "-p", self.port, "-U", self._user
+        run("createdb", *server, "-E", encoding, "-T", "template0", "--locale=C", name, env=login)
         return f"postgresql://{self._user}:{self._password}@127.0.0.1:{self.port}/{name}"
 
     def __enter__(self):
