@@ -76,7 +76,7 @@ class Budgets:
             time.monotonic(),
         )
         is_full = self.waiting[queue] >= tenant.limits.of(pb.BOUND_QUEUED_REQUESTS)
-        if is_full and lease.caller.attempt == 1:
+        if is_full and not lease.caller.runs_again:
             patience = 0
         held = self._held[lease] = {}
         try:

@@ -1,10 +1,11 @@
 """Who is asking, and for what. The way in says so, before any of the request is read."""
 
+import re
 from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-NAME_CHARACTERS = 256
+NAME_CHARACTERS, REQUEST_ID_CHARACTERS = 256, 128
 
 
 class Want(Enum):
@@ -36,9 +37,19 @@ class Caller(NamedTuple):
     arrived_at: float = 0
 
     @property
+    def runs_again(self) -> bool:
+        """It has had its place, so no limit on what its tenant has waiting refuses it now."""
+        return self.attempt > 1
+
+    @property
     def waits(self) -> bool:
         """The request waits for room, and its lease will be settled."""
         return self.wants is not Want.VERDICT
+
+
+def request_id_of(sent: str) -> str:
+    """A refusal gives the request's id back as a header, so it keeps only what is safe in one."""
+    return re.sub(r"[^!-~]", "", sent[:REQUEST_ID_CHARACTERS])
 
 
 def user_name(sent: object) -> str:

@@ -20,10 +20,15 @@ from admission.envoy.parts import (
     lua_filter,
     small_buffers,
     stamp_matches,
+    when,
 )
 
 # The guards' cluster hashes this header, so a report goes to the guard that holds its lease.
 ROUTE_HEADER = "x-admission-route"
+# The client left before the guard's verdict had come. The guard may have admitted it meanwhile.
+LEFT_UNJUDGED = (
+    f'response.code_details.startsWith("downstream_") && !("{STAMP}" in metadata.filter_metadata)'
+)
 
 
 def listener(options: EnvoyOptions) -> Config:
@@ -35,16 +40,17 @@ def listener(options: EnvoyOptions) -> Config:
         # The outer hop learns that a stream was cut when this has passed. The default is a second.
         delayed_close_timeout="0.1s",
         local_reply_config=local_replies.of_inner_hop(),
-        **({"access_log": [_printed_report()]} if options.prints_reports else {}),
+        **({"access_log": _printed_reports()} if options.prints_reports else {}),
         route_config={"virtual_hosts": [_virtual_host(options)]},
         http_filters=[
+            # It reports only on requests that have reached it, so it comes before the wait.
+            *([] if options.prints_reports else [_report()]),
             _ask_guard(),
             # So a guard that was started without its keys lets nobody in, rather than everybody.
             _require_stamp("authenticated" if options.guard_has_keys else "judged"),
             # Envoy picks a route before any filter runs, and so before the stamp names a replica.
             http_filter("set_filter_state", "Config", clear_route_cache=True),
             lua_filter("envoy.filters.http.lua", meter),
-            *([] if options.prints_reports else [_report()]),
             http_filter("router", "Router"),
         ],
     )
@@ -133,39 +139,46 @@ def _report() -> Config:
     """However a leased request ends, this tells the guard what the meter saw."""
     lease = {"descriptor_key": "lease", "metadata_key": in_stamp("lease")}
     note = {"descriptor_key": "metered", "metadata_key": in_stamp("metered")}
-    ending = extension(
-        "envoy.rate_limit_descriptors.expr",
-        "rate_limit_descriptors.expr.v3.Descriptor",
-        descriptor_key="ending",
-        text="response.code_details",
-        skip_if_error=True,
-    )
-    actions = [
+    usage = [
         {"metadata": lease},
         {"metadata": note | {"skip_if_absent": True}},
-        {"extension": ending},
+        _computed("ending", "response.code_details", skip_if_error=True),
     ]
+    # Looking up a key that the map lacks is an error, and then nothing is sent.
+    left = [_computed("left", f"{{true: request.id}}[{LEFT_UNJUDGED}]")]
     return http_filter(
         "ratelimit",
         "RateLimit",
         domain="admission",
         timeout="60s",
         rate_limit_service={"transport_api_version": "V3", "grpc_service": _guard_service()},
-        rate_limits=[{"apply_on_stream_done": True, "actions": actions}],
+        rate_limits=[{"apply_on_stream_done": True, "actions": each} for each in (usage, left)],
     )
 
 
-def _printed_report() -> Config:
-    """The same as a line. A call for each report would cost the guard a fifth of its time."""
-    line = {key: f"%DYNAMIC_METADATA({STAMP}:{key})%" for key in ("lease", "metered")}
-    form = {"json_format": line | {"ending": "%RESPONSE_CODE_DETAILS%"}, "omit_empty_values": True}
-    kind = "access_loggers.stream.v3.StdoutAccessLog"
+def _computed(key: str, text: str, **more: bool) -> Config:
+    name, kind = "envoy.rate_limit_descriptors.expr", "rate_limit_descriptors.expr.v3.Descriptor"
+    return {"extension": extension(name, kind, descriptor_key=key, text=text, **more)}
+
+
+def _printed_reports() -> list[Config]:
+    """The same as lines. A call for each report would cost the guard a fifth of its time."""
+
+    def log(line: Config, condition: Config) -> Config:
+        form = {"json_format": line, "omit_empty_values": True}
+        kind = "access_loggers.stream.v3.StdoutAccessLog"
+        printer = extension("envoy.access_loggers.stdout", kind, log_format=form)
+        return printer | {"filter": condition}
+
+    usage = {key: f"%DYNAMIC_METADATA({STAMP}:{key})%" for key in ("lease", "metered")}
     leased = {
         "matcher": stamp_matches("lease", present_match=True),
         "match_if_key_not_found": False,
     }
-    log = extension("envoy.access_loggers.stdout", kind, log_format=form)
-    return log | {"filter": {"metadata_filter": leased}}
+    return [
+        log(usage | {"ending": "%RESPONSE_CODE_DETAILS%"}, {"metadata_filter": leased}),
+        log({"left": "%REQ(x-request-id)%"}, when(LEFT_UNJUDGED)),
+    ]
 
 
 def _guard_service(*metadata: Config) -> Config:

@@ -2,13 +2,12 @@
 
 import asyncio
 import math
-import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from admission.accounts.caller import NAME_CHARACTERS, Caller, user_name
+from admission.accounts.caller import NAME_CHARACTERS, Caller, request_id_of, user_name
 from admission.accounts.lease import Lease
 from admission.accounts.totals import Payer, in_currency
 from admission.bounds.validation import Submission
@@ -21,7 +20,6 @@ from admission.pipeline.road import Pipeline
 from admission.telemetry.tracing import TRACE_KEYS
 from admission.v1 import verdict_pb2 as pb
 
-REQUEST_ID_CHARACTERS = 128
 # No tenant has this name.
 WITHOUT_KEY = "\0"
 
@@ -76,7 +74,8 @@ class Frontend:
     ) -> Submission | pb.Refusal:
         self.called = True
         tenant = self.pipeline.tenant(caller)
-        most = math.inf if tenant.observes else tenant.limits.of(pb.BOUND_QUEUED_BYTES)
+        exempt = tenant.observes or caller.runs_again
+        most = math.inf if exempt else tenant.limits.of(pb.BOUND_QUEUED_BYTES)
         try:
             in_burst = await self.arrivals.wait(tenant.name, caller.user)
             if in_burst and (refusal := self.pipeline.turn_away_excess(caller)):
@@ -88,8 +87,8 @@ class Frontend:
         except CrowdedOut:
             return self.pipeline.turn_away(caller, crowded_out())
         except BaseException:
-            # Its client has left during the upload.
-            self.pipeline.log_unjudged(caller, "never_ran")
+            # It was cancelled during the upload.
+            self.pipeline.log_unjudged(caller, self.pipeline.settlement.cancelled_as.name.lower())
             raise
 
     async def admit(
@@ -106,8 +105,7 @@ class Frontend:
 
 
 def caller_of(rpc: str, headers: Mapping[str, str]) -> Caller:
-    """A refusal gives the request's id back as a header, so it keeps only what is safe in one."""
-    request_id = re.sub(r"[^!-~]", "", headers.get("x-request-id", "")[:REQUEST_ID_CHARACTERS])
+    request_id = request_id_of(headers.get("x-request-id", ""))
     tenant, user = headers.get("x-tenant", ""), user_name(headers.get("x-user"))
     caller = Caller(rpc, tenant, request_id or secrets.token_hex(16), user, trace=trace_of(headers))
     path = headers.get(":path", "").partition("?")[0][:NAME_CHARACTERS]

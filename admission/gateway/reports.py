@@ -8,14 +8,15 @@ settling needs, so a report that finds another replica is still charged.
 import asyncio
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import grpc
+from cachetools import TTLCache
 from pydantic_core import from_json
 
 from admission.accounts.bill import Ending, Outcome
-from admission.accounts.caller import Caller
+from admission.accounts.caller import Caller, request_id_of
 from admission.accounts.lease import Lease
 from admission.bounds.cost import Cost
 from admission.bounds.validation import Measured
@@ -34,6 +35,7 @@ OK = b"\x08\x01"
 PATIENCE_SECONDS = 2.0
 # One that comes later is still billed, so a lease counts as unreported only after this long.
 LOST_SECONDS = 60.0
+MOST_LEFT = 50_000
 
 # How Envoy's word for a request's end begins, where that costs nothing. The first match counts.
 FREE_ENDINGS = {
@@ -117,6 +119,8 @@ class Reports:
         self._awaited: dict[str, Lease] = {}
         # These have been settled without a report, and keep their reservations of budgets.
         self._overdue: dict[str, Lease] = {}
+        # The ids of requests whose clients left before Envoy had our verdict.
+        self._left_unjudged: MutableMapping[str, None] = TTLCache(MOST_LEFT, LOST_SECONDS)
         # By model and API: whether the last reply said what was cached, as a flag may decide.
         self._tells_cached: dict[tuple[str, str], bool] = {}
 
@@ -181,6 +185,9 @@ class Reports:
 
     def take(self, entries: Mapping[str, str]) -> bool:
         """Returns whether they were a report."""
+        if "left" in entries:
+            self._left_unjudged[request_id_of(entries["left"])] = None
+            return True
         try:
             stamp = Stamp(*from_json(entries["lease"]))
             metered = read_report(entries, stamp.api)
@@ -211,7 +218,12 @@ class Reports:
         return True
 
     def _give_up(self, id_: str) -> None:
-        if lease := self._awaited.pop(id_, None):
+        if not (lease := self._awaited.pop(id_, None)):
+            return
+        if lease.caller.request_id in self._left_unjudged:
+            self._settlement.settle(lease, Outcome(Ending.NEVER_RAN))
+            self._pipeline.metrics.abandoned.labels(lease.tenant.name).inc()
+        else:
             self._settlement.settle(lease, Outcome(Ending.UNREPORTED))
             self._overdue[id_] = lease
             asyncio.get_running_loop().call_later(LOST_SECONDS, self._lose, id_)

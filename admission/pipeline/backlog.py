@@ -12,6 +12,7 @@ from admission.bounds.table import DEFAULTS, Bound
 from admission.engines import Backend
 from admission.policy.policy import Policy, Tenant
 from admission.scheduler.fair_queue import FairQueue
+from admission.scheduler.ticket import MOST_ATTEMPTS
 from admission.v1 import verdict_pb2 as pb
 
 # A refusal is sent this long before the caller's deadline, so that it arrives.
@@ -67,22 +68,31 @@ class Backlog:
         found = violation(pb.REASON_OVERLOADED, pb.BOUND_QUEUED_BYTES, "", message, most, held)
         return refusing(found, self._retry_after(tenant, 0))
 
-    def can_hold(self, tenant: Tenant, size: int) -> bool:
+    def can_hold(self, tenant: Tenant, size: int, runs_again: bool) -> bool:
         """The fuller the service, the less one tenant may hold, so a newcomer finds room."""
-        free = self.pool_bytes - self._all_bytes
-        return not size or self.bytes_held[tenant.name] + size <= free
+        held = 0 if runs_again else self.bytes_held[tenant.name]
+        return not size or held + size <= self.pool_bytes - self._all_bytes
 
     @contextmanager
-    def holding(self, tenant: Tenant, size: int) -> Iterator[None]:
-        self.bytes_held[tenant.name] += size
+    def holding(self, tenant: Tenant, size: int, runs_again: bool) -> Iterator[None]:
+        """A request that runs again was admitted before, and takes no bytes from its tenant."""
+        own = 0 if runs_again else size
+        self.bytes_held[tenant.name] += own
         self._all_bytes += size
         arrived = time.monotonic()
         try:
             yield
         finally:
-            self.bytes_held[tenant.name] -= size
+            self.bytes_held[tenant.name] -= own
             self._all_bytes -= size
             self._last_stay = time.monotonic() - arrived
+
+    def check_attempts(self, lease: Lease) -> Findings:
+        if not (lease.tenant.terms.preemptible and lease.caller.attempt > MOST_ATTEMPTS):
+            return NOTHING
+        message = f"The request was started {MOST_ATTEMPTS} times, and had to give way each time."
+        found = violation(pb.REASON_OVERLOADED, pb.BOUND_QUEUE_SECONDS, "", message)
+        return refusing(found, self._retry_after(lease.tenant, 1))
 
     def look_ahead(self, tenant: Tenant, user: str, queues: Iterable[FairQueue]) -> Findings:
         """Refuses a request that would have to join a full line in one of these queues."""
@@ -101,8 +111,7 @@ class Backlog:
         patience, lease.ticket.notify = patience_of(lease), woken.set
         queue.join(lease.ticket, patience)
         if not woken.is_set() and tenant.takes_turns:
-            # A request that is run again has had its place, and must not be refused for it now.
-            if lease.caller.attempt == 1:
+            if not lease.caller.runs_again:
                 findings = self._judge_line(lease, queue)
             if not findings.violations:
                 findings |= await self._wait(lease, queue, woken, patience)

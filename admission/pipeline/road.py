@@ -116,8 +116,10 @@ class Pipeline:
             self.settlement.settle(decision.lease, Outcome(Ending.REFUSED))
         except BaseException as error:
             again = isinstance(error, _Outdated)
-            self.settlement.settle(decision.lease, Outcome(Ending.NEVER_RAN, runs_again=again))
-            if isinstance(error, asyncio.CancelledError) and caller.waits:
+            ending = self.settlement.cancelled_as
+            self.settlement.settle(decision.lease, Outcome(ending, runs_again=again))
+            left = isinstance(error, asyncio.CancelledError) and ending is Ending.NEVER_RAN
+            if left and caller.waits:
                 self.metrics.abandoned.labels(tenant.name).inc()
                 self._trace(decision.lease, None)
             raise
@@ -134,7 +136,7 @@ class Pipeline:
     def turn_away_excess(self, caller: Caller) -> pb.Refusal | None:
         """Refuses a request unread, whatever its model, if its tenant's queue is full."""
         tenant = self.tenant(caller)
-        if not caller.waits or caller.attempt > 1 or tenant.observes:
+        if not caller.waits or caller.runs_again or tenant.observes:
             return None
         found = self.backlog.look_ahead(tenant, caller.user, self.backend.queues)
         return self.turn_away(caller, found) if found.violations else None
@@ -175,13 +177,14 @@ class Pipeline:
         lease, tenant = decision.lease, decision.lease.tenant
         # An oversized request is refused unread. It must not wait, or be told to retry.
         size = 0 if submission.size > config.largest_read else submission.size
-        decision.add(self.backlog.check_bytes(tenant, size))
-        if not self.backlog.can_hold(tenant, size):
+        if not (again := lease.caller.runs_again):
+            decision.add(self.backlog.check_bytes(tenant, size))
+        if not self.backlog.can_hold(tenant, size, again):
             decision.add(crowded_out())
             # Its tenant observes. It goes on at once, since to judge it we would have to hold it.
             return
         spare = submission.copy() if tenant.has_budgets else submission
-        with self.backlog.holding(tenant, size):
+        with self.backlog.holding(tenant, size, again):
             with self.metrics.decision_seconds.time():
                 try:
                     async with self.judges.executor(tenant, size) as executor:
@@ -211,6 +214,9 @@ class Pipeline:
         lease.measured = UNMEASURED._replace(model=summary.model, user=summary.user)
         if summary.flex:
             lease.tenant = lease.tenant.for_flex
+        if caller.runs_again:
+            decision.add(self.backlog.check_attempts(lease))
+        elif summary.flex:
             decision.add(self.backlog.check_flex_bytes(lease.tenant, submission.size))
         charged = (caller.waits or summary.charge_quota) and not summary.free
         lease.price = decision.policy.prices.get(summary.model, FREE)
@@ -219,7 +225,7 @@ class Pipeline:
         # Tokenizing is the costly part, so what is sure to refuse later refuses now.
         if caller.waits:
             decision.enforce(self.backend.turns_away(caller.wants, summary.model, NO_ROOM))
-        if caller.waits and charged and caller.attempt == 1:
+        if caller.waits and charged and not caller.runs_again:
             queue = self.backend.queue(summary.model)
             decision.add(self.backlog.look_ahead(lease.tenant, lease.user, [queue]))
         budgets = self.settlement.budgets
@@ -283,7 +289,7 @@ class Pipeline:
         lease.ticket = lease.new_ticket(self.backend.engine_of(model), pinned)
         queue = lease.queue = self.backend.queue(model)
         began = time.monotonic()
-        earlier = self.settlement.earlier_wait(caller.request_id) if caller.attempt > 1 else 0
+        earlier = self.settlement.earlier_wait(caller.request_id) if caller.runs_again else 0
         try:
             decision.add(await self.backlog.wait_for_room(lease, queue))
         finally:
@@ -301,7 +307,7 @@ class Pipeline:
     def _conclude(self, decision: _Decision) -> Lease | pb.Refusal:
         findings, lease = decision.findings, decision.lease
         caller, tenant, request_log = lease.caller, lease.tenant.name, self.settlement.request_log
-        if caller.attempt == 1 or findings.violations:
+        if not caller.runs_again or findings.violations:
             self.metrics.count(caller.rpc, tenant, findings)
         for bound in (
             findings.violations.keys() & OF_ROOM if lease.measured is not UNMEASURED else ()

@@ -23,10 +23,16 @@ class Settlement:
     budgets: Budgets
     metrics: Metrics
     request_log: RequestLog | None = None
-    # The service is cutting what still runs, which is not its clients' doing.
+    # The service is cutting what still waits, and what still runs. That is not its clients' doing.
     stopping: bool = False
+    cuts_replies: bool = False
     # The waits so far of the requests that will be run again, by their ids.
     _waits: LRUCache[str, float] = field(default_factory=lambda: LRUCache(RETRIES_REMEMBERED))
+
+    @property
+    def cancelled_as(self) -> Ending:
+        """The ending of a call that is cancelled before its request has started."""
+        return Ending.SHUT_DOWN if self.stopping else Ending.NEVER_RAN
 
     def release(self, lease: Lease) -> None:
         """The engine has let go of the request, so its room can go to the next."""
@@ -37,7 +43,7 @@ class Settlement:
         assert not lease.settled
         self.release(lease)
         lease.settled = True
-        if self.stopping and outcome.ending is Ending.ABANDONED:
+        if self.cuts_replies and outcome.ending is Ending.ABANDONED:
             outcome = Outcome(Ending.SHUT_DOWN)
         bill = bill_for(lease, outcome)
         self.quotas.settle(lease, bill)

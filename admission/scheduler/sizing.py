@@ -38,8 +38,8 @@ class Sizing:
         self._peaks: deque[tuple[float, float]] = deque()
 
     def arrive(self, terms: Terms, requests: float, now: float) -> None:
+        self._asked_at = now
         if not terms.flex:
-            self._asked_at = now
             self._arrivals.add(requests, now)
 
     def end(self, ticket: Ticket, now: float) -> None:
@@ -60,9 +60,11 @@ class Sizing:
             self._room, self._parts = best.room.plus(Room(best.unexplored, 0)), best.parts
             self._ranks = len(up) / len({each.address.partition("/")[0] for each in up})
         pace = math.inf
-        for workload in (each for each in workloads if not each.terms.flex):
+        for workload in workloads:
             if workload.demand.sequences:
                 self._asked_at = now
+            # Flex keeps one replica, and asks for no more.
+            if workload.demand.sequences and not workload.terms.flex:
                 self._held.add(SIZING_SECONDS * workload.held.sequences, now)
             if (target := workload.terms.target) and workload.recent_ends.at(now) > 1e-3:
                 pace = min(pace, target.token_seconds)

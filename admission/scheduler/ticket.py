@@ -12,7 +12,7 @@ from admission.scheduler.room import NO_ROOM, Lack, Room
 Blocks = Sequence[tuple[bytes, int]]
 
 
-# A request that has been taken back so often is left to run. Envoy would not retry it for ever.
+# A preemptible request is started at most this often. Envoy would not retry it for ever.
 MOST_ATTEMPTS = 10
 # Below any that a policy can give.
 FLEX_PRIORITY = -(10**9)
@@ -126,12 +126,12 @@ class Ticket:
 
     @property
     def may_be_taken_back(self) -> bool:
-        return self.terms.preemptible and self.attempt < MOST_ATTEMPTS and not self.preempted
+        return self.terms.preemptible and not self.preempted
 
     @property
-    def dearness(self) -> tuple[int, float]:
+    def dearness(self) -> tuple[int, bool, float]:
         """The lowest priority is taken back first, and within it the least work."""
-        return self.terms.priority, self.engine_seconds
+        return self.terms.priority, self.attempt >= MOST_ATTEMPTS, self.engine_seconds
 
     @property
     def runs_model(self) -> bool:

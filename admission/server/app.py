@@ -137,8 +137,9 @@ class App:
             pipeline.backend.drain()
             self._changed.set()
             await self._drain(services, stop, NOTICE_SECONDS if frontend.called else 0)
+            pipeline.settlement.stopping = True
             # Behind another's Envoy replies go on, and their clients may really leave.
-            pipeline.settlement.stopping = bool(envoy or parts.sampler)
+            pipeline.settlement.cuts_replies = bool(envoy or parts.sampler)
 
     async def _drain(self, services: list[Service], stop: "_Signals", at_least: float) -> None:
         began = time.monotonic()

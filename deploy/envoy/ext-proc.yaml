@@ -316,6 +316,48 @@ static_resources:
                                     "@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
                             auto_host_rewrite: true
                 http_filters:
+                  - name: envoy.filters.http.ratelimit
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
+                      domain: admission
+                      timeout: 60s
+                      rate_limit_service:
+                        transport_api_version: V3
+                        grpc_service:
+                          envoy_grpc: {cluster_name: guard}
+                          initial_metadata:
+                            - {key: x-admission-route, value: "%STREAM_ID%"}
+                      rate_limits:
+                        - apply_on_stream_done: true
+                          actions:
+                            - metadata:
+                                descriptor_key: lease
+                                metadata_key:
+                                  key: admission
+                                  path:
+                                    - key: lease
+                            - metadata:
+                                descriptor_key: metered
+                                metadata_key:
+                                  key: admission
+                                  path:
+                                    - key: metered
+                                skip_if_absent: true
+                            - extension:
+                                name: envoy.rate_limit_descriptors.expr
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: ending
+                                  text: response.code_details
+                                  skip_if_error: true
+                        - apply_on_stream_done: true
+                          actions:
+                            - extension:
+                                name: envoy.rate_limit_descriptors.expr
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: left
+                                  text: "{true: request.id}[response.code_details.startsWith(\"downstream_\") && !(\"admission\" in metadata.filter_metadata)]"
                   - name: envoy.filters.http.ext_proc
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
@@ -671,40 +713,6 @@ static_resources:
                             if stamp.hide_usage then headers:remove("content-length") end
                             return follow_stream(reply, note, stamp.hide_usage and new_sieve(stamp.one_choice))
                           end
-                  - name: envoy.filters.http.ratelimit
-                    typed_config:
-                      "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
-                      domain: admission
-                      timeout: 60s
-                      rate_limit_service:
-                        transport_api_version: V3
-                        grpc_service:
-                          envoy_grpc: {cluster_name: guard}
-                          initial_metadata:
-                            - {key: x-admission-route, value: "%STREAM_ID%"}
-                      rate_limits:
-                        - apply_on_stream_done: true
-                          actions:
-                            - metadata:
-                                descriptor_key: lease
-                                metadata_key:
-                                  key: admission
-                                  path:
-                                    - key: lease
-                            - metadata:
-                                descriptor_key: metered
-                                metadata_key:
-                                  key: admission
-                                  path:
-                                    - key: metered
-                                skip_if_absent: true
-                            - extension:
-                                name: envoy.rate_limit_descriptors.expr
-                                typed_config:
-                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
-                                  descriptor_key: ending
-                                  text: response.code_details
-                                  skip_if_error: true
                   - name: envoy.filters.http.router
                     typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router}
   clusters:

@@ -7,7 +7,7 @@ import pytest
 
 from admission.dialects.usage import Metered, read_report
 from tests.support.gateway import finish
-from tests.support.hops import STREAM, chunk
+from tests.support.hops import STREAM, Hops, chunk
 from tests.support.processes import eventually, listens, program
 
 WORD = b'data: {"choices":[{"index":0,"text":" river"}]}\n\n'
@@ -74,6 +74,21 @@ def test_a_stream_that_is_cut_is_a_broken_transfer(hops, protocol, ending):
         engine.close()
         assert (client.stdout.read(), client.wait()) == (b"", BROKEN[protocol])
     assert (reported(hops), hops.guard.tries.qsize()) == ((ending, ONE_WORD), 0)
+
+
+def test_a_client_that_leaves_before_the_verdict_is_reported_by_its_request_id(hops):
+    call = hops.begin()
+    asked = hops.guard.next_try()
+    call.close()
+    assert hops.guard.next_report() == {"left": asked.headers["x-request-id"]}
+
+
+def test_the_guards_own_envoy_prints_that_report():
+    with Hops(prints_reports=True) as hops:
+        call = hops.begin()
+        asked = hops.guard.next_try()
+        call.close()
+        hops.envoy.wait_for_line(re.escape(f'{{"left":"{asked.headers["x-request-id"]}"}}'))
 
 
 def test_an_engine_that_breaks_before_its_reply_is_named(hops):

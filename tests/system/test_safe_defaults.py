@@ -198,15 +198,18 @@ def test_two_names_on_one_address_share_its_room_and_another_address_is_not_thei
 
 
 def test_a_reply_that_the_operator_cuts_is_free_and_not_the_clients_doing(engine, keys):
-    with guarding(engine, keys, "--drain-seconds", 1) as guard:
+    with guarding(engine, keys, "--drain-seconds", 1, limits={"running_requests": 1}) as guard:
         engine.go_on.clear()
         stream = begin(guard, "a", CHAT, HI | {"stream": True}, x_tokens=9).getresponse()
         stream.readline()
+        flex = begin(guard, "a", CHAT, HI | {"service_tier": "flex"})
+        eventually(lambda: guard.metric("admission_queued_requests") == 1)
         guard.process.send_signal(signal.SIGTERM)
         guard.process.wait(60)
         engine.go_on.set()
-        (line,) = map(json.loads, re.findall(r'^\{.*"ending".*', guard.log, re.MULTILINE))
-    assert (line["ending"], line["output_tokens"]) == ("shut_down", 0)
+        flex.close()
+        lines = map(json.loads, re.findall(r'^\{.*"ending".*', guard.log, re.MULTILINE))
+    assert [(line["ending"], line["output_tokens"]) for line in lines] == [("shut_down", 0)] * 2
 
 
 @pytest.mark.parametrize("demands", [False, True])
