@@ -25,6 +25,7 @@ class Line(NamedTuple):
     custom_id: Any = None
     url: str = ""
     body: bytes = b""
+    model: str = ""
     # Why it can't be sent.
     problem: str = ""
 
@@ -73,7 +74,7 @@ def _read(number: int, text: bytes) -> Line:
         return line._replace(problem="Its body must be a JSON object.")
     whole = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
     sent = json.dumps(whole | {"service_tier": FLEX}, ensure_ascii=False)
-    return line._replace(url=url, body=sent.encode())
+    return line._replace(url=url, body=sent.encode(), model=str(body.get("model") or ""))
 
 
 class Results:
@@ -81,9 +82,13 @@ class Results:
 
     def __init__(self, path: Path) -> None:
         self.done: set[str] = set()
-        self.errors = 0
+        self.errors = self.written = 0
+        # A pipe or a device can't be read back, so all lines are sent.
+        self._is_stream = path.exists() and not path.is_file()
+        self._file = path.open("ab" if self._is_stream else "a+b")
+        if self._is_stream:
+            return
         try:
-            self._file = path.open("a+b")
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SetupError(f"Another `admission batch` is writing to {path}.") from None
@@ -97,11 +102,13 @@ class Results:
         result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
         self._file.write(json.dumps(result).encode() + b"\n")
         self._file.flush()
+        self.written += 1
         self.errors += bool(code)
 
     def close(self) -> None:
-        os.fsync(self._file.fileno())
-        self._file.close()
+        with self._file:
+            if not self._is_stream:
+                os.fsync(self._file.fileno())
 
     def _note(self, line: bytes) -> bool:
         try:

@@ -3,28 +3,51 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from admission.batching.files import Line, Results
 from admission.dialects.errors import QUEUE_HEADER
 from admission.process.errors import SetupError
+from admission.request import FLEX
 
 FIRST_AT_ONCE = 32
 # A request that has waited for longer than this shows that the engine is full.
 WAIT_SECONDS = 0.5
-# The tries for a request that the engine itself fails on, and for one that alone is not served.
-TRIES, LONE_TRIES = 3, 10
-# A run stops once so many lines in a row don't fit a budget. Fewer may be only one user's.
-MOST_UNFUNDED = 200
-# A run stops once the guard has served nothing for so long, for a cause other than a full queue.
+# The tries for a line that fails while its model serves other requests. It gets more of them if
+# its connection breaks (status 0) or it is answered as unavailable, which can be bad luck.
+TRIES, UNAVAILABLE_TRIES, UNAVAILABLE = 3, 10, (0, 502, 503, 504)
+# A run stops once so many lines in a row are left without a result. Fewer may be only one user's.
+MOST_LEFT = 200
+# A model's lines are left for a later run once all its requests have failed for so long.
 OUTAGE_SECONDS = 600.0
 NO_CONNECTION = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL
+# Tiny requests that tell an outage from a line that is at fault. A model serves only some of them.
+PROBES: dict[str, dict[str, Any]] = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/embeddings": {"input": "Hi"},
+    "/v1/rerank": {"query": "Hi", "documents": ["Hi"]},
+    "/pooling": {"input": "Hi"},
+}
+
+
+class _Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: Any
+    # Both are empty for a success.
+    code: str
+    message: str
+
+    @property
+    def failed(self) -> bool:
+        return not self.status or (self.status >= 500 and self.code != "preempted")
 
 
 class Sender:
@@ -36,10 +59,13 @@ class Sender:
         self._seen_full = False
         # A guard that has never been reached is not waited for.
         self._reached = False
-        self._down_since: float | None = None
-        self._successes = self._unfunded_in_a_row = 0
+        # The models whose last request to succeed or fail has succeeded.
+        self._serving: set[str] = set()
+        self._down_since: dict[str, float] = {}
+        # A line that crashes the engine makes others fail with it, so last tries take turns.
+        self._last_try = asyncio.Lock()
         # Why some lines are left for a later run.
-        self._unfunded = ""
+        self._left_because, self._left_in_a_row = "", 0
 
     async def run(self, lines: Iterable[Line], advance: Callable[[], None]) -> None:
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_connect=10)
@@ -68,67 +94,83 @@ class Sender:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             await session.close()
-        if self._unfunded:
-            raise SetupError(f"Some lines have no result yet. {self._unfunded}")
+        if self._left_because:
+            raise SetupError(f"Some lines have no result yet. {self._left_because}")
 
     async def _send(self, session: aiohttp.ClientSession, line: Line) -> None:
         if line.problem:
             self._results.write(line, None, "invalid_request", line.problem)
             return
-        failures, lone_failures, successes = 0, 0, self._successes
+        failures, most_failures, failed = 0, TRIES, False
         for tries in count():
-            try:
-                async with session.post(
-                    self._origin + line.url, data=line.body, allow_redirects=False
-                ) as reply:
-                    body = _parsed(await reply.read())
-            except (aiohttp.ClientError, TimeoutError) as error:
-                self._reached |= not isinstance(error, NO_CONNECTION)
-                await self._sit_out(str(error) or "no answer", tries)
-                continue
-            self._reached = True
-            status, (code, message) = reply.status, _error_of(reply.status, body)
-            if status == 401:
-                raise SetupError(f"{self._origin} refuses all requests: {message}")
-            if status == 429 and reply.headers.get("x-should-retry") == "false":
-                self._leave_unfunded(message)
-                return
-            if status in (502, 503, 504) and code != "preempted":
-                lone_failures += self._successes > successes
-                if lone_failures == LONE_TRIES:
+            is_last = failures >= most_failures - 1
+            async with self._last_try if is_last else nullcontext():
+                if failed and line.model not in self._serving:
+                    await self._probe(session, line.model)
+                serving = line.model in self._serving
+                reply = await self._post(session, line.model, line.url, line.body)
+            if failed := reply.failed:
+                if serving and is_last:
                     break
-                successes = self._successes
-                await self._sit_out(message, tries)
-                continue
-            self._down_since = None
-            failures += status >= 500 and code != "preempted"
-            if status == 429:
+                if time.monotonic() - self._down_since[line.model] >= OUTAGE_SECONDS:
+                    self._leave(f"{self._origin} does not serve: {reply.message}")
+                    return
+                failures += serving
+                most_failures = UNAVAILABLE_TRIES if reply.status in UNAVAILABLE else TRIES
+            elif reply.status == 429:
+                if reply.headers.get("x-should-retry") == "false":
+                    self._leave(reply.message)
+                    return
                 self._seen_full = True
                 self._resize(self._at_once - (not tries))
-                await _pause(tries, reply.headers.get("retry-after", ""))
-            elif failures < TRIES and status >= 500:
-                await _pause(tries)
-            else:
+            elif reply.code != "preempted":
                 break
-        if status == 200:
-            self._successes, self._unfunded_in_a_row = self._successes + 1, 0
+            await _pause(tries, reply.headers.get("retry-after", "") if reply.status == 429 else "")
+        if reply.status == 200:
+            self._left_in_a_row = 0
             waited = float(reply.headers.get(QUEUE_HEADER, 0)) > WAIT_SECONDS
             self._seen_full |= waited
             self._resize(self._at_once + (-0.25 if waited else 1))
-        response = {"status_code": status, "request_id": reply.headers.get("x-request-id")}
-        self._results.write(line, response | {"body": body}, code, message)
+        head = {"status_code": reply.status, "request_id": reply.headers.get("x-request-id")}
+        response = head | {"body": reply.body} if reply.status else None
+        self._results.write(line, response, reply.code, reply.message)
 
-    def _leave_unfunded(self, message: str) -> None:
-        """The line gets no result, so that a run after the budget's reset sends it again."""
-        self._unfunded, self._unfunded_in_a_row = message, self._unfunded_in_a_row + 1
-        if self._unfunded_in_a_row >= MOST_UNFUNDED:
-            raise SetupError(f"{self._origin} refuses all requests: {message}")
+    async def _probe(self, session: aiohttp.ClientSession, model: str) -> None:
+        for url, fields in PROBES.items():
+            body = to_json(fields | {"service_tier": FLEX} | ({"model": model} if model else {}))
+            if (await self._post(session, model, url, body)).status in (200, 429, *UNAVAILABLE):
+                return
 
-    async def _sit_out(self, cause: str, tries: int) -> None:
-        self._down_since = self._down_since or time.monotonic()
-        if not self._reached or time.monotonic() - self._down_since >= OUTAGE_SECONDS:
-            raise SetupError(f"{self._origin} does not serve: {cause}")
-        await _pause(tries)
+    async def _post(
+        self, session: aiohttp.ClientSession, model: str, url: str, data: bytes
+    ) -> _Reply:
+        """Also notes whether the model serves, and stops the run if no line could succeed."""
+        try:
+            async with session.post(self._origin + url, data=data, allow_redirects=False) as got:
+                body = _parsed(await got.read())
+            reply = _Reply(got.status, got.headers, body, *_error_of(got.status, body))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            reply = _Reply(0, {}, None, "connection_lost", str(error) or "no answer")
+            if isinstance(error, NO_CONNECTION) and not self._reached:
+                raise SetupError(f"{self._origin} does not serve: {reply.message}") from None
+        self._reached = True
+        if reply.status == 401:
+            raise SetupError(f"{self._origin} refuses all requests: {reply.message}")
+        if reply.failed:
+            self._serving.discard(model)
+            self._down_since.setdefault(model, time.monotonic())
+        elif reply.status == 200:
+            self._serving.add(model)
+        # A full queue is no outage. Any other refusal may have come without the engine's help.
+        if reply.status in (200, 429):
+            self._down_since.pop(model, None)
+        return reply
+
+    def _leave(self, cause: str) -> None:
+        """The line gets no result, so that a later run sends it again."""
+        self._left_because, self._left_in_a_row = cause, self._left_in_a_row + 1
+        if self._left_in_a_row >= MOST_LEFT:
+            raise SetupError(f"{MOST_LEFT} lines in a row got no result. {cause}")
 
     def _resize(self, at_once: float) -> None:
         self._at_once = min(max(at_once, 2), self._most)

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import signal
 import sys
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -11,6 +13,9 @@ import click
 from admission.batching.files import Results, read_requests
 from admission.cli.options import FILE
 from admission.process.errors import SetupError
+
+# How often the counts are printed where standard error can't show a progress bar.
+PROGRESS_SECONDS = 10.0
 
 
 @click.command()
@@ -43,12 +48,37 @@ def batch(file: Path, output: Path, base_url: str, parallel: int) -> None:
             known = [line.id in results.done for line in read_requests(file)]
             left = (line for line in read_requests(file) if line.id not in results.done)
             sender = Sender(base_url, os.environ.get("OPENAI_API_KEY", ""), parallel, results)
-            length = known.count(False)
-            with click.progressbar(length=length, show_pos=True, file=sys.stderr) as bar:
-                asyncio.run(sender.run(left, lambda: bar.update(1)))
+            lines, earlier = len(known), sum(known)
+
+            def counts() -> str:
+                done = f"Done earlier: {earlier}. Errors: {results.errors}."
+                return f"Lines: {lines}. {done} Left: {lines - earlier - results.written}."
+
+            bar = click.progressbar(
+                length=lines - earlier,
+                show_pos=True,
+                file=sys.stderr,
+                hidden=not sys.stderr.isatty(),
+            )
+            try:
+                with bar:
+                    asyncio.run(_watch(sender.run(left, lambda: bar.update(1)), counts))
+            finally:
+                click.echo(f"{counts()} The results are in {output}.", err=True)
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        raise SetupError("The run was interrupted.") from None
     except OSError as error:
-        raise SetupError(f"Cannot use {error.filename or output}: {error.strerror}.") from error
+        cause = error.strerror or error
+        raise SetupError(f"Cannot use {error.filename or output}: {cause}.") from error
     except UnicodeError as error:
         raise SetupError(f"Cannot read {file}: {error}.") from error
-    counts = f"Lines: {len(known)}. Done earlier: {sum(known)}. Errors: {results.errors}."
-    click.echo(f"{counts} The results are in {output}.", err=True)
+
+
+async def _watch(run: Awaitable[None], counts: Callable[[], str]) -> None:
+    task = asyncio.ensure_future(run)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    while not task.done():
+        if not sys.stderr.isatty():
+            click.echo(counts(), err=True)
+        await asyncio.wait([task], timeout=PROGRESS_SECONDS)
+    task.result()
