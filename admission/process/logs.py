@@ -34,7 +34,8 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             self._lines.put_nowait(f"{self.format(record)}\n".encode(errors="backslashreplace"))
-        except queue.Full:
+        except Exception:
+            # The queue is full or the record can't be formatted. Neither may fail the caller.
             self.dropped += 1
 
     def flush(self) -> None:
@@ -47,12 +48,22 @@ class _Handler(logging.Handler):
             if isinstance(line := self._lines.get(), threading.Event):
                 line.set()
                 continue
-            try:
-                # Not sys.stderr: a thread that is stuck with its lock would stop the exit.
-                while line:
-                    line = line[os.write(STANDARD_ERROR, line) :]
-            except OSError:
-                self.dropped += 1
+            # Not sys.stderr: a thread that is stuck with its lock would stop the exit.
+            self.dropped += bool(write_lines(STANDARD_ERROR, line))
+
+
+def write_lines(file: int, text: bytes) -> int:
+    """Returns how many lines were lost. It raises nothing, and leaves no half line in a file."""
+    written = 0
+    with suppress(Exception):
+        while written < len(text):
+            written += os.write(file, text[written:])
+    whole = text.rfind(b"\n", 0, written) + 1
+    with suppress(Exception):
+        # Where the sizes differ, somebody else has written to the file or truncated it since.
+        if whole < written and os.lseek(file, 0, os.SEEK_CUR) == os.fstat(file).st_size:
+            os.ftruncate(file, os.lseek(file, whole - written, os.SEEK_CUR))
+    return text.count(b"\n", whole)
 
 
 HANDLER = _Handler()

@@ -1,10 +1,14 @@
 """One JSON line for each request, whatever became of it. It holds no text of the request."""
 
+import errno
+import fcntl
 import json
+import logging
 import os
 import threading
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
@@ -15,31 +19,53 @@ from admission.accounts.bill import Bill, Ending
 from admission.accounts.lease import Lease
 from admission.accounts.totals import TRILLION
 from admission.process.errors import SetupError
+from admission.process.logs import write_lines
+
+log = logging.getLogger(__name__)
 
 # A disk that falls further behind than this costs lines, and never a request's time.
 LINES_KEPT = 50_000
 WRITE_SECONDS = 0.2
 STANDARD_OUTPUT = 1
-FLAGS = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
+FLAGS = os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
+BLOCK_BYTES = 4096
 # Unless the operator names a file, so many of this size are kept: about a million requests.
 FILE_NAME, FILES, FILE_BYTES = "admission-requests.jsonl", 5, 100 << 20
 
 
+@contextmanager
+def _survived() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        log.exception("A line of the request log could not be made.")
+
+
 class RequestLog:
+    """A file is open only while it is written, so it can be moved or deleted at any time."""
+
     def __init__(self, path: Path, rotates: bool = False) -> None:
         """The path `-` is standard output."""
-        self._path, self._rotates = path, rotates
+        self._path, self._rotates = path.absolute(), rotates
+        # Standard output or a pipe, which stays open since its reader would stop at a close.
+        self._stream = STANDARD_OUTPUT if str(path) == "-" else None
         try:
-            self._file = STANDARD_OUTPUT if str(path) == "-" else os.open(path, FLAGS, 0o640)
+            if self._stream is None and path.is_fifo():
+                self._stream = os.open(path, FLAGS | os.O_WRONLY)
+            if self._stream is None:
+                os.close(self._open())
+            else:
+                os.set_blocking(self._stream, True)
         except OSError as error:
-            raise SetupError(f"Cannot open --request-log {path}: {error.strerror}.") from error
-        os.set_blocking(self._file, True)
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise SetupError(f"Cannot open --request-log {path}: {error.strerror}.") from error
         self.dropped = 0
         self._lines: deque[dict[str, Any]] = deque()
         self._closing = False
         self._writer = threading.Thread(target=self._write_forever, daemon=True)
         self._writer.start()
 
+    @_survived()
     def write(
         self, lease: Lease, ending: str, bill: Bill | None = None, status: int = 0, bound: str = ""
     ) -> None:
@@ -82,27 +108,66 @@ class RequestLog:
         self._writer.join(10 * WRITE_SECONDS)
 
     def _write_forever(self) -> None:
+        # An earlier guard may have left half a line.
+        self._append([])
+        lost = 0
         while self._lines or not self._closing:
             sleep(0 if self._closing else WRITE_SECONDS)
-            lines = [self._lines.popleft() for _ in range(len(self._lines))]
-            for line in lines:
-                line["time"] = datetime.fromtimestamp(line["time"], UTC).isoformat(
-                    timespec="milliseconds"
-                )
-            text = memoryview("".join(f"{json.dumps(line)}\n" for line in lines).encode())
-            with suppress(OSError):
-                while text:
-                    text = text[os.write(self._file, text) :]
-                if self._rotates and os.fstat(self._file).st_size > FILE_BYTES:
-                    self._rotate()
-            self.dropped += bytes(text).count(b"\n")
+            if not (waiting := len(self._lines)):
+                continue
+            lines = []
+            for _ in range(waiting):
+                with _survived():
+                    lines.append(_encoded(self._lines.popleft()))
+            lost_before, lost = lost, self._append(lines)
+            self.dropped += waiting - len(lines) + lost
+            if lost and not lost_before:
+                log.warning("The request log can't be written, so its lines are dropped.")
 
-    def _rotate(self) -> None:
+    def _open(self) -> int:
+        return os.open(self._path, FLAGS | os.O_RDWR, 0o640)
+
+    def _append(self, lines: list[bytes]) -> int:
+        """Returns how many were lost."""
+        if self._stream is not None:
+            return write_lines(self._stream, b"".join(lines))
+        lost = len(lines)
+        with suppress(Exception), os.fdopen(self._open(), "rb", buffering=0) as opened:
+            os.set_blocking(file := opened.fileno(), True)
+            with suppress(OSError):
+                # Another guard may write to the same file, and its last line must not be cut.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            _end_last_line(file)
+            lost = write_lines(file, b"".join(lines))
+            if self._rotates and os.fstat(file).st_size > FILE_BYTES:
+                self._rotate(file)
+        return lost
+
+    def _rotate(self, file: int) -> None:
         """Another guard that writes to the same file may have done it already."""
         paths = [self._path, *(Path(f"{self._path}.{n}") for n in range(1, FILES))]
-        if self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._file)):
+        if os.path.samestat(self._path.stat(), os.fstat(file)):
             for newer, older in reversed(list(pairwise(paths))):
                 with suppress(FileNotFoundError):
                     newer.replace(older)
-        full, self._file = self._file, os.open(self._path, FLAGS, 0o640)
-        os.close(full)
+            os.close(self._open())
+
+
+def _encoded(line: dict[str, Any]) -> bytes:
+    time = datetime.fromtimestamp(line["time"], UTC).isoformat(timespec="milliseconds")
+    return f"{json.dumps(line | {'time': time}, allow_nan=False)}\n".encode()
+
+
+def _end_last_line(file: int) -> None:
+    """Cuts off a last line that has no newline, as a crash or `truncate --size` leaves it."""
+    start = size = os.fstat(file).st_size
+    newline = -1
+    while start and newline < 0:
+        end, start = start, max(0, start - BLOCK_BYTES)
+        newline = os.pread(file, end - start, start).rfind(b"\n")
+    if (whole := start + newline + 1) < size:
+        try:
+            os.ftruncate(file, whole)
+        except PermissionError:
+            # The file is append-only.
+            os.write(file, b"\n")
