@@ -7,11 +7,12 @@ Then run:       python examples/acquire.py MODEL [GUARD]
 import asyncio
 import json
 import sys
+import time
 
 import grpc
 import httpx2
 
-from admission.v1.admission_pb2 import AcquireRequest, AcquireResponse, HttpRequest
+from admission.v1.admission_pb2 import AcquireRequest, AcquireResponse, HttpRequest, ReplyTimes
 from admission.v1.admission_pb2_grpc import AdmissionServiceStub
 from admission.v1.generation_pb2 import Usage
 
@@ -23,6 +24,7 @@ async def forward(channel: grpc.aio.Channel, tenant: str, path: str, body: bytes
         await lease.write(AcquireRequest(http=HttpRequest(path=path, body=body)))
         # The answer comes when the request's turn has come, or with a refusal.
         answer = await lease.read()
+        answered_at = time.monotonic()
         assert isinstance(answer, AcquireResponse)
         if answer.HasField("refusal"):
             return f"Refused: {answer.refusal.violations[0].message}"
@@ -41,6 +43,8 @@ async def forward(channel: grpc.aio.Channel, tenant: str, path: str, body: bytes
             if running.cancel():
                 return "The lease was lost. Try again."
 
+        # For a stream, also set first_token_seconds, counted from the same moment.
+        times = ReplyTimes(last_token_seconds=time.monotonic() - answered_at)
         # A usage of zeros says that the engine failed, and costs the tenant nothing.
         usage, text = Usage(), "The engine failed."
         if not running.exception() and running.result().is_success:
@@ -48,7 +52,7 @@ async def forward(channel: grpc.aio.Channel, tenant: str, path: str, body: bytes
             usage.prompt_tokens = reply["usage"]["prompt_tokens"]
             usage.completion_tokens = reply["usage"]["completion_tokens"]
             text = reply["choices"][0]["text"]
-        await lease.write(AcquireRequest(usage=usage))
+        await lease.write(AcquireRequest(usage=usage, times=times))
         await ended
         return text
     finally:

@@ -11,6 +11,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from admission.accounts.bill import Ending, Outcome
+from admission.accounts.lease import Lease, Timing
 from admission.bounds.findings import Checks
 from admission.bounds.limits import Limits
 from admission.bounds.validation import Submission
@@ -29,10 +30,12 @@ from admission.request import (
     Tokens,
 )
 from admission.v1 import generation_pb2
-from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest
+from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest, ReplyTimes
 from admission.v1.generation_pb2 import GenerationRequest
 
 Envelope = type[CheckRequest | GenerateRequest | AcquireRequest]
+# A gateway's clock may be coarse, or run a little faster than ours.
+CLOCK_SLACK_SECONDS = 1.0
 
 
 def submission(kind: Envelope, wire: bytes) -> Submission:
@@ -40,7 +43,7 @@ def submission(kind: Envelope, wire: bytes) -> Submission:
     return Submission(len(wire), partial(_decode, kind, [wire]))
 
 
-def reported_usage(wire: bytes) -> Outcome | None:
+def reported_usage(wire: bytes) -> tuple[Outcome, ReplyTimes | None] | None:
     try:
         sent = AcquireRequest.FromString(wire)
     except DecodeError:
@@ -51,7 +54,20 @@ def reported_usage(wire: bytes) -> Outcome | None:
     prompt, output, cached = figures
     # The message can't tell "none were cached" from "not known".
     ending = Ending.FINISHED if any(figures) else Ending.REJECTED
-    return Outcome(ending, prompt, output, cached or None)
+    times = sent.times if sent.HasField("times") else None
+    return Outcome(ending, prompt, output, cached or None), times
+
+
+def reported_timing(
+    times: ReplyTimes, lease: Lease, answered_at: float, held_seconds: float
+) -> Timing | None:
+    """None for times that can't be true, such as milliseconds or a time of day."""
+    first, last = times.first_token_seconds, times.last_token_seconds
+    in_order = 0 <= first <= last <= held_seconds + CLOCK_SLACK_SECONDS
+    if not (in_order and times.HasField("last_token_seconds")):
+        return None
+    first_at = answered_at + first if times.HasField("first_token_seconds") else None
+    return lease.timing(first_at, answered_at + last)
 
 
 def _decode(kind: Envelope, wire: list[bytes], limits: Limits) -> Checks[Request | None]:

@@ -31,6 +31,10 @@ CODES = {
     Ending.FAILED: grpc.StatusCode.INTERNAL,
     Ending.PREEMPTED: grpc.StatusCode.ABORTED,
 }
+BAD_TIMES = (
+    "The usage was billed, but its times were dropped. They must have "
+    "0 <= first_token_seconds <= last_token_seconds <= the seconds since the answer."
+)
 
 
 class AdmissionService:
@@ -141,6 +145,7 @@ class AdmissionService:
             Outcome(Ending.NEVER_RAN),
             without_rank(lease.ticket.address or ""),
         )
+        answered_at, began = time.time(), time.monotonic()
         try:
             await context.write(
                 api.AcquireResponse(**_fields(lease), replica=replica, data_parallel_rank=rank)
@@ -162,7 +167,12 @@ class AdmissionService:
                 if not (reported := native.reported_usage(wire)):
                     problem = "The second message must be a usage, with no number below 0."
                     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
-                outcome = reported._replace(timing=lease.timing(None, time.time()))
+                (outcome, times), held = reported, time.monotonic() - began
+                if times is not None:
+                    timing = native.reported_timing(times, lease, answered_at, held)
+                    outcome = outcome._replace(timing=timing)
+                    if not timing:
+                        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, BAD_TIMES)
         finally:
             self._settle(lease, outcome)
 

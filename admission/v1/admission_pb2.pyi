@@ -209,6 +209,7 @@ class AcquireRequest(_message.Message):
     OPENAI_FIELD_NUMBER: _builtins.int
     HTTP_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    TIMES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def request(self) -> _generation_pb2.GenerationRequest: ...
     @_builtins.property
@@ -221,6 +222,12 @@ class AcquireRequest(_message.Message):
         client left. All zero for an engine's error. Without it the prompt is charged.
         """
 
+    @_builtins.property
+    def times(self) -> Global___ReplyTimes:
+        """Beside `usage`. Without it the request has no first token (TTFT) and no pace (TPOT),
+        and counts neither for nor against its tenant's target.
+        """
+
     def __init__(
         self,
         *,
@@ -228,16 +235,52 @@ class AcquireRequest(_message.Message):
         openai: Global___OpenAiRequest | None = ...,
         http: Global___HttpRequest | None = ...,
         usage: _generation_pb2.Usage | None = ...,
+        times: Global___ReplyTimes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "input", b"input", "openai", b"openai", "request", b"request", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "input", b"input", "openai", b"openai", "request", b"request", "times", b"times", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "input", b"input", "openai", b"openai", "request", b"request", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "input", b"input", "openai", b"openai", "request", b"request", "times", b"times", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["request", "openai", "http", "usage"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___AcquireRequest: _TypeAlias = AcquireRequest  # noqa: Y015
+
+@_typing.final
+class ReplyTimes(_message.Message):
+    """In seconds since the gateway received the AcquireResponse, by its own monotonic clock.
+    The guard adds the time from the request's arrival to that answer.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    LAST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    first_token_seconds: _builtins.float
+    """Unset for a reply that came whole."""
+    last_token_seconds: _builtins.float
+    """Required. For a reply that came whole, when it came."""
+    def __init__(
+        self,
+        *,
+        first_token_seconds: _builtins.float | None = ...,
+        last_token_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token_seconds", b"_first_token_seconds", "_last_token_seconds", b"_last_token_seconds", "first_token_seconds", b"first_token_seconds", "last_token_seconds", b"last_token_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token_seconds", b"_first_token_seconds", "_last_token_seconds", b"_last_token_seconds", "first_token_seconds", b"first_token_seconds", "last_token_seconds", b"last_token_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__first_token_seconds: _TypeAlias = _typing.Literal["first_token_seconds"]  # noqa: Y015
+    _WhichOneofArgType__first_token_seconds: _TypeAlias = _typing.Literal["_first_token_seconds", b"_first_token_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__last_token_seconds: _TypeAlias = _typing.Literal["last_token_seconds"]  # noqa: Y015
+    _WhichOneofArgType__last_token_seconds: _TypeAlias = _typing.Literal["_last_token_seconds", b"_last_token_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__first_token_seconds) -> _WhichOneofReturnType__first_token_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_token_seconds) -> _WhichOneofReturnType__last_token_seconds | None: ...
+
+Global___ReplyTimes: _TypeAlias = ReplyTimes  # noqa: Y015
 
 @_typing.final
 class AcquireResponse(_message.Message):

@@ -308,3 +308,4 @@ def test_the_acquire_example_runs_on_the_chosen_replica_and_is_billed():
             "Refused: n is 1000, but at most 128 is allowed.",
         ]
         assert service.metric("admission_served_tokens_total") == PROMPT_TOKENS + 2
+        assert service.metric("admission_first_token_seconds_count") == 1
