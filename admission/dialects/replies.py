@@ -3,7 +3,6 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
 from typing import Any, ClassVar
 
 from admission.v1 import generation_pb2 as pb
@@ -59,18 +58,10 @@ class Completion(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: str) -> None:
-        super().__init__(model)
-        self._offsets: Counter[int] = Counter()
-
     def _text(self, delta: pb.ChoiceDelta, streamed: bool) -> Json:
         return {"text": delta.text}
 
     def _logprobs(self, delta: pb.ChoiceDelta) -> Json:
-        offsets = []
-        for token in delta.logprobs:
-            offsets.append(self._offsets[delta.index])
-            self._offsets[delta.index] += len(token.chosen.text)
         return {
             "tokens": [token.chosen.text for token in delta.logprobs],
             "token_logprobs": [token.chosen.logprob for token in delta.logprobs],
@@ -78,7 +69,7 @@ class Completion(Reply):
                 {each.text: each.logprob for each in (*token.alternatives, token.chosen)}
                 for token in delta.logprobs
             ],
-            "text_offset": offsets,
+            "text_offset": [token.text_offset for token in delta.logprobs],
         }
 
 

@@ -413,6 +413,11 @@ class TokenLogprobs(_message.Message):
 
     CHOSEN_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    TEXT_OFFSET_FIELD_NUMBER: _builtins.int
+    text_offset: _builtins.int
+    """Where the token begins in its choice's whole text, in Unicode code points.
+    The tokens that spell one character all have that character's offset.
+    """
     @_builtins.property
     def chosen(self) -> Global___TokenLogprob: ...
     @_builtins.property
@@ -422,10 +427,11 @@ class TokenLogprobs(_message.Message):
         *,
         chosen: Global___TokenLogprob | None = ...,
         alternatives: _abc.Iterable[Global___TokenLogprob] | None = ...,
+        text_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "chosen", b"chosen"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "chosen", b"chosen", "text_offset", b"text_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

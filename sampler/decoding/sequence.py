@@ -46,12 +46,12 @@ class Sequence:
         """What a token of the pick would release, and whether it would finish the sequence."""
         rules, job, token = self.rules, self.rules.job, int(pick.tokens[rank])
         delta = pb.ChoiceDelta(token_ids=[token])
-        if rules.logprobs is not None:
-            delta.logprobs.append(self._logprobs(pick, rank, rules.logprobs))
-
         skipped = job.skip_special_tokens and token in rules.token_bytes.special
         ends = token in rules.end_tokens
         data = b"" if ends and not job.include_stop else rules.shown(token)
+        if rules.logprobs is not None:
+            delta.logprobs.append(self._logprobs(pick, rank, rules.logprobs, data))
+
         may_stop = len(self.tokens) >= job.min_tokens
         text, held, stop = rules.stops.feed(self.held, data, may_stop)
         # Clients name control tokens as stop strings, though they never show in the text.
@@ -79,7 +79,7 @@ class Sequence:
             text=self.held.flush(), finish_reason=pb.FINISH_REASON_NO_ALLOWED_TOKEN
         )
 
-    def _logprobs(self, pick: Pick, rank: int, count: int) -> pb.TokenLogprobs:
+    def _logprobs(self, pick: Pick, rank: int, count: int, shown: bytes) -> pb.TokenLogprobs:
         def entry(token: int, logprob: float) -> pb.TokenLogprob:
             text = self.rules.token_bytes.text(token)
             found = pb.TokenLogprob(token_id=token, text=text, logprob=max(LOWEST_LOGPROB, logprob))
@@ -91,4 +91,5 @@ class Sequence:
         return pb.TokenLogprobs(
             chosen=entry(int(pick.tokens[rank]), float(pick.logprobs[rank])),
             alternatives=map(entry, *others),
+            text_offset=self.held.offset_of(shown),
         )

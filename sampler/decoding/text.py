@@ -66,6 +66,13 @@ class Held(NamedTuple):
     text: str = ""
     # The start of a character.
     data: bytes = b""
+    # How many characters were released before these.
+    start: int = 0
+
+    def offset_of(self, data: bytes) -> int:
+        """The place in the whole text of the character that has the next token's first byte."""
+        characters = (self.data + data[:1]).decode(errors="replace")
+        return self.start + len(self.text) + max(0, len(characters) - 1)
 
     def flush(self) -> str:
         return self.text + self.data.decode(errors="replace")
@@ -96,7 +103,7 @@ class StopStrings:
                 start, stop = found
                 return Released(text[: start + len(stop) * self._include], Held(), stop)
         safe = self._safe_length(text)
-        return Released(text[:safe], Held(text[safe:], data[used:]))
+        return Released(text[:safe], Held(text[safe:], data[used:], held.start + safe))
 
     def _safe_length(self, text: str) -> int:
         """Where the longest tail that begins a stop string starts."""

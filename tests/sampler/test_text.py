@@ -70,6 +70,23 @@ def test_how_a_choice_ends(tiny, path, fields, text, tokens, reason):
     assert (choice.text, len(choice.token_ids), choice.finish_reason) == (text, tokens, reason)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "offsets"),
+    [
+        ([b"a", b"\xf0\x9f", b"\x99", b"\x83", b"b"], [0, 1, 1, 1, 2]),
+        ([b" \xe9", b"\xaf\xa8\xe9", b"\xaf\xa8a", b"b"], [0, 1, 2, 4]),
+        ([b"\xf0", b"a", b"\x83", b"\xf0", b"\xf0", b"b"], [0, 1, 2, 3, 4, 5]),
+        ([b"s", b"t", b"", b"a", b"b"], [0, 1, 2, 2, 3]),
+    ],
+    ids=["an emoji", "tokens across characters", "invalid bytes", "a stop string's start"],
+)
+def test_a_tokens_offset_is_that_of_the_character_in_which_it_begins(tokens, offsets):
+    matcher, held = StopStrings(["stop"], include=False), Held()
+    for data, offset in zip(tokens, offsets, strict=True):
+        assert held.offset_of(data) == offset
+        held = matcher.feed(held, data, may_stop=True).held
+
+
 def test_streamed_text_is_the_tokenizers_own_decoding(tiny):
     tokenizer = Tokenizer.from_file(f"{tiny}/tokenizer.json")
     for choice in run(

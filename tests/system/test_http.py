@@ -92,6 +92,18 @@ def test_completions_have_several_prompts_logprobs_and_grpcs_beams(service):
     assert [c.text for c in beams.choices] == [c.text for c in native[-1].choices]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_text_offsets_point_into_the_text_after_characters_of_several_tokens(service, stream):
+    asked = {"prompt": "🙃 a " * 6 + "🙃 a", "max_tokens": 10, "logprobs": 0, "temperature": 0}
+    made = service.client.completions.create(model=SMOL, stream=stream, **asked)
+    choices = [each.choices[0] for each in (made if stream else [made])]
+    text = "".join(each.text for each in choices)
+    tokens = (zip(c.logprobs.tokens, c.logprobs.text_offset, strict=True) for c in choices)
+    offsets = [offset for each in tokens for token, offset in each if token == " a"]
+    assert text.startswith(" 🙃 a 🙃 a")
+    assert offsets[:2] == [2, 6]
+
+
 def test_a_token_that_is_part_of_a_character_has_its_own_bytes(service):
     made = chat(service, max_tokens=1, logprobs=True, extra_body={"allowed_token_ids": [180]})
     (token,) = made.choices[0].logprobs.content
