@@ -136,8 +136,20 @@ def test_each_engines_page_is_read(engine):
     assert together(ranks)._replace(parts=1) == load._replace(adapters=2 * len(ranks))
 
 
+@pytest.mark.parametrize("busy", [[], [1], [0, 10], range(12)])
+def test_a_rank_without_gauges_is_idle_and_keeps_its_index(busy):
+    page = "".join(f'vllm:num_requests_running{{engine="{rank}"}} 3\n' for rank in busy)
+    for rank in sorted(range(12), key=str):
+        page += f'vllm:generation_tokens_total{{engine="{rank}"}} {9 * (rank in busy)}\n'
+    assert [each.running for each in parse(page)] == [3 * (rank in busy) for rank in range(12)]
+
+
 @pytest.mark.parametrize(
-    "page", ["<html>", "vllm:num_requests_running{ 1", "sglang:num_queue_reqs NaN"]
+    "page",
+    [
+        *("<html>", "vllm:num_requests_running{ 1", "sglang:num_queue_reqs NaN"),
+        'vllm:generation_tokens_total{engine="0"} 9',
+    ],
 )
 def test_any_other_page_is_lost(page):
     with pytest.raises(PageLost):

@@ -56,7 +56,10 @@ class PageLost(Exception):
 
 
 def parse(page: str) -> list[Load]:
-    """One for each data-parallel rank, in their order."""
+    """One for each data-parallel rank. Its index is the rank's number in a request's header.
+
+    That can differ from its label, since a vLLM that serves one node's ranks counts them from 0.
+    """
     # A page has thousands of lines, and the parser is slow.
     wanted = "\n".join(line for line in page.splitlines() if line.startswith(PREFIXES))
     try:
@@ -74,11 +77,17 @@ def parse(page: str) -> list[Load]:
         # SGLang repeats a series for each tensor-parallel rank, and has a row for each priority
         # beside the total. So within a data-parallel rank, the largest row is the whole.
         ranks[rank][series] = max(ranks[rank].get(series, 0), value)
-    in_order = sorted(ranks, key=lambda rank: (len(rank), rank))
-    loads = [_load(ranks[""] | ranks[r]) for r in in_order if ranks[r].keys() & FIGURES["running"]]
-    if not loads:
+    shared = ranks.pop("", {})
+    every = [shared | ranks[r] for r in sorted(ranks, key=lambda r: (len(r), r))] or [shared]
+    if not any(map(_has_queue, every)):
         raise PageLost("it shows no queue of vLLM, SGLang or llama.cpp")
-    return loads
+    return [_load(series) for series in every]
+
+
+def _has_queue(series: dict[str, float]) -> bool:
+    """Behind several API servers, a vLLM rank may have only counters until its first request."""
+    is_unused = series.get("vllm:generation_tokens_total") == 0
+    return is_unused or not series.keys().isdisjoint(FIGURES["running"])
 
 
 def _load(series: dict[str, float]) -> Load:
@@ -90,7 +99,7 @@ def _load(series: dict[str, float]) -> Load:
     # SGLang's counter is missing until it has read a prompt.
     unread = 0 if "sglang:num_running_reqs" in series else None
     return Load(
-        running=total["running"],
+        running=total.get("running", 0),
         waiting=total.get("waiting_by_reason", total.get("waiting", 0)),
         cache=total.get("cache", 0),
         made=total.get("made", 0) - total.get("first_tokens", 0),
