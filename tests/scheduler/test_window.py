@@ -4,9 +4,11 @@ import random
 import socket
 from collections import deque
 from statistics import mean
+from unittest.mock import Mock
 
 import pytest
 
+from admission.engines.external import metrics_page
 from admission.engines.external.client import EngineClient, EngineKey
 from admission.engines.external.follower import read_every_address
 from admission.engines.external.metrics_page import Load, PageLost, parse, together
@@ -134,6 +136,27 @@ def test_each_engines_page_is_read(engine):
     page, load = PAGES[engine]
     ranks = parse(page + 'vllm:lora_requests_info{max_lora="2"} 1e9\n')
     assert together(ranks)._replace(parts=1) == load._replace(adapters=2 * len(ranks))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        'vllm:lora_requests_info{{max_lora="2",running_lora_adapters="a{}"}} 1e9\n',
+        'sglang:num_running_reqs{{priority="{}"}} 1\n',
+    ],
+)
+def test_rows_that_pile_up_in_an_engine_never_reach_the_parser(row, monkeypatch):
+    parser = Mock(wraps=metrics_page.text_string_to_metric_families)
+    monkeypatch.setattr(metrics_page, "text_string_to_metric_families", parser)
+    rows = "".join(map(row.format, range(-1000, 1000)))
+    (load,) = parse(f'sglang:num_running_reqs{{priority=""}} 7\n{rows}sglang:num_queue_reqs 3')
+    assert (load.running, load.waiting, load.adapters) == (7, 3, 2 * ("lora" in row))
+    assert parser.call_args.args[0].count("\n") <= 3
+
+
+def test_a_page_with_too_many_rows_of_any_other_metric_is_lost():
+    with pytest.raises(PageLost, match="over 1024 rows of vllm:num_requests_running"):
+        parse("".join(f'vllm:num_requests_running{{user="{n}"}} 1\n' for n in range(2000)))
 
 
 @pytest.mark.parametrize("busy", [[], [1], [0, 10], range(12)])

@@ -1,8 +1,9 @@
 """An engine's load, from its Prometheus page."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -42,7 +43,11 @@ FIGURES = {
     "looked_up": ("vllm:prefix_cache_queries_total",),
     "found": ("vllm:prefix_cache_hits_total", "vllm:external_prefix_cache_hits_total"),
 }
-PREFIXES = tuple({e.split()[0] + end for names in FIGURES.values() for e in names for end in "{ "})
+WANTED = "|".join(sorted({each.split()[0] for names in FIGURES.values() for each in names}))
+# Beside the total, SGLang has a row for each priority that it has ever seen.
+WANTED_ROW = re.compile(rf'\n({WANTED})(?!.*priority="[-\d])[{{ ].*')
+# The most rows of one metric, which is enough for hundreds of ranks.
+MOST_ROWS = 1024
 # These series have their figure in a label.
 IN_LABEL = {"vllm:cache_config_info": "kv_cache_size_tokens", "vllm:lora_requests_info": "max_lora"}
 
@@ -60,8 +65,7 @@ def parse(page: str) -> list[Load]:
 
     That can differ from its label, since a vLLM that serves one node's ranks counts them from 0.
     """
-    # A page has thousands of lines, and the parser is slow.
-    wanted = "\n".join(line for line in page.splitlines() if line.startswith(PREFIXES))
+    wanted = "".join(_wanted_rows("\n" + page))
     try:
         samples = [s for family in text_string_to_metric_families(wanted) for s in family.samples]
     except ValueError as error:
@@ -74,14 +78,29 @@ def parse(page: str) -> list[Load]:
             continue
         rank = sample.labels.get("engine", sample.labels.get("dp_rank", ""))
         series = f"{sample.name} {sample.labels.get('mode', '')}".strip()
-        # SGLang repeats a series for each tensor-parallel rank, and has a row for each priority
-        # beside the total. So within a data-parallel rank, the largest row is the whole.
+        # SGLang repeats a series for each tensor-parallel rank. So within a data-parallel rank,
+        # the largest row is the whole.
         ranks[rank][series] = max(ranks[rank].get(series, 0), value)
     shared = ranks.pop("", {})
     every = [shared | ranks[r] for r in sorted(ranks, key=lambda r: (len(r), r))] or [shared]
     if not any(map(_has_queue, every)):
         raise PageLost("it shows no queue of vLLM, SGLang or llama.cpp")
     return [_load(series) for series in every]
+
+
+def _wanted_rows(page: str) -> Iterator[str]:
+    """The parser is slow and runs on the event loop, so it gets a bounded number of rows."""
+    counts, position = Counter[str](), 0
+    while row := WANTED_ROW.search(page, position):
+        name, position = row[1], row.end()
+        counts[name] += 1
+        if counts[name] > MOST_ROWS:
+            raise PageLost(f"it has over {MOST_ROWS} rows of {name}")
+        if name in FIGURES["adapters"]:
+            # vLLM keeps a row for each list of adapters that it ever ran, all with the same limit.
+            # A metric's rows stand together, so this skips the rest of them.
+            position = page.rfind(f"\n{name}") + 1
+        yield row[0]
 
 
 def _has_queue(series: dict[str, float]) -> bool:
