@@ -9,7 +9,7 @@ from admission.accounts.keys import Key
 from admission.doctor.probe import NoReply, Probe
 from admission.doctor.problem import Problem
 from admission.doctor.trials import Trials
-from admission.engines.external.client import addresses_of
+from admission.engines.external.client import TLS_FAILS, addresses_of
 from admission.engines.external.metrics_page import PageLost, parse, together
 from admission.model import Model
 from admission.model.served import Served, base_for, bases_of, load_served
@@ -112,6 +112,11 @@ class Examination:
             fix = "Start it or correct its URL, and see that nothing blocks the way to it."
             if error.status in (401, 403):
                 fix = "Put the engine's --api-key in a file, and name that in api_key_file."
+            elif TLS_FAILS in str(error):
+                fix = (
+                    "See that it serves HTTPS, that its certificate has the URL's host as a "
+                    "subject alternative name, and that ca_file or the system has its CA."
+                )
             yield Problem(where, f"It does not answer ({error}).", fix)
             return
         self._listed.update(each.id for each in served)

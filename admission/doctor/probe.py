@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import httpx2
 from pydantic import BaseModel
 
-from admission.engines.external.client import TIMEOUT_SECONDS, trust_of
+from admission.engines.external.client import TIMEOUT_SECONDS, cause_of, trust_of
 from admission.model.served import Facts, Listing, Served, bases_of
 from admission.policy.schema import EngineSection, authorization
 
@@ -19,8 +19,8 @@ GENERATION_SECONDS = 60.0
 
 
 class NoReply(Exception):
-    def __init__(self, cause: object, status: int = 0) -> None:
-        super().__init__(str(cause).rstrip(".") or "it is too slow")
+    def __init__(self, cause: str, status: int = 0) -> None:
+        super().__init__(cause)
         self.status = status
 
 
@@ -75,7 +75,7 @@ class Probe:
                     extensions={"sni_hostname": parts.hostname},
                 )
         except httpx2.HTTPError as error:
-            raise NoReply(error) from error
+            raise NoReply(cause_of(error)) from error
         if not reply.is_success:
             raise NoReply(f"status {reply.status_code}", reply.status_code)
         return reply.text

@@ -6,6 +6,7 @@ configuration names those files, and they name the certificates.
 
 import ipaddress
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,16 @@ from admission.envoy.parts import Config, extension, typed
 SOCKET, KIND = "envoy.transport_sockets.tls", "transport_sockets.tls.v3"
 # No certificate has this hash. Without any rule, Envoy would accept every certificate.
 TRUSTS_NOBODY = {"verify_certificate_hash": ["f" * 64]}
+CERTIFICATE = re.compile(r"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[^-]+-----END \1-----")
+# By default Envoy offers less than the guard's probe does: no TLS 1.3, P-384, P-521 or Ed25519.
+OFFERED_TO_ENGINES = {
+    "tls_maximum_protocol_version": "TLSv1_3",
+    "ecdh_curves": ["X25519", "P-256", "P-384", "P-521"],
+    "signature_algorithms": [
+        *("ecdsa_secp256r1_sha256", "ecdsa_secp384r1_sha384", "ecdsa_secp521r1_sha512", "ed25519"),
+        *(f"rsa_{kind}_sha{bits}" for kind in ("pss_rsae", "pkcs1") for bits in (256, 384, 512)),
+    ],
+}
 
 
 def write_tls_secrets(files: Sequence[Path], secrets: Path) -> None:
@@ -26,8 +37,9 @@ def write_tls_secrets(files: Sequence[Path], secrets: Path) -> None:
         _write_secret(secrets, name, content)
 
 
-def write_engine_authorities(files: Sequence[Path], secrets: Path) -> None:
-    bundle = "\n".join(each.read_text("ascii", "ignore") for each in files)
+def write_engine_authorities(pem: str, secrets: Path) -> None:
+    """Only certificates: given one engine's revocation list, Envoy would demand one of every CA."""
+    bundle = "\n".join(sorted({each[0] for each in CERTIFICATE.finditer(pem)}))
     context = {"trusted_ca": {"inline_string": bundle}} if bundle else TRUSTS_NOBODY
     _write_secret(secrets, "engines", {"validation_context": context})
 
@@ -43,6 +55,7 @@ def to_engines(secrets: str | None) -> Config:
     context: Config = {"validation_context": TRUSTS_NOBODY}
     if secrets:
         context = {"validation_context_sds_secret_config": _secret(secrets, "engines")}
+    context["tls_params"] = OFFERED_TO_ENGINES
     # A resumed session would skip the check of another engine's name.
     return _transport("UpstreamTlsContext", context, max_session_keys=0)
 

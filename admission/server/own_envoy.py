@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import signal
-import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -14,6 +13,7 @@ from pathlib import Path
 import httpx2
 from pydantic_core import from_json
 
+from admission.engines.external.client import authorities_of
 from admission.envoy import EnvoyOptions, configuration, write_tls_secrets
 from admission.envoy.program import find_envoy
 from admission.envoy.tls import write_engine_authorities
@@ -43,9 +43,8 @@ SHEDDING, SHEDDING_POLL_SECONDS = r"stop_accepting_requests\.active$", 2.0
 
 def trust_engines(policy: Policy, folder: Path) -> None:
     """Envoy trusts the CAs of all engines. A replica is up only if its own engine's has signed."""
-    system = ssl.get_default_verify_paths().cafile
-    files = {each.ca_file or system for each in policy.engines.values() if each.has_tls}
-    write_engine_authorities(sorted(map(Path, filter(None, files))), folder)
+    by_file = {each.ca_file: each for each in policy.engines.values() if each.has_tls}
+    write_engine_authorities("\n".join(map(authorities_of, by_file.values())), folder)
 
 
 def envoy_options(settings: Settings, policy: Policy, folder: Path, guard: str) -> EnvoyOptions:

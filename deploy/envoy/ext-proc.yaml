@@ -852,6 +852,20 @@ static_resources:
           common_tls_context:
             validation_context:
               verify_certificate_hash: [ffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff]
+            tls_params:
+              tls_maximum_protocol_version: TLSv1_3
+              ecdh_curves: [X25519, P-256, P-384, P-521]
+              signature_algorithms:
+                - ecdsa_secp256r1_sha256
+                - ecdsa_secp384r1_sha384
+                - ecdsa_secp521r1_sha512
+                - ed25519
+                - rsa_pss_rsae_sha256
+                - rsa_pss_rsae_sha384
+                - rsa_pss_rsae_sha512
+                - rsa_pkcs1_sha256
+                - rsa_pkcs1_sha384
+                - rsa_pkcs1_sha512
           max_session_keys: 0
     - name: engine
       type: STRICT_DNS

@@ -57,7 +57,15 @@ if [ -n "${TLS:-}" ]; then
     printf %s "$GUARD" | grep -Eq '^(\[|[0-9.]+:)' || edit 's/san_type: IP_ADDRESS/san_type: DNS/'
 fi
 
-if [ -n "${ENGINE_CA:-}" ] || [ -e "${ENGINE_CA:=/etc/ssl/certs/ca-certificates.crt}" ]; then
+# Envoy takes one file, and OpenSSL keeps the system's CAs in a file, in folders, or in both.
+system_cas() (
+    IFS=:
+    set -- "${SSL_CERT_FILE:-/etc/ssl/certs/ca-certificates.crt}"
+    for folder in ${SSL_CERT_DIR:-/etc/ssl/certs}; do set -- "$@" "$folder"/????????.[0-9]; done
+    sed -n '/BEGIN CERTIFICATE/,/END CERTIFICATE/p' "$@" || true
+)
+[ -n "${ENGINE_CA:-}" ] || system_cas > "$work/system.pem" 2> /dev/null
+if [ -n "${ENGINE_CA:-}" ] || [ -s "${ENGINE_CA:=$work/system.pem}" ]; then
     edit 's/verify_certificate_hash: .*/trusted_ca: {filename: "<ENGINE_CA>"}/'
     fill ENGINE_CA "$ENGINE_CA"
 fi

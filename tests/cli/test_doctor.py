@@ -6,9 +6,11 @@ import socket
 
 import pytest
 import transformers
+import trustme
 from click.testing import CliRunner
 
 from admission.cli import main
+from tests.support.certificates import Certificate
 from tests.support.models import SMOL
 from tests.support.upstream import Upstream, whole
 
@@ -84,6 +86,15 @@ def test_a_replica_that_is_down_is_named_and_the_others_are_still_checked(doctor
     assert status == 1
     assert f"Fault, engine chat at {dead}: It does not answer" in said
     assert "tokens in a chat, and we count" in said and "Set models.chat.path" in said
+
+
+def test_a_certificate_that_envoy_refuses_is_named_as_a_fault_of_tls(doctor, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    with Upstream(model="chat", certificate=Certificate(authority, has_san=False)) as engine:
+        url = f"https://localhost:{engine.server_port}"
+        status, said = doctor({"engine": {"url": url, "ca_file": str(ca)}})
+    assert (status, "TLS fails" in said, "subject alternative name" in said) == (1, True, True)
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,21 @@ def test_the_script_makes_what_python_would(tmp_path, keys, tls, record):
     assert load(made) == expected
 
 
+def test_start_sh_gives_envoy_the_cas_of_the_systems_folders(tmp_path):
+    (tmp_path / "envoy").write_text('#!/bin/sh\ncat "$2"\n')
+    (tmp_path / "envoy").chmod(0o700)
+    (tmp_path / "0123abcd.0").write_text(pem := tls_secret()["ca.crt"])
+    variables = {
+        "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+        "TMPDIR": str(tmp_path),
+        "SSL_CERT_FILE": "/no/such/file",
+        "SSL_CERT_DIR": f"/no/such/folder:{tmp_path}",
+    }
+    made = run("sh", ROOT / "deploy/envoy/start.sh", env=variables).stdout
+    (bundle,) = tmp_path.glob("tmp.*/system.pem")
+    assert (bundle.read_text(), f'trusted_ca: {{filename: "{bundle}"}}' in made) == (pem, True)
+
+
 def test_envoy_accepts_every_option_at_once(tmp_path):
     for name, pem in tls_secret().items():
         (tmp_path / name).write_text(pem)

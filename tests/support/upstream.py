@@ -67,9 +67,10 @@ class Upstream:
         self.ranks, self.more_metrics = 1, ""
         # By Host, where it stands for a virtual host: the name of that one's model.
         self.hosts = None
-        self.received, context = [], None
+        self.received, self.tls = [], None
         if certificate:
-            certificate.configure_cert(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+            self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            certificate.configure_cert(self.tls)
         self.running = self.waiting = self.made = 0
         # "live", "frozen", "slow" or "gone".
         self.page = "live"
@@ -78,7 +79,7 @@ class Upstream:
         self._slots = asyncio.Semaphore(capacity)
         self._loop = asyncio.new_event_loop()
         self.go_on = Gate(self._loop)
-        serve = asyncio.start_server(self._serve, host, port, backlog=8192, ssl=context)
+        serve = asyncio.start_server(self._serve, host, port, backlog=8192, ssl=self.tls)
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self._server = asyncio.run_coroutine_threadsafe(serve, self._loop).result()

@@ -1,13 +1,17 @@
 """Engines that fail, are absent, have ranks or stand behind HTTPS, and a catalogue of models."""
 
 import json
+import ssl
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from decimal import Decimal
 
 import pytest
 import trustme
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
+from tests.support.certificates import Certificate, revocations
 from tests.support.gateway import OwnEnvoy, finish
 from tests.support.models import SMOL
 from tests.support.processes import eventually, free_port, run
@@ -189,6 +193,55 @@ def test_https_is_checked_and_each_virtual_host_gets_its_own_name(tmp_path):
             strangers.cert_pem.write_to_path(ca, append=True)
             reload(guard, {"models": models, "mode": "enforce"})
             assert guard.post(CHAT, chat("forged")).status == 200
+
+
+def test_an_https_replica_is_up_only_if_envoy_can_connect_to_it(tmp_path, monkeypatch):
+    ours, system = trustme.CA(), trustme.CA()
+    intermediate, revoking = trustme.CA().create_child_ca(), trustme.CA()
+    (folder := tmp_path / "system").mkdir()
+    system.cert_pem.write_to_path(folder / "ca.pem")
+    run("openssl", "rehash", folder)
+    monkeypatch.setenv("SSL_CERT_DIR", f"/no/such/folder:{folder}")
+    usual, revoked = ours.issue_cert("localhost"), Certificate(revoking)
+    working = {
+        "tls-1.3": usual,
+        "p-384-exchange": usual,
+        "p-521": Certificate(ours, ec.generate_private_key(ec.SECP521R1())),
+        "ed25519": Certificate(ours, ed25519.Ed25519PrivateKey.generate()),
+        "system-folder": system.issue_cert("localhost"),
+        "intermediate": intermediate.issue_cert("localhost"),
+    }
+    failing = {"no-san": Certificate(ours, has_san=False), "cbc": usual, "revoked": revoked}
+    # OpenSSL lets such a key sign a handshake, and Envoy's BoringSSL doesn't.
+    only_encrypts = Certificate(ours, rsa.generate_private_key(65537, 2048), signs=False)
+    authorities = {
+        "system-folder": None,
+        "intermediate": intermediate.cert_pem.bytes(),
+        "revoked": revoking.cert_pem.bytes() + revocations(revoking, revoked),
+    }
+    with ExitStack() as stack:
+        engines, models = {}, {}
+        for name, certificate in (working | failing | {"only-encrypts": only_encrypts}).items():
+            engine = Upstream(model=name, root=None, certificate=certificate)
+            engines[name] = stack.enter_context(engine)
+            models[name] = {"engine": {"url": f"https://localhost:{engine.server_port}"}}
+            if pem := authorities.get(name, ours.cert_pem.bytes()):
+                (tmp_path / name).write_bytes(pem)
+                models[name]["engine"]["ca_file"] = str(tmp_path / name)
+        engines["tls-1.3"].tls.minimum_version = ssl.TLSVersion.TLSv1_3
+        engines["p-384-exchange"].tls.set_ecdh_curve("secp384r1")
+        engines["cbc"].tls.maximum_version = ssl.TLSVersion.TLSv1_2
+        engines["cbc"].tls.set_ciphers("ECDHE-ECDSA-AES128-SHA256")
+        guard = stack.enter_context(OwnEnvoy({"models": models}))
+
+        statuses = {name: guard.post(CHAT, chat(name)).status for name in working}
+        assert statuses == dict.fromkeys(working, 200)
+        for name in failing:
+            guard.wait_for_line(rf":{engines[name].server_port} is down \(TLS fails")
+        waiting = guard.begin(CHAT, chat("only-encrypts"))
+        guard.wait_for_line("over TLS, but Envoy can't")
+        assert guard.metric("admission_replica_up") == len(working)
+        waiting.close()
 
 
 PRICE = {"prompt": 0.123456, "output": 2.4}

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import socket
 import ssl
 import time
@@ -15,6 +16,9 @@ from admission.policy.schema import EngineSection, authorization
 
 TIMEOUT_SECONDS = 3.0
 KEY_SECONDS = 1.0
+TLS_FAILS = "TLS fails"
+# Not SSLWantReadError, which is also behind a timeout on a sound connection.
+TLS_ERRORS = (ssl.SSLError, ssl.SSLCertVerificationError, ssl.SSLEOFError)
 
 
 async def addresses_of(url: str) -> list[str]:
@@ -33,10 +37,41 @@ async def addresses_of(url: str) -> list[str]:
     return sorted({form.format(each[4][0], port) for each in found if each[0] == family})
 
 
+def authorities_of(section: EngineSection | None) -> str:
+    """The text of the files from which `trust_of` takes its CAs."""
+    if not (section and section.has_tls):
+        return ""
+    files = [section.ca_file]
+    if not section.ca_file:
+        system = ssl.get_default_verify_paths()
+        folders = os.environ.get(system.openssl_capath_env, system.openssl_capath).split(":")
+        files = [Path(system.cafile) if system.cafile else None]
+        # In a folder, OpenSSL reads only the files that are named by a certificate's hash.
+        files += sorted(f for each in folders if each for f in Path(each).glob("????????.[0-9]"))
+    return "\n".join(f.read_text("ascii", "ignore") for f in files if f and os.access(f, os.R_OK))
+
+
 def trust_of(section: EngineSection | None) -> ssl.SSLContext | None:
-    """None for an engine without TLS, since certificates are slow to load."""
-    has_tls = section and section.has_tls
-    return ssl.create_default_context(cafile=section.ca_file) if section and has_tls else None
+    """It accepts what Envoy accepts. None without TLS, since certificates are slow to load."""
+    if not (section and section.has_tls):
+        return None
+    trust = ssl.create_default_context(cafile=section.ca_file)
+    # Envoy never connects to a metrics_url.
+    trust.hostname_checks_common_name = not section.url
+    trust.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
+    if trust.cert_store_stats()["crl"]:
+        trust.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
+    trust.set_ciphers("ECDHE+AESGCM:ECDHE+CHACHA20")
+    return trust
+
+
+def cause_of(error: BaseException) -> str:
+    """Why a call failed, in one line."""
+    inner: BaseException | None = error
+    while inner and type(inner) not in TLS_ERRORS:
+        inner = inner.__cause__ or inner.__context__
+    text = str(inner or error).partition("\n")[0].partition(" (_ssl.c")[0].rstrip(".")
+    return f"{TLS_FAILS}: {text}" if inner else text or "it is too slow"
 
 
 class EngineKey:
@@ -85,8 +120,7 @@ class EngineClient:
                     extensions={"sni_hostname": parts.hostname},
                 )
         except self._errors as error:
-            cause = str(error).partition("\n")[0] or "it is too slow"
-            raise PageLost(cause, refused=isinstance(error, self._refusal)) from error
+            raise PageLost(cause_of(error), refused=isinstance(error, self._refusal)) from error
         if reply.status_code != 200:
             raise PageLost(f"it answers {reply.status_code}", reply.status_code)
         return reply.text

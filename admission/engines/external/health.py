@@ -22,6 +22,9 @@ SERVING_SECONDS = 5.0
 FAILED_SECONDS, PASSED_SECONDS = 5.0, 1.0
 # A tenant whose failures a trial has not confirmed can't hold the replica up again for this long.
 EXCUSED_SECONDS = 300.0
+# A replica that only Envoy can't connect to is down for this long. Only a request can try it again.
+UNREACHED_SECONDS = 30.0
+ONLY_ENVOY_FAILS = "the guard connects to it over TLS, but Envoy can't: does Envoy trust its CA?"
 
 # An engine has only some of these, and may answer the rest with any error. One answer clears it.
 TRIALS: dict[str, Mapping[str, Any]] = {
@@ -48,11 +51,15 @@ class Health:
         self._suspect = ""
         self._excused: MutableMapping[str, None] = TTLCache(math.inf, EXCUSED_SECONDS)
         self._failing, self._trial_at = "", -math.inf
+        # How often in a row Envoy could not connect although the probe before had passed.
+        self._unreached, self._unreached_at = 0, -math.inf
 
     def note(self, ending: Ending, tenant: str) -> None:
         if ending is Ending.FINISHED and not self._failing:
-            self.served_at, self._failures = time.monotonic(), 0
+            self.served_at, self._failures, self._unreached = time.monotonic(), 0, 0
         elif ending is Ending.UNREACHED:
+            if self._misses < MISSES:
+                self._unreached, self._unreached_at = self._unreached + 1, time.monotonic()
             self.served_at, self._misses = -math.inf, MISSES
         elif ending in (Ending.FAILED, Ending.ENGINE_LOST):
             self._failures, self._suspect = self._failures + 1, tenant
@@ -61,7 +68,7 @@ class Health:
                 # The port of a process that has died can go on accepting while a child lives.
                 self.served_at, self.in_doubt = -math.inf, True
 
-    async def check(self, has_requests: bool) -> str:
+    async def check(self, has_requests: bool, has_tls: bool) -> str:
         """Returns why it must get nothing, or ""."""
         if self._failures >= MISSES and (self.in_doubt or time.monotonic() > self._trial_at):
             await self._judge_failures()
@@ -70,7 +77,9 @@ class Health:
         if not (error := await self._error_of("/health", None)) or 0 < error.status < 500:
             # An engine without that path has answered too.
             self._misses = 0
-            return ""
+            is_recent = time.monotonic() - self._unreached_at < UNREACHED_SECONDS
+            return ONLY_ENVOY_FAILS if has_tls and self._unreached >= MISSES and is_recent else ""
+        self._unreached = 0
         self._misses += MISSES if error.refused or error.status else 1
         if self._misses < MISSES:
             return ""

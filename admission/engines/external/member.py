@@ -33,6 +33,8 @@ class Member:
         self.follower, self.address, self.key = follower, follower.address, key
         self._queue, self._on_change = queue, on_change
         self.url, self.up = "", False
+        # Why it is down, as the log last had it.
+        self._cause: str | None = None
         # The engines of its queue that it is no replica of.
         self.foreign: Collection[str] = ()
         # Its first health check has ended.
@@ -88,7 +90,7 @@ class Member:
             began, doubted = time.monotonic(), health.in_doubt
             if self.up and not doubted:
                 health.served_at = max(health.served_at, self.follower.made_at)
-            if not (cause := await health.check(bool(self.running))):
+            if not (cause := await health.check(bool(self.running), self.url.startswith("https"))):
                 if await self._list_models():
                     await on_listing()
                 if self.listing is None:
@@ -125,8 +127,8 @@ class Member:
 
     def _set_up(self, cause: str | None) -> None:
         """`cause` says why it is down. With None, it stays as it is."""
-        if cause is not None and (self.up == bool(cause) or not self.checked.is_set()):
-            self.up = not cause
+        if cause not in (None, self._cause):
+            self.up, self._cause = not cause, cause
             if cause:
                 self.listing = None
                 log.warning("The replica %s is down (%s), and gets nothing.", self.address, cause)

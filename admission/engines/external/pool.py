@@ -12,7 +12,13 @@ from functools import partial
 
 from admission.accounts.bill import ENGINE_FAULTS, Ending
 from admission.accounts.lease import Lease
-from admission.engines.external.client import EngineClient, EngineKey, addresses_of, trust_of
+from admission.engines.external.client import (
+    EngineClient,
+    EngineKey,
+    addresses_of,
+    authorities_of,
+    trust_of,
+)
 from admission.engines.external.follower import (
     SMALL_FLEET,
     Follower,
@@ -43,10 +49,6 @@ def stated_room(section: EngineSection | None) -> Room:
     return Room(section.max_sequences or math.inf, section.cache_tokens or math.inf)
 
 
-def _authorities(trust: ssl.SSLContext | None) -> object:
-    return trust and trust.get_ca_certs(binary_form=True)
-
-
 class Pool:
     """With `url` each address is a member. Otherwise the gateway chooses, and all count as one."""
 
@@ -74,6 +76,7 @@ class Pool:
         self.known = asyncio.Event()
         self.known.set()
         self._trust: ssl.SSLContext | None = None
+        self._authorities = hash("")
         # The name that its replicas know each of its models by.
         self._served_as: Mapping[str, str] = {}
         # Those of these names that no replica lists.
@@ -101,15 +104,16 @@ class Pool:
         """The queue outlives a change of its sections, and with it every lease that it gave."""
         earlier, self.group, section = self.group.sections, group, group.whole
         self._served_as = {name: served_as.get(name, name) for name in group.sections}
-        trust = trust_of(section)
-        if group.sections == earlier and _authorities(trust) == _authorities(self._trust):
+        # A hash, since the system's CAs are some hundred kilobytes.
+        authorities = hash(authorities_of(section))
+        if group.sections == earlier and authorities == self._authorities:
             if self.known.is_set():
                 self._assign_models()
             return
         self.queue.turn_away_waiting(but_for=group.sections)
         # A new one, since the members that are leaving must not be sent their successors' key.
         self.key = EngineKey(section.api_key_file if section else None)
-        self.section, self._trust = section, trust
+        self.section, self._trust, self._authorities = section, trust_of(section), authorities
         self._stop_following()
         if section and section.url:
             self.known.clear()
