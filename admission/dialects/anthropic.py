@@ -10,8 +10,9 @@ from admission.model.messages import BILLING_LINE
 from admission.request import Lazy, Malformed, Media, Message, Request
 from admission.v1.generation_pb2 import GenerationRequest
 
-# Blocks that reach no model.
-SILENT = ("redacted_thinking",)
+TOOL_CHANGES = ("tool_addition", "tool_removal")
+# Blocks that are no part of a message's content.
+SILENT = ("redacted_thinking", *TOOL_CHANGES)
 # A thinking budget is at least this, and less than max_tokens.
 LEAST_THINKING = 1024
 
@@ -23,7 +24,9 @@ def read(document: Document) -> Request:
     thinking = values.mapping("thinking", body.get("thinking") or {})
     choice = values.mapping("tool_choice", sent.get("tool_choice", {}))
     sent |= {
-        "tools": [*map(_tool, values.sequence("tools", sent.get("tools", [])))],
+        "tools": [
+            *map(_tool, _final_tools(values.sequence("tools", sent.get("tools", [])), turns))
+        ],
         "tool_choice": {"any": "required", "none": "none", "tool": choice}.get(
             str(choice.get("type"))
         ),
@@ -43,6 +46,26 @@ def read(document: Document) -> Request:
         return request.rewrite(new)
 
     return request._replace(rewrite=rewrite, least_max_tokens=LEAST_THINKING + 1)
+
+
+def _final_tools(declared: list[Any], turns: list[Any]) -> list[Any]:
+    """System turns add and remove tools, and vLLM gives the model those that are left."""
+    contents = (turn.get("content") for turn in turns if isinstance(turn, dict))
+    blocks = (block for each in contents if isinstance(each, list) for block in each)
+    changes = [b for b in blocks if isinstance(b, dict) and b.get("type") in TOOL_CHANGES]
+    if not changes:
+        return declared
+    tools = {str(tool.get("name")): dict(tool) for tool in declared if isinstance(tool, dict)}
+    is_removed = {}
+    for block in changes:
+        if not isinstance(change := block.get("tool"), dict):
+            raise Malformed("messages", f"has a {block['type']} block without a tool")
+        if change.get("type") != "tool_reference" and isinstance(change.get("definition"), dict):
+            tools[name := str(change["definition"].get("name"))] = dict(change["definition"])
+        elif (name := str(change.get("name"))) in tools:
+            tools[name]["defer_loading"] = None
+        is_removed[name] = block["type"] == "tool_removal"
+    return [tool for name, tool in tools.items() if not is_removed.get(name)]
 
 
 def _tool(tool: Any) -> Any:
@@ -68,7 +91,7 @@ def _messages(system: Any, turns: list[Any]) -> Iterator[Message]:
 
 
 def _system(field: str, content: Any) -> Iterator[Message]:
-    parts = [_part(*each) for each in _blocks(field, content)]
+    parts = [_part(*each) for each in _blocks(field, content) if each[1].get("type") not in SILENT]
     texts = [part for part in parts if isinstance(part, str) and not part.startswith(BILLING_LINE)]
     if others := [part for part in parts if not isinstance(part, str)]:
         yield Message("system", ["".join(texts), *others])

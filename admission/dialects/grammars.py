@@ -18,7 +18,8 @@ OWN_KEYS = {
 }
 
 
-def read_grammars(sent: Mapping[str, Any]) -> Iterator[Grammar]:
+def read_grammars(sent: Mapping[str, Any], tools: Mapping[str, Any]) -> Iterator[Grammar]:
+    """`tools` has each list of tools under its field."""
     for key in sent.keys() & FORMATS:
         yield from _format(key, sent[key])
     for key in sent.keys() & OWN_KEYS:
@@ -27,7 +28,8 @@ def read_grammars(sent: Mapping[str, Any]) -> Iterator[Grammar]:
         for key, kind in STRUCTURED.items():
             if structured.get(key) is not None:
                 yield Grammar(f"structured_outputs.{key}", kind, structured[key])
-    yield from _tools(sent.get("tools", ()), sent.get("tool_choice"))
+    for field, listed in tools.items():
+        yield from _tools(field, listed, sent.get("tool_choice"))
 
 
 def _format(field: str, shape: Any) -> Iterator[Grammar]:
@@ -45,7 +47,7 @@ def _format(field: str, shape: Any) -> Iterator[Grammar]:
         yield Grammar(f"{field}.json_schema", "schema", named)
 
 
-def _tools(tools: Any, choice: Any) -> Iterator[Grammar]:
+def _tools(field: str, tools: Any, choice: Any) -> Iterator[Grammar]:
     """A tool's parameters are compiled only where the model must call it, or must call it right."""
     if choice == "none":
         return
@@ -53,11 +55,12 @@ def _tools(tools: Any, choice: Any) -> Iterator[Grammar]:
     if isinstance(choice, dict):
         # Chat has the name inside `function`, and the other APIs beside the type.
         named = (each for each in (choice, choice.get("function")) if isinstance(each, dict))
-        names = [each["name"] for each in named if "name" in each]
+        names = [f"__{each['name']}" for each in named if "name" in each]
         every = not names or choice.get("type", "function") not in ("function", "tool", "custom")
     for position, tool in enumerate(tools):
         function = tool.get("function") if isinstance(tool, dict) else None
         if not isinstance(function, dict) or function.get("parameters") is None:
             continue
-        if every or function.get("strict") or function.get("name") in names:
-            yield Grammar(f"tools[{position}]", "schema", function["parameters"])
+        # A choice may leave out the `namespace__` that a tool's name begins with.
+        if every or function.get("strict") or f"__{function.get('name')}".endswith(tuple(names)):
+            yield Grammar(f"{field}[{position}]", "schema", function["parameters"])

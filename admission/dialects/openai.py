@@ -90,6 +90,7 @@ def _metered(request: Request, sent: dict[str, Any]) -> Request:
 def _chats(
     document: Document, sent: dict[str, Any], key: str, value: Any, several: bool
 ) -> Request:
+    sent = sent | dict(reading.tools_in(key, value))
     shared = reading.chat(key, (), sent)
 
     def chat(field: str, messages: Any) -> Prompt:

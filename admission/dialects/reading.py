@@ -1,7 +1,7 @@
 """What the dialects share: an engine reads the same parameters whichever API carries them."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,8 @@ ONLY_IN_CHAT = (
     *TEMPLATE_FIELDS,
     *("truncate_prompt_tokens", "add_generation_prompt", "continue_final_message"),
 )
+# A template takes tools from these arguments too. The second is Cohere's.
+TOOL_ARGUMENTS = ("tools", "available_tools")
 # Claude Code's user_id holds a session's id too. It is JSON, or in older versions one word.
 SESSION_IN_WORD = re.compile(r"(user_\w+_account_[\w-]*?)_session_[\w-]+")
 MEMBER = re.compile(r'"(device_id|account_uuid)"\s*:\s*"([^"]*)"')
@@ -63,6 +65,15 @@ def chat(field: str, messages: Entries[Message], sent: Mapping[str, Any]) -> Cha
     return Chat(field, messages, _tools(sent), variables, sent.get("add_special_tokens", False))
 
 
+def tools_in(field: str, turns: Any) -> Iterator[tuple[str, list[Any]]]:
+    """The tools that single messages declare, as entries for `sent`. A batch has lists of those."""
+    for position, turn in enumerate(turns if isinstance(turns, list) else ()):
+        if isinstance(turn, list):
+            yield from tools_in(f"{field}[{position}]", turn)
+        elif isinstance(turn, dict) and isinstance(turn.get("tools"), list):
+            yield f"{field}[{position}].tools", turn["tools"]
+
+
 def request(
     document: Document, sent: dict[str, Any], prompts: Entries[Prompt], /, **spellings: str
 ) -> Request:
@@ -73,13 +84,15 @@ def request(
         foreign.append("best_of")
     if "stop_sequences" in sent and sent["stop_sequences"] not in ([], sent.get("stop")):
         foreign.append("stop_sequences")
+    declared = {"tools": _tools(sent)} | {key: sent[key] for key in sent if key.endswith(".tools")}
+    tools = declared | _template_tools(sent.get("chat_template_kwargs"))
     return Request(
         model=values.string("model", sent.get("model", "")),
         prompts=prompts,
         params=params,
         spell=partial(_spell, spellings),
         rewrite=partial(document.rewritten, spellings),
-        find=partial(_find, document.fields),
+        find=partial(_find, document.fields, tools),
         delivery=_delivery(document, sent),
         user=_user(document.fields),
         cache_salt=str(document.fields.get("cache_salt") or ""),
@@ -93,12 +106,14 @@ def request(
         ],
         unplaced=[sent[key] for key in fields.UNPLACED if key in foreign],
         other_prompts=_other_prompts(sent),
-        tools=len(_tools(sent)) + len(values.sequence("functions", sent.get("functions", []))),
-        grammars=partial(read_grammars, sent),
+        tools=sum(
+            map(len, [*tools.values(), values.sequence("functions", sent.get("functions", []))])
+        ),
+        grammars=partial(read_grammars, sent, declared),
     )
 
 
-def _find(body: Mapping[str, Any], name: str) -> str | None:
+def _find(body: Mapping[str, Any], tools: Mapping[str, Sequence[Any]], name: str) -> str | None:
     """`name` is a key, or a path of keys with dots between them."""
     is_argument = name in (*ONLY_IN_CHAT, "tools")
     for field in (name, f"chat_template_kwargs.{name}") if is_argument else (name,):
@@ -107,7 +122,7 @@ def _find(body: Mapping[str, Any], name: str) -> str | None:
             value = value.get(key) if isinstance(value, dict) else None
         if value is not None:
             return field
-    return None
+    return next(filter(tools.get, tools), None) if name == "tools" else None
 
 
 def _spell(spellings: Mapping[str, str], name: str) -> str:
@@ -141,6 +156,12 @@ def _person(user_id: object) -> object:
 
 def _tools(sent: Mapping[str, Any]) -> Sequence[Any]:
     return values.sequence("tools", sent.get("tools", []))
+
+
+def _template_tools(arguments: Any) -> dict[str, Any]:
+    """They are written into the prompt, but never compiled."""
+    found = {key: arguments.get(key) for key in TOOL_ARGUMENTS if isinstance(arguments, dict)}
+    return {f"chat_template_kwargs.{k}": v for k, v in found.items() if isinstance(v, list | dict)}
 
 
 def _other_prompts(sent: Mapping[str, Any]) -> list[Tokens]:

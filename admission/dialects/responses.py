@@ -31,6 +31,7 @@ def read(document: Document) -> Request:
     items = values.sequence("input", items or [] if stored else values.present("input", items))
 
     sent["tools"] = list(_tools(values.sequence("tools", sent.get("tools", []))))
+    sent |= {field: list(_tools(tools)) for field, tools in reading.tools_in("input", items)}
     sent["reasoning_effort"] = values.mapping("reasoning", body.get("reasoning") or {}).get(
         "effort"
     )
