@@ -32,7 +32,7 @@ class Offline:
         return policies.build(path.read_bytes()) if path and policies.facts else policies.current
 
     def config(self, policy: Policy, tenant: str) -> ValidationConfig:
-        models = Catalog(self._model, policy.models, served_as=policy.served_as)
+        models = Catalog(self._model, policy.models, {}, policy.adapters, policy.served_as)
         return ValidationConfig(
             tenant, policy.tenant(tenant).limits, models, self._kind.rules, stated_rooms(policy)
         )

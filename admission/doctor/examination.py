@@ -66,7 +66,7 @@ class Examination:
         expected = {name: list[Expected]() for name in engines}
         for name, section in self.policy.models.items():
             described = section.path, section.revision, section.context_tokens
-            names = (section.served_as,) if section.served_as else (name, *section.aliases)
+            names = (section.served_as or name, *section.adapters)
             model = Expected(name, names, *described, name in engines and bool(engines[name].url))
             expected.get(name, expected.get("", [])).append(model)
         if "" in engines:

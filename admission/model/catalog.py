@@ -13,6 +13,7 @@ class Catalog:
     # Each name that an engine lists, such as an adapter's, with the key of `named` whose tokenizer
     # and engine it has. That is "" for the default. The name "" is for a request that gives none.
     listed: Mapping[str, str] = field(default_factory=dict)
+    # Those that are loaded, and those that the policy names even if they are not.
     adapters: Collection[str] = ()
     # For a model whose engine knows it by another name.
     served_as: Mapping[str, str] = field(default_factory=dict)
@@ -34,11 +35,16 @@ class Catalog:
         return name in others or self._identity(name) in map(self._identity, others)
 
     def for_engine(self, name: str) -> str:
-        """The name as its engine must be sent it. An alias that the engine lists stays as it is."""
+        """The name as its engine must be sent it.
+
+        An alias stays as it is if it is an adapter, if the engine lists it, or if we know no name
+        that the engine serves.
+        """
         for base in (each for each in _bases(name) if each in self.named):
             key = self.named[base].name
-            if key in self.served_as and (base == key or base not in self.listed):
-                return self.served_as[key] + name.removeprefix(base)
+            stays = base != key and (base in self.listed or base in self.adapters)
+            if not stays and (key in self.served_as or key in self.listed):
+                return self.served_as.get(key, key) + name.removeprefix(base)
         return name
 
     def any(self) -> Model | None:
@@ -46,7 +52,7 @@ class Catalog:
         return next((m for m in (self.default, *self.named.values()) if m and m.tokenizer), None)
 
     def _identity(self, name: str) -> str:
-        """An adapter is a model of its own, unless the policy makes it an alias."""
+        """An adapter is a model of its own, unless the policy lists it under its base."""
         is_adapter = name in self.adapters or (":" in name and name not in self.listed)
         found = self.named.get(name) if is_adapter else self.find(name)
         return found.name if found else name

@@ -114,6 +114,7 @@ class Policy:
     served_as: Mapping[str, str]
     prices: Mapping[str, Price]
     digest: str
+    adapters: frozenset[str] = frozenset()
     facts: Facts = field(default_factory=dict)
 
     def entry(self, model: str) -> object:
@@ -121,7 +122,12 @@ class Policy:
         if not model:
             # Any engine's news may say what an unknown name stands for.
             return self.facts, self.default, self.models.keys()
-        return self.models.get(model, self.default), self.served_as.get(model)
+        # What an alias is sent as depends on the names that the engine lists.
+        engine = self.engines.get(model, self.engines.get(""))
+        names = {
+            base.id for url in (engine.url if engine else ()) for base in self.facts.get(url, ())
+        }
+        return self.models.get(model, self.default), self.served_as.get(model), names
 
     def tenant(self, name: str) -> Tenant:
         return self.tenants.get(name) or self.tenants[OTHER]
@@ -136,8 +142,9 @@ def read_policy(
     file = parse(content, engine_url, opens_files)
     mistakes, owners = list(kind.vet(file)), {name: name for name in file.models}
     for name, section in file.models.items():
-        for alias in (each for each in section.aliases if owners.setdefault(each, name) != name):
-            mistakes.append((("models", name, "aliases"), f"the name {alias} is used twice"))
+        for alias in (n for n in section.other_names if owners.setdefault(n, name) != name):
+            key = "aliases" if alias in section.aliases else "adapters"
+            mistakes.append((("models", name, key), f"the name {alias} is used twice"))
     if mistakes:
         raise explained(PolicyFile, mistakes, content)
     return file
@@ -154,7 +161,7 @@ def build_policy(
     models = {
         alias: replace(loaded.get(name) or without_files(name), name=name)
         for name, section in file.models.items()
-        for alias in (name, *section.aliases)
+        for alias in (name, *section.other_names)
     }
     tenants = tenants_of(file)
     for name, tenant in tenants.items():
@@ -168,6 +175,7 @@ def build_policy(
         {name: each.served_as for name, each in file.models.items() if each.served_as},
         {name: _price(each.price) for name, each in file.models.items() if each.price},
         hashlib.sha256(content).hexdigest()[:12],
+        frozenset(name for each in file.models.values() for name in each.adapters),
     )
 
 

@@ -205,11 +205,17 @@ class ModelSection(Section):
     revision: str | None = None
     served_as: str | None = None
     aliases: Names = ()
+    # Like aliases, but never replaced by the model's own name.
+    adapters: Names = ()
     context_tokens: Annotated[int | None, BeforeValidator(amounts.exact_count)] = Field(
         default=None, ge=2
     )
     price: PriceSection | None = None
     engine: EngineSection | None = None
+
+    @property
+    def other_names(self) -> tuple[str, ...]:
+        return *self.aliases, *self.adapters
 
 
 class PolicyFile(_LimitedSection):
@@ -228,7 +234,7 @@ class PolicyFile(_LimitedSection):
     @property
     def names_taken(self) -> set[str | None]:
         """Every name that an entry of `models` goes by."""
-        return {n for key, m in self.models.items() for n in (key, m.served_as, *m.aliases)}
+        return {n for key, m in self.models.items() for n in (key, m.served_as, *m.other_names)}
 
     def places_of(self, bounds: Collection[Bound]) -> Iterator[Place]:
         """Wherever it enforces one of these."""

@@ -101,7 +101,7 @@ def test_a_certificate_that_envoy_refuses_is_named_as_a_fault_of_tls(doctor, tmp
     ("name", "section", "says"),
     [
         ("typo", {}, "It serves 'chat', and not 'typo'"),
-        ("chat", {"aliases": ["lora"]}, "and not 'lora'"),
+        ("chat", {"aliases": ["short"], "adapters": ["lora"]}, "and not 'lora'"),
         ("chat", {"context_tokens": 4096}, "Its context is 1000 tokens, and ours is 4096"),
         ("chat", {"path": "/no/such/folder"}, "Set models.chat.path"),
     ],

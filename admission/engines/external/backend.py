@@ -79,7 +79,8 @@ class External(Backend):
                 log.info("The model %s has a context of %d.", model.name, model.context_tokens)
         self.model, self._facts = policy.default, policy.facts
         self._has_prices = bool(policy.prices)
-        self._catalog = Catalog(policy.default, policy.models, served_as=policy.served_as)
+        adapters = {*self._catalog.adapters, *policy.adapters}
+        self._catalog = Catalog(policy.default, policy.models, {}, adapters, policy.served_as)
         groups = grouped(policy.engines, self._addresses, self._facts)
         groups += [] if "" in policy.engines else [EngineGroup({})]
         unused, self._pools = self._pools.copy(), []
@@ -263,6 +264,8 @@ class External(Backend):
                     # The policy's own engine also takes the requests that name no model.
                     listed |= {} if name or "" in listed else {"": owner}
         adapters = {id_ for id_, each in entries.items() if each.parent}
+        # An alias that was once an adapter must not become its base model when it is unloaded.
+        adapters |= {n for n in catalog.adapters if n in catalog.named and n not in entries}
         self._catalog, self._entries = replace(catalog, listed=listed, adapters=adapters), entries
         # A name that no model has goes to the policy's own engine, or else to the gateway's.
         fallback = self._pool_of.get("")
