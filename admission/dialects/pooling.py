@@ -36,10 +36,11 @@ def read_pairs(document: Document) -> Request:
 
 
 def read_cohere(document: Document) -> Request:
-    """This API cuts a long text off unless it is told not to."""
+    """This API cuts a long text off unless it is told not to. Its max_tokens says where."""
     request = read_pairs(document)
-    cut = None if document.fields.get("truncate") == "NONE" else -1
-    return request._replace(params=request.params._replace(truncate_prompt_tokens=cut))
+    cut = None if document.fields.get("truncate") == "NONE" else request.params.max_tokens or -1
+    params = request.params._replace(max_tokens=None, truncate_prompt_tokens=cut)
+    return request._replace(params=params)
 
 
 def _listed(value: Any) -> list[Any]:

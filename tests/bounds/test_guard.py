@@ -219,3 +219,13 @@ def test_a_rewritten_body_is_never_invalid_json(guard):
     assert guard(b'{"prompt": "a", "stop": ["x", "x"], "other": 1e400}').bounds == [
         "request_format"
     ]
+
+
+@pytest.mark.parametrize(
+    ("more", "tokens"),
+    [({"max_tokens": 128}, 128), ({}, 5000), ({"max_tokens": 128, "truncate": "NONE"}, 5000)],
+)
+def test_coheres_max_tokens_cuts_the_text_and_is_no_output(guard, more, tokens):
+    body = {"texts": [" a" * 5000], **more}
+    cost = guard(body, path="/v2/embed", policy="limits: {max_tokens: 64}").passed.cost
+    assert (cost.prompt_tokens, cost.output_tokens) == (tokens, 0)
