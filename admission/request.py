@@ -217,7 +217,7 @@ class Request(NamedTuple):
     cache_salt: str | None = None
     # The id that it asks its stored response to have, or "". It is None where none is stored.
     response_id: str | None = None
-    # Its own place in the engine's queue, as it was sent.
+    # Its own place in the engine's queue, as it was sent. None leaves that to a header.
     priority: object = None
     # Its fields that a guard refuses by default.
     unsafe: Sequence[str] = ()

@@ -30,7 +30,8 @@ def read_chat(document: Document) -> Request:
 
 def read_batch(document: Document) -> Request:
     sent = reading.known(document)
-    return _chats(document, sent, "messages", sent.get("messages"), several=True)
+    request = _chats(document, sent, "messages", sent.get("messages"), several=True)
+    return reading.with_priority_in_body(request)
 
 
 def read_embeddings(document: Document) -> Request:
@@ -48,7 +49,7 @@ def read_embeddings(document: Document) -> Request:
         sent = reading.known(document, frames=True)
         inputs = read_prompt(key, value, sent.get("add_special_tokens", True))
         request = reading.request(document, sent, inputs, prompts=key)
-    return request._replace(purpose=Purpose.EMBED)
+    return reading.with_priority_in_body(request._replace(purpose=Purpose.EMBED))
 
 
 def read_invocation(document: Document) -> Request:

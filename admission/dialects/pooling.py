@@ -32,7 +32,8 @@ def read_pairs(document: Document) -> Request:
     )
     longest = max((as_text(e) for e in queries if not isinstance(e, dict)), key=len, default="")
     beside = [longest, body.get("instruction"), sent.get("chat_template_kwargs")]
-    return request._replace(purpose=Purpose.EMBED, unplaced=list(filter(None, beside)))
+    request = request._replace(purpose=Purpose.EMBED, unplaced=list(filter(None, beside)))
+    return reading.with_priority_in_body(request)
 
 
 def read_cohere(document: Document) -> Request:

@@ -113,6 +113,11 @@ def request(
     )
 
 
+def with_priority_in_body(request: Request) -> Request:
+    """For an API in which vLLM ignores the header, so that an unset priority stands for 0."""
+    return request._replace(priority=request.priority or 0)
+
+
 def _find(body: Mapping[str, Any], tools: Mapping[str, Sequence[Any]], name: str) -> str | None:
     """`name` is a key, or a path of keys with dots between them."""
     is_argument = name in (*ONLY_IN_CHAT, "tools")

@@ -57,6 +57,27 @@ def test_a_priority_is_overwritten_unless_it_is_allowed(smol, path):
     assert allowed.passed.adjusted is None
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/embeddings", {"input": "Hi"}),
+        ("/invocations", {"input": "Hi"}),
+        ("/rerank", {"query": "Hi", "documents": ["Ho"]}),
+        ("/v2/embed", {"texts": ["Hi"]}),
+        ("/v1/chat/completions/batch", {"messages": [HI["messages"]]}),
+    ],
+)
+def test_the_priority_is_written_in_where_vllm_reads_no_header(smol, path, body):
+    def written(policy, **more):
+        adjusted = judge(body | more, smol, guard=True, path=path, policy=policy).passed.adjusted
+        return adjusted and json.loads(adjusted)["priority"]
+
+    assert written("tenants: {other: {priority: 3}}") == -6
+    assert written("tenants: {other: {priority: 3}}", service_tier="flex") > 0
+    assert written("tenants: {other: {priority: 3, allowed_fields: priority}}") is None
+    assert written("") is None
+
+
 def test_every_field_of_vllms_request_models_has_a_row():
     models = json.loads((ROOT / "tests/cases/vllm-fields.json").read_text())
     rows = {*fields.KNOWN, *engine_fields.REFUSED, *engine_fields.OVERWRITTEN}

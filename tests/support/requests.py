@@ -67,6 +67,7 @@ def judge(sent, model, *, policy="", guard=False, room=None, wire=None, path=Non
     config = ValidationConfig(
         "other", loaded.tenant("").limits, Catalog(model, loaded.models), kind.rules, rooms
     )
+    config = config._replace(priority=loaded.tenant("").priority)
     if path:
         body = sent if isinstance(sent, bytes) else json.dumps(sent).encode()
         wire = CheckRequest(http={"path": path, "body": body}).SerializeToString()

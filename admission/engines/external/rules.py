@@ -10,6 +10,7 @@ from admission.bounds.table import MIB
 from admission.engines.external import privacy
 from admission.model import Model
 from admission.request import Change, Chat, Purpose, Request
+from admission.scheduler.ticket import FLEX_PRIORITY
 from admission.v1 import verdict_pb2 as pb
 
 MOST_REPEATED = 16 * MIB
@@ -63,7 +64,7 @@ class ExternalRules:
             says = "now asks for the usage, which is not passed on"
             yield request.change(FILLED_IN, "stream_options", says, request.asking_usage)
         # vLLM takes the lowest number first. The odd ones are for tenants above their share.
-        rank = -2 * config.priority
+        rank = -2 * (FLEX_PRIORITY if request.delivery.flex else config.priority)
         if request.priority not in (None, rank) and "priority" not in config.limits.allowed_fields:
             yield request.change(FILLED_IN, "priority", "is now this tenant's", rank)
         yield from _keep_apart(request, output, config)
