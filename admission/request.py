@@ -65,7 +65,8 @@ class Media(NamedTuple):
     # "image", "audio" or "video", and empty for a type that we don't know.
     kind: str
     value: Any
-    has_uuid: bool = False
+    # Its keys that a guard refuses by default.
+    unsafe: Sequence[str] = ()
 
 
 class Message(NamedTuple):

@@ -26,6 +26,9 @@ def _is_short_search(detection: Any) -> bool:
 
 NONE, EMPTY = _one_of(), _one_of("", [], {}, False)
 
+# SGLang takes these in a body, and also beside the URL of an image or a video.
+PATCH_COUNTS = ("max_dynamic_patch", "min_dynamic_patch")
+
 # A guard refuses these, unless the policy has them in `allowed_fields`. Each has a test for the
 # values that pass all the same. docs/gateways.md gives the reasons.
 REFUSED: dict[str, Test] = {
@@ -47,6 +50,8 @@ REFUSED: dict[str, Test] = {
     **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), NONE),
     **dict.fromkeys(("rid", "extra_key", "session_params", "lora_path"), EMPTY),
     "return_hidden_states": EMPTY,
+    **dict.fromkeys((*PATCH_COUNTS, "images_config", "video_config", "use_audio_in_video"), EMPTY),
+    "watermark": _one_of({}, {"enabled": True}),
     # llama.cpp's.
     "id_slot": _one_of(-1),
     "lora": EMPTY,

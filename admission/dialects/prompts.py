@@ -4,6 +4,7 @@ from itertools import chain
 from typing import Any
 
 from admission.dialects import values
+from admission.dialects.engine_fields import PATCH_COUNTS
 from admission.request import (
     Embedded,
     Entries,
@@ -84,7 +85,10 @@ def _part(field: str, part: Any) -> str | Media:
     # vLLM ignores the type of a part that has a uuid.
     if isinstance(kind, str) and (key := TEXT_PARTS.get(kind)) and part.get("uuid") is None:
         return values.string(f"{field}.{key}", part.get(key))
-    has_uuid = part.get("uuid") is not None
+    # An engine caches a part's content under its uuid, for every tenant alike.
+    unsafe = ["uuid"] if part.get("uuid") is not None else []
+    for source in (part, *(part[key] for key in MEDIA_KEYS.keys() & part.keys())):
+        unsafe += filter(source.get, PATCH_COUNTS) if isinstance(source, dict) else ()
     for key in MEDIA_KEYS.keys() & part.keys():
-        return Media(field, MEDIA_KEYS[key], part[key], has_uuid)
-    return Media(field, "", part, has_uuid)
+        return Media(field, MEDIA_KEYS[key], part[key], unsafe)
+    return Media(field, "", part, unsafe)

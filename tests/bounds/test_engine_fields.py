@@ -21,8 +21,15 @@ UNSAFE = [
     {"stream_interval": 500},
     {"mm_processor_kwargs": {"min_pixels": 10**12}},
     {"messages": [{"role": "user", "content": [{"image_url": None, "uuid": "theirs"}]}]},
+    {"messages": [{"role": "user", "content": [{"image_url": {"max_dynamic_patch": 999}}]}]},
+    {"messages": [{"role": "user", "content": [{"video_url": {"min_dynamic_patch": 999}}]}]},
+    {"max_dynamic_patch": 999},
+    {"images_config": {"image_mode": "large"}},
+    {"video_config": {"fps": 999}},
+    {"watermark": {"enabled": False}},
 ]
 ORDINARY = [
+    {"watermark": {"enabled": True}, "video_config": {}, "use_audio_in_video": False},
     {"background": False, "stream_interval": 1, "kv_transfer_params": None, "stop_regex": []},
     {"repetition_detection": {"max_pattern_size": 20, "min_count": 4}},
     {"chat_template_kwargs": {"enable_thinking": False}, "vllm_xargs": {"length": 5}},

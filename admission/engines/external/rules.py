@@ -43,10 +43,10 @@ class ExternalRules:
         return request
 
     def check_fields(self, request: Request, config: ValidationConfig) -> Checks[None]:
-        # An engine caches a part's content under its uuid, for every tenant alike.
         parts = (part for prompt in request.prompts for part in media_of(prompt))
-        named = [f"{part.field}.uuid" for part in parts if part.has_uuid][:1]
-        for field in (*request.unsafe, *named):
+        # One part is named for each key.
+        in_parts = {key: f"{part.field}.{key}" for part in parts for key in part.unsafe}
+        for field in (*request.unsafe, *in_parts.values()):
             if (name := field.rpartition(".")[2]) not in config.limits.allowed_fields:
                 message = (
                     f"{field} is not allowed with this value. Remove it, or ask for {name} in "
