@@ -18,8 +18,8 @@ class Output(NamedTuple):
     max_tokens: int
     # The most that the longest prompt can leave of the context.
     left: int
-    # What is left of the context if the prompt's estimate is right, and within the request's limit
-    # on tokens.
+    # What is left of the context if the prompt's estimate is right, less room for draft tokens, and
+    # within the request's limit on tokens.
     likely_left: int
     # Of all the prompts that come before.
     prompt_tokens: int = 0

@@ -20,6 +20,8 @@ MOST_SEQUENCES = 2**31
 BYTES_PER_CALL = 1024
 # Longer than the context of any model that we are not told of.
 UNKNOWN_CONTEXT = 2**21
+# With speculative decoding, SGLang refuses a max_tokens that leaves no room for its draft tokens.
+DRAFT_TOKENS = 64
 USEFUL_OUTPUT, LONG_REPLY, PARTS_OF_A_BUDGET = 16, 4096, 4
 
 
@@ -110,12 +112,15 @@ def wanted_output(request: Request, model: Model | None, limits: Limits) -> Outp
     return Output(min(wanted, context), context, context)
 
 
-def fitted_output(wanted: Output, lengths: list[Length], sequences: int, limits: Limits) -> Output:
+def fitted_output(
+    wanted: Output, lengths: list[Length], sequences: int, limits: Limits, may_draft: bool
+) -> Output:
     """Clients send a large max_tokens as a ceiling, so it is lowered and not refused."""
     left = max(0, wanted.left - max(length.least for length in lengths))
     likely = wanted.left - max(length.most for length in lengths)
     # An estimate that fills the context says nothing of what is left.
     likely = likely if likely > 1 else left
+    likely -= min(DRAFT_TOKENS, likely // 2) if may_draft else 0
     allowed = min(limits.of(pb.BOUND_REQUEST_TOKENS), limits.of(pb.BOUND_CACHE_TOKENS))
     each = (allowed - sum(length.most for length in lengths)) // sequences
     read = sum(length.most for length in lengths)

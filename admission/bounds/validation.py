@@ -226,7 +226,9 @@ def _price(
         longest = max(lengths[0].most, min(lengths[0].most + history, longest_prompt(model, True)))
         lengths = [lengths[0]._replace(most=int(longest))]
     wanted = cost.wanted_output(request, model, limits)
-    output = cost.fitted_output(wanted, lengths, cost.sequences_of(request), limits)
+    output = cost.fitted_output(
+        wanted, lengths, cost.sequences_of(request), limits, not rules.takes_ids
+    )
     yield from numbers.check_min_tokens(request, rules.ceiling(output))
     changes = [] if config.observes else [*changes, *rules.fill_in(request, output, config)]
     most = output.max_tokens

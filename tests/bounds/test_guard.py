@@ -90,10 +90,11 @@ def test_the_limit_is_written_in_beside_the_callers_own_bytes_and_reported(guard
 
 
 @pytest.mark.parametrize("more", [{}, {"truncate_prompt_tokens": -1}])
-def test_what_is_written_in_fits_the_context(guard, more):
-    body = {"messages": [{"role": "user", "content": " a" * 8000}], **more}
+@pytest.mark.parametrize(("left", "written"), [(162, 98), (20, 10), (2, 1)])
+def test_what_is_written_in_fits_the_context_beside_draft_tokens(guard, more, left, written):
+    body = {"messages": [{"role": "user", "content": " a" * (CONTEXT - 30 - left)}], **more}
     adjusted = guard(body, policy="limits: {max_tokens: 4096}").passed.adjusted
-    assert json.loads(adjusted)["max_tokens"] == CONTEXT - 8030
+    assert json.loads(adjusted)["max_tokens"] == written
 
 
 def test_a_prompt_that_is_cut_to_fit_leaves_the_whole_limit_to_the_output(guard):
