@@ -167,6 +167,16 @@ class Change(NamedTuple):
 
 # The one value of `service_tier` that changes anything.
 FLEX = "flex"
+# The event loop searches for it in only so much of each end of a body.
+SEARCHED_BYTES = 256 * 1024
+
+
+def seems_flex(unread: bytes) -> bool:
+    """A guess from the bytes of JSON or protobuf, good only for ordering a tenant's requests."""
+    if len(unread) > 2 * SEARCHED_BYTES:
+        unread = unread[:SEARCHED_BYTES] + unread[-SEARCHED_BYTES:]
+    key = unread.find(b'"service_tier"')
+    return FLEX.encode() in unread[key : key + 32] if key >= 0 else b"\x04flex" in unread
 
 
 class Delivery(NamedTuple):

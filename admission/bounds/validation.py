@@ -28,8 +28,8 @@ Decode = Callable[[Limits], Checks[Request | None]]
 class Submission:
     """A request that nobody has read yet."""
 
-    def __init__(self, size: int, decode: Decode) -> None:
-        self.size = size
+    def __init__(self, size: int, decode: Decode, seems_flex: bool = False) -> None:
+        self.size, self.seems_flex = size, seems_flex
         self._decode = [decode]
 
     def take(self) -> Decode:
@@ -38,7 +38,7 @@ class Submission:
 
     def copy(self) -> "Submission":
         """The bytes are shared. Only a list that decoding empties is copied."""
-        return Submission(self.size, deepcopy(self._decode[0]))
+        return Submission(self.size, deepcopy(self._decode[0]), self.seems_flex)
 
 
 class Screened(NamedTuple):

@@ -13,7 +13,7 @@ from admission.bounds.limits import Limits
 from admission.bounds.validation import Submission
 from admission.dialects import anthropic, errors, openai, passed, pooling, responses
 from admission.dialects.document import Document, parse
-from admission.request import Malformed, Purpose, Request
+from admission.request import Malformed, Purpose, Request, seems_flex
 from admission.v1 import verdict_pb2 as pb
 
 
@@ -39,7 +39,7 @@ class Dialect(NamedTuple):
 
     def received(self, body: bytes, encoding: str, size: int) -> Submission:
         """A body on its way to an engine. An oversized one is unread, and has only a size."""
-        return Submission(size, partial(self._decode_received, body, encoding))
+        return Submission(size, partial(self._decode_received, body, encoding), seems_flex(body))
 
     def _decode_received(
         self, body: bytes, encoding: str, limits: Limits

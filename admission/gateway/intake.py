@@ -140,7 +140,8 @@ class Intake:
 
     async def _wait_for_turn(self, tenant: str, size: int) -> None:
         turn = asyncio.get_running_loop().create_future()
-        self._turns.join(tenant, (size, turn))
+        # A tenant's smaller messages go first.
+        self._turns.join(tenant, (size, turn), lane=size.bit_length())
         self._dispatch()
         try:
             await turn

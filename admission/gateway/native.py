@@ -28,6 +28,7 @@ from admission.request import (
     Request,
     Text,
     Tokens,
+    seems_flex,
 )
 from admission.v1 import generation_pb2
 from admission.v1.admission_pb2 import AcquireRequest, CheckRequest, GenerateRequest, ReplyTimes
@@ -40,7 +41,7 @@ CLOCK_SLACK_SECONDS = 1.0
 
 def submission(kind: Envelope, wire: bytes) -> Submission:
     # Decoding empties the list, so that a large message is not kept beside its parsed copy.
-    return Submission(len(wire), partial(_decode, kind, [wire]))
+    return Submission(len(wire), partial(_decode, kind, [wire]), seems_flex(wire))
 
 
 def reported_usage(wire: bytes) -> tuple[Outcome, ReplyTimes | None] | None:

@@ -2,6 +2,7 @@
 
 Of the tenants that wait, the one that has had the least time for its weight goes next. Nothing is
 preempted, so a tenant that has a judge for a large request can't take the last one for another.
+Within a tenant, ordinary requests go before flex ones, and smaller ones before larger.
 """
 
 import asyncio
@@ -78,7 +79,7 @@ class Judges:
         self._dispatch()
 
     @asynccontextmanager
-    async def executor(self, tenant: Tenant, size: int) -> AsyncIterator[Executor]:
+    async def executor(self, tenant: Tenant, size: int, flex: bool) -> AsyncIterator[Executor]:
         """A request keeps its executor for all its stages, so parsed bodies never pile up."""
         offloaded = time.monotonic() < self._offloaded_until.get(tenant.name, 0)
         if not (self._most and size) or (size <= INLINE_BYTES and not offloaded):
@@ -89,7 +90,7 @@ class Judges:
             return
 
         limit = tenant.limits.of(BOUND_JUDGING_SECONDS)
-        judge = await self._wait(tenant, size > LARGE_BYTES, limit * PATIENCE)
+        judge = await self._wait(tenant, size, flex, limit * PATIENCE)
         began = time.monotonic()
 
         def finish(_: object = None) -> None:
@@ -111,9 +112,11 @@ class Judges:
         if saved < 0:
             self._offloaded_until[tenant] = time.monotonic() - saved * OFFLOAD_FACTOR
 
-    async def _wait(self, tenant: Tenant, large: bool, patience: float) -> Judge:
+    async def _wait(self, tenant: Tenant, size: int, flex: bool, patience: float) -> Judge:
         turn = asyncio.get_running_loop().create_future()
-        self._turns.join(tenant.name, _Waiter(large, turn), lane=large, weight=tenant.weight)
+        # Sizes within a factor of two share a lane, and keep their order of arrival.
+        lane = flex, (size - 1).bit_length()
+        self._turns.join(tenant.name, _Waiter(size > LARGE_BYTES, turn), lane, tenant.weight)
         self._dispatch()
         try:
             async with asyncio.timeout(patience):

@@ -187,7 +187,9 @@ class Pipeline:
         with self.backlog.holding(tenant, size, again):
             with self.metrics.decision_seconds.time():
                 try:
-                    async with self.judges.executor(tenant, size) as executor:
+                    async with self.judges.executor(
+                        tenant, size, submission.seems_flex
+                    ) as executor:
                         charged = await self._judge(submission, config, executor, decision)
                 except Unjudged as error:
                     decision.add(error.findings())

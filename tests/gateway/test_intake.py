@@ -42,6 +42,19 @@ async def test_a_flood_leaves_a_turn_and_callers_who_leave_give_theirs_back(monk
     await asyncio.gather(*others)
 
 
+async def test_a_small_message_does_not_wait_for_all_of_its_tenants_large_ones(monkeypatch):
+    monkeypatch.setattr(intake, "TURN_SECONDS", 600)
+    senders = Senders()
+    flood = await senders.send(*["a"] * 9)
+    small = asyncio.create_task(senders.intake.read("a", 10**5, lambda: asyncio.sleep(0)))
+    await settle()
+    flood.pop(0).cancel()
+    await settle()
+    assert small.done()
+    senders.go_on.set()
+    await asyncio.gather(*flood)
+
+
 async def test_stragglers_go_on_until_memory_is_short(monkeypatch):
     monkeypatch.setattr(intake, "TURN_SECONDS", 0)
     senders = Senders()
