@@ -270,6 +270,6 @@ def _price(
         hides_usage="stream_options" in values,
         blocks=blocks,
         opening=opening,
-        adapter=request.model if request.model in config.models.adapters else "",
+        adapter=request.model if config.models.is_loaded_adapter(request.model) else "",
         user=request.user,
     )

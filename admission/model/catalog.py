@@ -30,6 +30,9 @@ class Catalog:
         """An engine serves it, though we may have no tokenizer for it."""
         return any(base in self.listed for base in _bases(name) if base or not name)
 
+    def is_loaded_adapter(self, name: str) -> bool:
+        return name in self.adapters and name in self.listed
+
     def is_among(self, name: str, others: Collection[str]) -> bool:
         """Whether one of the others is a name of the same model."""
         return name in others or self._identity(name) in map(self._identity, others)

@@ -98,7 +98,7 @@ def test_an_absent_engine_holds_its_requests_and_they_are_judged_once_it_has_com
 def test_no_name_of_a_priced_model_is_free_nor_unchecked_after_waiting_for_its_engine():
     port = free_port()
     models = {"m": {"price": {"output": 10**6}, "path": SMOL, "context_tokens": 1000}}
-    models["m"]["aliases"] = ["short"]
+    models["m"] |= {"aliases": ["short"], "adapters": ["unloaded"]}
     with OwnEnvoy({"engine": {"url": f"127.0.0.1:{port}"}, "models": models}) as guard:
         calls = [guard.begin(CHAT, chat(name)) for name in ("m-full", "tuned", "", "short")]
         calls.append(guard.begin("/v1/completions", {"model": "tuned", "prompt": [10**6]}))
@@ -109,6 +109,9 @@ def test_no_name_of_a_priced_model_is_free_nor_unchecked_after_waiting_for_its_e
             eventually(lambda: guard.metric("admission_usage_cost_total") == 4 * 2)
             sent = {json.loads(each.body)["model"] for each in engine.received}
             assert sent == {"m-full", "tuned", "", "m"}
+            # It is the engine's to refuse, and waits for no replica that has it.
+            guard.post(CHAT, chat("unloaded"))
+            assert sent_to(engine)["model"] == "unloaded"
 
             engine.go_on.clear()
             cut = guard.begin(CHAT, chat("tuned"))
