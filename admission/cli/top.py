@@ -1,5 +1,6 @@
 """`admission top`."""
 
+import re
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -20,12 +21,20 @@ FRAMES = 60
 USAGE = "Run `admission top HOST:PORT` with the guard's --metrics-listen address."
 
 Row = dict[str, Any]
+# By a counter's name and then by tenant.
+Totals = dict[str, dict[str, float]]
+# The counters whose rise is shown.
+RISING = (
+    *("first_token_seconds_sum", "first_token_seconds_count"),
+    *("token_seconds_sum", "token_seconds_count", "target_requests_total"),
+)
+# Histograms' buckets and the other counters are most of a page, and are not shown.
+NOT_SHOWN = re.compile(r"admission_(?!target_requests)\w+_(bucket|total)\b|admission_tenant_queue")
 
 
 class Scrape:
     def __init__(self, page: str) -> None:
-        # Histograms' buckets and the counters by bound are most of a page, and are not shown.
-        lines = (e for e in page.splitlines() if "_bucket{" not in e and "_total{bound=" not in e)
+        lines = (each for each in page.splitlines() if not NOT_SHOWN.match(each))
         self._series: dict[str, list[tuple[dict[str, str], float]]] = {}
         for family in text_string_to_metric_families("\n".join(lines)):
             for name, labels, value, *_ in family.samples:
@@ -40,11 +49,17 @@ class Scrape:
                 sums[key] = sums.get(key, 0) + value
         return sums
 
+    def totals(self) -> Totals:
+        """All that a later frame needs of this scrape."""
+        on_time = self.by("target_requests_total", "tenant", outcome="on_time")
+        return {name: self.by(name, "tenant") for name in RISING} | {"on_time": on_time}
 
-def _tenants(now: Scrape, then: Scrape) -> Iterator[Row]:
-    def rise(name: str, **where: str) -> dict[str, float]:
-        before = then.by(name, "tenant", **where)
-        return {t: n - before.get(t, 0) for t, n in now.by(name, "tenant", **where).items()}
+
+def _tenants(now: Scrape, then: Totals) -> Iterator[Row]:
+    totals = now.totals()
+
+    def rise(name: str) -> dict[str, float]:
+        return {t: n - then.get(name, {}).get(t, 0) for t, n in totals[name].items()}
 
     def ratio(sums: dict[str, float], counts: dict[str, float]) -> dict[str, float]:
         return {t: sums.get(t, 0) / n for t, n in counts.items() if n > 0 <= sums.get(t, 0)}
@@ -53,7 +68,7 @@ def _tenants(now: Scrape, then: Scrape) -> Iterator[Row]:
         ratio(rise(f"{name}_sum"), rise(f"{name}_count"))
         for name in ("first_token_seconds", "token_seconds")
     )
-    kept = ratio(rise("target_requests_total", outcome="on_time"), rise("target_requests_total"))
+    kept = ratio(rise("on_time"), rise("target_requests_total"))
     running, waiting, share, soon, quick = (
         now.by(name, "tenant")
         for name in (
@@ -119,8 +134,8 @@ def _shown(value: float | None, form: str) -> str:
     return "-" if value is None else form.format(value)
 
 
-def frame(now: Scrape, then: Scrape | None, most_tenants: int | None = None) -> str:
-    tenants, replicas = list(_tenants(now, then or Scrape(""))), list(_replicas(now))
+def frame(now: Scrape, then: Totals | None, most_tenants: int | None = None) -> str:
+    tenants, replicas = list(_tenants(now, then or {})), list(_replicas(now))
     span = "the last minute" if then else "all the time since the service started"
     tables = ("\n".join(table_lines(rows)) for rows in (tenants[:most_tenants], replicas) if rows)
     return "\n\n".join((*tables, f"First token, pace and on time are means over {span}."))
@@ -147,18 +162,20 @@ def top(metrics_url: str, once: bool) -> None:
     """Show tenants and replicas live, from the metrics port. Ctrl-C ends it."""
     url = metrics_url if "://" in metrics_url else f"http://{metrics_url}"
     url = url.rstrip("/").removesuffix("/metrics") + "/metrics"
-    console, history = Console(markup=False, highlight=False), deque([scrape(url)], FRAMES)
+    console, now = Console(markup=False, highlight=False), scrape(url)
+    history = deque([now.totals()], FRAMES)
     if once or not console.is_terminal:
-        click.echo(frame(history[0], None))
+        click.echo(frame(now, None))
         return
     with suppress(KeyboardInterrupt), Live(console=console, screen=True) as live:
         while True:
             earliest = history[0] if len(history) > 1 else None
-            shown = frame(history[-1], earliest, max(3, console.height * 2 // 3))
+            shown = frame(now, earliest, max(3, console.height * 2 // 3))
             live.update(Text(shown, no_wrap=True))
             time.sleep(1)
             try:
-                history.append(scrape(url))
+                now = scrape(url)
+                history.append(now.totals())
             except SetupError as error:
                 # The service may be restarting.
                 live.update(str(error), refresh=True)

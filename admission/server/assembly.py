@@ -1,6 +1,5 @@
 """Building the service's parts from its settings, and keeping them in step with the policy."""
 
-import asyncio
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -25,14 +24,14 @@ from admission.model import Model, load_model
 from admission.pipeline.backlog import Backlog
 from admission.pipeline.road import Pipeline
 from admission.pipeline.settlement import Settlement
-from admission.policy.policy import Policy
+from admission.policy.policy import OTHER, Policy
 from admission.policy.source import PolicySource
 from admission.process.errors import SetupError
 from admission.process.machine import usable_cpus
 from admission.process.tasks import Tasks
 from admission.server.guard import chosen_by_envoy, load_policy, vet_for_envoy
 from admission.server.settings import Settings
-from admission.telemetry.metrics import Metrics, with_series
+from admission.telemetry.metrics import Metrics
 from admission.telemetry.request_log import FILE_NAME, RequestLog
 from admission.telemetry.state import StateCollector
 
@@ -95,6 +94,7 @@ class Assembly:
         await self._record.start()
         self._tasks.spawn(self._record.run())
         self._tasks.spawn(self.pipeline.backend.run())
+        self._tasks.spawn(self.pipeline.metrics.drop_removed_series())
         if self._settings.policy:
             self._tasks.spawn(policies.watch())
         if self._keys:
@@ -138,12 +138,9 @@ class Assembly:
             if chosen_by_envoy(policy) not in (None, self._static_engine):
                 raise SetupError("engine.metrics_url: a new address needs a restart, or give url")
 
-    def _models_of(self, policy: Policy) -> list[Model]:
-        own = self.sampler.model if self.sampler else policy.default
-        return [model for model in (own, *policy.models.values()) if model]
-
     def _to_load(self, policy: Policy) -> list[Model]:
-        return [model for model in self._models_of(policy) if model.folder]
+        own = self.sampler.model if self.sampler else policy.default
+        return [model for model in (own, *policy.models.values()) if model and model.folder]
 
     async def _prepare(self, policy: Policy) -> None:
         self.trust_engines(policy)
@@ -167,11 +164,9 @@ class Assembly:
             self.frontend.intake.memory.rebase()
         if self._started:
             pipeline.judges.switch_to(models)
-        pipeline.metrics.start_engines(map(backend.engine_name, policy.engines))
-        names = {model.name for model in self._models_of(policy)}
-        await asyncio.to_thread(pipeline.metrics.start_series, with_series(policy.tenants), names)
-        for tenant in (name for name, each in policy.tenants.items() if each.target):
-            pipeline.metrics.start_target(tenant, names)
+        catalog = backend.config(policy, policy.tenant(OTHER)).models
+        engines = {backend.engine_name(model) for model in ("", *policy.engines)}
+        await pipeline.metrics.follow(policy, catalog, engines)
 
     async def _check_keys(self) -> None:
         if authentication := self.frontend.authentication:

@@ -1,7 +1,13 @@
 """The counters and histograms that calls move. No label value comes from a caller."""
 
-from collections.abc import Collection, Iterable
+import asyncio
+import math
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import product
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -10,7 +16,8 @@ from admission.accounts.bill import Bill, Ending
 from admission.accounts.totals import TRILLION
 from admission.bounds.findings import Findings
 from admission.bounds.table import NAMES, OF_ROOM, TABLE
-from admission.policy.policy import OTHER
+from admission.model import Catalog
+from admission.policy.policy import OTHER, Policy, Tenant
 
 RPCS = ("Check", "Generate", "ExtProc", "Acquire", "Http")
 UNKNOWN_MODEL = "unknown"
@@ -25,11 +32,32 @@ USAGE_RATIOS = (0.1, 0.25, 0.5, 0.75, 0.9, 1.0, 2.0)
 LARGEST_RATIO = 100
 # A tenant's counters are over 100 series. In a larger policy, each starts with its first event.
 MOST_TENANTS_AT_ZERO = 200
+# A pair of a tenant and a model is 18 series, and 29 more with a target.
+MOST_PAIRS_AT_ZERO = 500
+# What a reload removes may still be running, and its last counts have yet to be scraped.
+LINGER_SECONDS = 300.0
+SERIES_AT_A_TIME = 100
+
+Family = Counter | Histogram
 
 
 def with_series(tenants: Collection[str]) -> Collection[str]:
     """The tenants whose series exist even while they are idle."""
     return tenants if len(tenants) <= MOST_TENANTS_AT_ZERO else [OTHER]
+
+
+def _model_names(catalog: Catalog) -> set[str]:
+    return {each.name for each in (catalog.default, *catalog.named.values()) if each}
+
+
+def _pairs_at_zero(tenants: Sequence[Tenant], catalog: Catalog) -> Iterator[tuple[str, str]]:
+    """Each tenant with the models that it may call, unless those are over its share of pairs."""
+    every = _model_names(catalog)
+    for tenant in tenants:
+        own = None if tenant.observes else tenant.limits.models
+        names = every if own is None else {m.name for m in map(catalog.find, own) if m}
+        if len(names := names or {UNKNOWN_MODEL}) * len(tenants) <= MOST_PAIRS_AT_ZERO:
+            yield from product([tenant.name], names)
 
 
 class Metrics:
@@ -38,11 +66,20 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"admission_{name}_total", meaning, labels, registry=registry)
+        self._families: dict[Family, tuple[str, ...]] = {}
+        # The values that the policy in force gives the labels tenant, model and engine.
+        self._in_force: dict[str, Collection[str]] = {}
+        self._reloaded = asyncio.Event()
+
+        def counter(name: str, meaning: str, *by: str) -> Counter:
+            family = Counter(f"admission_{name}_total", meaning, by, registry=registry)
+            self._families[family] = by
+            return family
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...], *by: str) -> Histogram:
-            return Histogram(f"admission_{name}", meaning, by, registry=registry, buckets=buckets)
+            family = Histogram(f"admission_{name}", meaning, by, registry=registry, buckets=buckets)
+            self._families[family] = by
+            return family
 
         self.requests = counter("requests", "Verdicts.", "rpc", "verdict", "tenant")
         self.refusals = counter("refusals", "One for each bound in a refusal.", "bound", "tenant")
@@ -97,14 +134,56 @@ class Metrics:
         )
         self._ratios = {rule.bound: ratio.labels(rule.name) for rule in TABLE if rule.unit}
 
-    def start_series(self, tenants: Iterable[str], models: Collection[str]) -> None:
+    async def follow(self, policy: Policy, catalog: Catalog, engines: Collection[str]) -> None:
+        models = {*_model_names(catalog), UNKNOWN_MODEL}
+        self._in_force = {"tenant": policy.tenants, "model": models, "engine": engines}
+        self._reloaded.set()
+        await asyncio.to_thread(self._start_series, policy, catalog, engines)
+
+    async def drop_removed_series(self) -> None:
+        """Runs until it is cancelled, and on the event loop, so that it races with no count."""
+        # For each series of something removed: the sum of its samples, and when that last changed.
+        seen = WeakKeyDictionary[Family, tuple[float, float]]()
+        while True:
+            self._reloaded.clear()
+            for number, (family, values, series) in enumerate(self._series()):
+                if number % SERIES_AT_A_TIME == 0:
+                    await asyncio.sleep(0)
+                labels = zip(self._families[family], values, strict=True)
+                if all(value in self._in_force.get(label, [value]) for label, value in labels):
+                    continue
+                total = sum(sample.value for each in series.collect() for sample in each.samples)
+                before, changed_at = seen.get(series, (0, -math.inf))
+                if total != before:
+                    seen[series] = total, time.monotonic()
+                elif time.monotonic() - changed_at >= LINGER_SECONDS:
+                    family.remove(*values)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._reloaded.wait(), LINGER_SECONDS)
+
+    def _series(self) -> Iterator[tuple[Family, Sequence[str], Family]]:
+        """The library has no public way to list them, short of the work of a whole scrape."""
+        for family in (each for each, labels in self._families.items() if labels):
+            every: dict[Sequence[str], Any] = family._metrics.copy()
+            yield from ((family, *each) for each in every.items())
+
+    def _start_series(self, policy: Policy, catalog: Catalog, engines: Collection[str]) -> None:
         """A series that first appears at 1 hides that first event from rate()."""
+        for engine, bound in product(engines, OF_ROOM):
+            self.engine_refusals.labels(engine, NAMES[bound])
+        with_target = [each for each in policy.tenants.values() if each.target]
+        for pair, outcome in product(_pairs_at_zero(with_target, catalog), OUTCOMES):
+            self._timed.labels(*pair, outcome)
+            self._first_tokens.labels(*pair)
+            self._paces.labels(*pair)
+        tenants = with_series(policy.tenants)
+        pairs = _pairs_at_zero([policy.tenants[name] for name in tenants], catalog)
+        for tenant, model in (*pairs, *product(tenants, [UNKNOWN_MODEL])):
+            self.count_bill(tenant, model, Bill(Ending.NEVER_RAN))
+            self._waits.labels(tenant, model)
         for tenant in tenants:
             self.abandoned.labels(tenant)
             self.preempted.labels(tenant)
-            for model in (*models, ""):
-                self.count_bill(tenant, model, Bill(Ending.NEVER_RAN))
-                self._waits.labels(tenant, model or UNKNOWN_MODEL)
             for name in NAMES.values():
                 self.refusals.labels(name, tenant)
                 self.audited.labels(name, tenant)
@@ -119,16 +198,6 @@ class Metrics:
         self.usage.labels(tenant, model, "output").inc(bill.output_tokens)
         self.cached.labels(tenant, model).inc(bill.cached_tokens)
         self.cost.labels(tenant, model).inc(bill.cost / TRILLION)
-
-    def start_engines(self, engines: Iterable[str]) -> None:
-        for engine, bound in product(engines, OF_ROOM):
-            self.engine_refusals.labels(engine, NAMES[bound])
-
-    def start_target(self, tenant: str, models: Collection[str]) -> None:
-        for model, outcome in product(models or [UNKNOWN_MODEL], OUTCOMES):
-            self._timed.labels(tenant, model, outcome)
-            self._first_tokens.labels(tenant, model)
-            self._paces.labels(tenant, model)
 
     def count_timing(self, tenant: str, model: str, bill: Bill) -> None:
         if bill.first_token_seconds is not None:
