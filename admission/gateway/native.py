@@ -73,8 +73,7 @@ def reported_timing(
 
 def _decode(kind: Envelope, wire: list[bytes], limits: Limits) -> Checks[Request | None]:
     try:
-        # One that waits for an engine may have to be judged again.
-        envelope = kind.FromString(wire[0] if kind is AcquireRequest else wire.pop())
+        envelope = kind.FromString(wire.pop())
     except DecodeError as error:
         raise Malformed("", f"is not a {kind.__name__}, or has text that is not UTF-8") from error
     charged = isinstance(envelope, CheckRequest) and envelope.charge_quota

@@ -273,9 +273,9 @@ class Pipeline:
     async def _measure_again(
         self, submission: Submission, config: ValidationConfig, decision: _Decision
     ) -> None:
-        lease, funds = decision.lease, list(decision.funds.values())
+        lease, tenant, funds = decision.lease, decision.lease.tenant, [*decision.funds.values()]
         try:
-            async with self.judges.executor(lease.tenant, submission.size) as executor:
+            async with self.judges.executor(tenant, submission.size, tenant.flex) as executor:
                 decision.result(await executor.run(Validation.screen, submission, config))
                 measured = decision.result(await executor.run(Validation.measure, funds))
                 lease.measured = measured or lease.measured

@@ -110,7 +110,7 @@ def test_adapters_take_turns_at_the_one_place_and_hold_no_other_request_up():
     assert steady.state is State.RUNNING
 
 
-def test_flex_and_silence_want_no_replica():
+def test_flex_wants_one_replica_and_silence_none():
     now = [0.0]
     queue = FairQueue(Headcount(), lambda: now[0])
 
@@ -119,9 +119,10 @@ def test_flex_and_silence_want_no_replica():
         queue.tick()
         return queue.sizing.wanted
 
-    queue.join(Ticket(Terms("team").for_flex(), 10))
-    assert wanted_after(2) == 0
+    queue.join(flex := Ticket(Terms("team").for_flex(), 10))
+    assert wanted_after(2) == 1
     queue.join(ticket := Ticket(Terms("team"), 10))
     assert wanted_after(2) == 1
     queue.release(ticket)
+    queue.release(flex)
     assert [wanted_after(200), wanted_after(200)] == [1, 0]
