@@ -6,7 +6,7 @@ new replica takes two minutes to load. The autoscaler adds no delay or smoothing
 
 import click
 
-from admission.scheduler.ticket import Target
+from admission.scheduler.ticket import SLO
 from tests.scheduler.simulation import Call, World
 
 PERIOD, PHASE, LOADING = 30, 600, 120
@@ -31,14 +31,14 @@ def main(rates: tuple[float, ...], pace: float) -> None:
     for rate in rates:
         history = []
         for _ in range(PHASE // PERIOD):
-            history.append(wanted := world.run(PERIOD).queue.sizing.wanted)
+            history.append(wanted := world.run(PERIOD).scheduler.autoscaling.wanted_replicas)
             for _ in range(wanted - asked):
                 world.after(LOADING, world.add_engine)
             for _ in range(asked - wanted):
                 world.remove_engine()
             asked = wanted
         calls = [c for c in world.calls["chat"] if PHASE / 2 > world.now - c.began > PERIOD]
-        kept = sum(each.keeps(Target(1, 1 / (pace or 1))) for each in calls) / max(len(calls), 1)
+        kept = sum(each.keeps(SLO(1, 1 / (pace or 1))) for each in calls) / max(len(calls), 1)
         print(f"{rate:g} a second: wanted {history}; on time in the last half: {kept:.1%}")
 
 

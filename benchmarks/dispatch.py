@@ -3,11 +3,11 @@
 import time
 from collections import deque
 
-from admission.scheduler.fair_queue import TICK_SECONDS, FairQueue
-from admission.scheduler.headcount import Headcount
-from admission.scheduler.replica import Replica
-from admission.scheduler.room import Room
-from admission.scheduler.ticket import Terms, Ticket, Usage
+from admission.scheduler.capacity import Capacity
+from admission.scheduler.fairness.tenants import Tenants
+from admission.scheduler.replica.replica import Replica
+from admission.scheduler.scheduler import TICK_SECONDS, Scheduler
+from admission.scheduler.ticket import FlowKey, TenantSettings, Ticket, Usage
 
 SEQUENCES, REQUESTS, TICKS = 256, 10_000, 2000
 
@@ -15,27 +15,27 @@ SEQUENCES, REQUESTS, TICKS = 256, 10_000, 2000
 def costs(waiting: int) -> tuple[float, float]:
     """A request's seconds, and the part of a core that ticks take, before a full engine."""
     now, started = 0.0, deque()
-    queue = FairQueue(Headcount(), lambda: now)
-    queue.refresh([Replica(queue.model, Room(SEQUENCES, 10**7))])
+    tenants = Tenants(
+        **{str(n): TenantSettings(has_rivals=True) for n in range(SEQUENCES + waiting)}
+    )
+    scheduler = Scheduler(tenants, lambda: now)
+    scheduler.refresh([Replica(scheduler.model, Capacity(SEQUENCES, 10**7))])
 
-    def ask(terms: Terms) -> None:
-        ticket = Ticket(terms, 200, 1, 100)
-        ticket.notify = lambda: started.append(ticket)
-        queue.join(ticket)
+    def ask(flow: FlowKey) -> None:
+        scheduler.submit(ticket := Ticket(flow, 200, 1, 100), lambda _: started.append(ticket))
 
     # Each tenant has one request, which it sends again when that ends.
-    for tenant in range(SEQUENCES + waiting):
-        ask(Terms(str(tenant), has_rivals=True))
+    for tenant in tenants.settings:
+        ask(FlowKey(tenant))
     began = time.process_time()
     for _ in range(REQUESTS):
         now += 0.005
-        queue.release(ticket := started.popleft())
-        queue.settle(ticket, Usage(100))
-        ask(ticket.terms)
+        scheduler.finish(ticket := started.popleft(), Usage(100))
+        ask(ticket.flow)
     served = time.process_time()
     for _ in range(TICKS):
         now += TICK_SECONDS
-        queue.tick()
+        scheduler.tick()
     return (served - began) / REQUESTS, (time.process_time() - served) / (TICKS * TICK_SECONDS)
 
 

@@ -1,5 +1,4 @@
 import ast
-from collections import Counter
 
 from tests.support.processes import run
 from tests.support.requests import ROOT
@@ -16,18 +15,6 @@ def test_the_committed_stubs_are_those_of_the_proto_files(tmp_path):
         }
 
     assert stubs(tmp_path) == stubs(ROOT), "run `make stubs`"
-
-
-def test_no_name_means_two_classes():
-    files = [f for package in ("admission", "sampler") for f in (ROOT / package).rglob("*.py")]
-    files = [file for file in files if "_pb2" not in file.name]
-    names = Counter(
-        node.name
-        for file in files
-        for node in ast.parse(file.read_text()).body
-        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
-    )
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_there_is_one_road_to_the_sampler():

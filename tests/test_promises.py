@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from admission.model import load_model
-from admission.scheduler.room import Room
+from admission.scheduler.capacity import Capacity
 from tests.support.engines import run_all, shared_engine
 from tests.support.models import VOCABULARY
 from tests.support.requests import judge, request
 
 CONTEXT = 48
-ROOM = Room(sequences=12, cache_tokens=400)
+ROOM = Capacity(sequences=12, cache_tokens=400)
 # Every limit that guards the arithmetic, as loose as a policy can make it.
 LOOSEST = """limits: {temperature: 1000000, presence_penalty: 1000000, frequency_penalty: 1000000,
   repetition_penalty: 1000000, length_penalty: 30, logprobs: 1024}"""

@@ -88,7 +88,7 @@ def bill_for(lease: Lease, outcome: Outcome) -> Bill:
     target = lease.tenant.target
     if not Bill(ending).served:
         # Its client gave up waiting, or was sent away for want of room.
-        waited = target and lease.queue_seconds > target.first_token_seconds
+        waited = target and lease.queue_seconds > target.ttft_seconds
         crowded = ending in (Ending.PREEMPTED, Ending.ENGINE_FULL)
         late = target and (crowded or (waited and ending is Ending.NEVER_RAN))
         return Bill(ending, on_time=False if late and not outcome.runs_again else None)
@@ -99,7 +99,7 @@ def bill_for(lease: Lease, outcome: Outcome) -> Bill:
         output = cost.output_tokens
     elif output is None or (ending is Ending.ABANDONED and lease.measured.delivery.hides_output):
         # The engine was making tokens that nobody saw, so the time that it ran has to tell.
-        paced = min(round(lease.ticket.steps_run * cost.sequences), cost.most_output)
+        paced = min(round(lease.receipt.generated_tokens * cost.sequences), cost.most_output)
         output = max(output or 0, paced)
     prompt = min(cost.prompt_tokens if prompt is None else prompt, cost.ceiling)
     output = min(output, cost.ceiling)
@@ -111,5 +111,5 @@ def bill_for(lease: Lease, outcome: Outcome) -> Bill:
     return bill._replace(
         first_token_seconds=last if first is None else first,
         token_seconds=(last - first) / (steps - 1) if first is not None and steps > 1 else None,
-        on_time=target.is_kept(first, last, steps) if target else None,
+        on_time=target.is_met(first, last, steps) if target else None,
     )

@@ -19,7 +19,7 @@ from admission.accounts.totals import Spending, Totals
 from admission.bounds.cost import Cost, Funds
 from admission.bounds.findings import NOTHING, Findings, refusing, show, violation
 from admission.policy.policy import FREE, Price, Tenant
-from admission.scheduler.room import Lack
+from admission.scheduler.capacity import WaitReason
 from admission.v1 import verdict_pb2 as pb
 
 
@@ -90,7 +90,7 @@ class Budgets:
                     return refusing(found, REFUND_SECONDS)
                 held[budget] = taken
         finally:
-            if lease.waited_for is Lack.BUDGET:
+            if lease.waited_for is WaitReason.BUDGET:
                 self.waiting[queue] -= 1
                 self.seconds_waited[tenant.name] += time.monotonic() - began
                 lease.queue_seconds += time.monotonic() - began
@@ -110,8 +110,8 @@ class Budgets:
         return list(self.check(tenant, user, Cost()).allowances.values())
 
     def _wait(self, lease: Lease) -> None:
-        if lease.waited_for is not Lack.BUDGET:
-            lease.waited_for = Lack.BUDGET
+        if lease.waited_for is not WaitReason.BUDGET:
+            lease.waited_for = WaitReason.BUDGET
             self.waiting[lease.tenant.name, lease.tenant.flex] += 1
 
 

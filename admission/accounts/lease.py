@@ -1,15 +1,16 @@
 """The record of one admitted request: whose it is, and what it holds."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from admission.accounts.caller import Caller
 from admission.bounds.validation import Measured
 from admission.policy.policy import FREE, Price, Tenant
-from admission.scheduler.fair_queue import FairQueue
-from admission.scheduler.room import Lack
-from admission.scheduler.ticket import Ticket
+from admission.scheduler.capacity import WaitReason
+from admission.scheduler.scheduler import Scheduler
+from admission.scheduler.ticket import Event, Preempted, Receipt, Refused, Started, Ticket
 from admission.v1 import verdict_pb2 as pb
 
 
@@ -28,15 +29,20 @@ class Lease:
     tenant: Tenant
     measured: Measured
     caller: Caller
-    # Its place in a queue, which says where it ran and for how long.
-    ticket: Ticket
-    queue: FairQueue | None = None
+    # These two are set when it is submitted, and the next four by what the scheduler says.
+    ticket: Ticket | None = None
+    scheduler: Scheduler | None = None
+    started: Started | None = None
+    refused: Refused | None = None
+    preempted: bool = False
+    receipt: Receipt = field(default_factory=Receipt)
+    on_event: Callable[[], None] = lambda: None
     admission: pb.Admission = field(default_factory=pb.Admission)
     # When it arrived, by the wall clock.
     arrived_at: float = 0
     queue_seconds: float = 0
     # What it last waited for before it joined a queue.
-    waited_for: Lack | None = None
+    waited_for: WaitReason | None = None
     # Its model's, under the policy that admitted it.
     price: Price = FREE
     settled: bool = False
@@ -49,10 +55,25 @@ class Lease:
     def will_be_settled(self) -> bool:
         return self.caller.waits and not self.measured.free
 
-    def new_ticket(self, engine: str, pinned: str | None) -> Ticket:
+    @property
+    def address(self) -> str:
+        """That of its replica, unless it has not started or the gateway chooses."""
+        return self.started.address if self.started else ""
+
+    def hear(self, event: Event) -> None:
+        match event:
+            case Started():
+                self.started = event
+            case Preempted():
+                self.preempted = True
+            case Refused():
+                self.refused = event
+        self.on_event()
+
+    def new_ticket(self, engine: str, pinned: str | None, timeout_seconds: float) -> Ticket:
         measured, cost = self.measured, self.measured.cost
         return Ticket(
-            self.tenant.terms,
+            self.tenant.flow,
             cost.prompt_tokens,
             cost.sequences,
             cost.most_output / max(cost.sequences, 1),
@@ -62,9 +83,10 @@ class Lease:
             cost.surplus_bytes,
             engine,
             pinned,
+            measured.adapter,
             self.caller.attempt,
-            age=time.time() - self.arrived_at,
-            adapter=measured.adapter,
+            time.time() - self.arrived_at,
+            timeout_seconds,
         )
 
     def timing(self, first_at: float | None, last_at: float) -> Timing:

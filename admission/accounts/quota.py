@@ -17,7 +17,7 @@ from admission.bounds.findings import NOTHING, Findings, refusing, show, violati
 from admission.bounds.limits import Limits
 from admission.bounds.table import RULES, Bound
 from admission.policy.policy import Tenant
-from admission.scheduler.headcount import add_or_drop
+from admission.scheduler.fairness.tenants import add_or_drop
 from admission.v1 import verdict_pb2 as pb
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from admission.model.served import Served, base_for, bases_of, load_served
 from admission.policy.policy import OTHER
 from admission.policy.schema import EngineSection, PolicyFile
 from admission.process.errors import SetupError
-from admission.scheduler.load import Load
+from admission.scheduler.replica.scrape import Scrape
 
 
 @dataclass
@@ -139,7 +139,7 @@ class Examination:
         probe: Probe,
         served: list[Served],
         expected: Expected,
-        load: Load | None,
+        load: Scrape | None,
     ) -> Iterator[Problem]:
         ids, is_asked = [each.id for each in served], expected.is_asked
         if not (names := expected.names):

@@ -21,10 +21,10 @@ from admission.model import Catalog, Model
 from admission.policy.documents import Mistake
 from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
-from admission.scheduler.fair_queue import TICK_SECONDS, FairQueue
-from admission.scheduler.headcount import Headcount
-from admission.scheduler.promise import Promise
-from admission.scheduler.room import Room
+from admission.scheduler.capacity import Capacity
+from admission.scheduler.fairness.tenants import Tenants
+from admission.scheduler.fit.slo_tracker import SLOTracker
+from admission.scheduler.scheduler import TICK_SECONDS, Scheduler
 from admission.v1 import verdict_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 LOG_SECONDS, TARGET_LOG_SECONDS = 10.0, 300.0
 
 
-def as_limits(room: Room) -> dict[Bound, float]:
+def as_limits(room: Capacity) -> dict[Bound, float]:
     """No request may be larger than the room."""
     limits = {pb.BOUND_SEQUENCES: room.sequences, pb.BOUND_CACHE_TOKENS: room.cache_tokens}
     return {bound: limit for bound, limit in limits.items() if limit < math.inf}
@@ -44,12 +44,12 @@ class Backend(ABC):
 
     def __init__(self, model: Model | None) -> None:
         self.model = model
-        self.headcount = Headcount()
+        self.tenants = Tenants()
         self.draining = False
         self.scheduler_faults, self._logged_at = 0, -math.inf
         self._told: MutableMapping[str, None] = TTLCache(math.inf, TARGET_LOG_SECONDS)
         # It is replaced and never changed, since a scrape reads it on another thread.
-        self.queues: Sequence[FairQueue] = ()
+        self.schedulers: Sequence[Scheduler] = ()
 
     def config(self, policy: Policy, tenant: Tenant, owner: str = "") -> ValidationConfig:
         """`owner` is the tenant as its caller names it."""
@@ -66,23 +66,23 @@ class Backend(ABC):
         """As metrics have it."""
         return "sampler"
 
-    def queue(self, model: str) -> FairQueue:
+    def scheduler(self, model: str) -> Scheduler:
         """Where a request for the model of this name waits."""
-        return self.queues[0]
+        return self.schedulers[0]
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            for queue in self.queues:
-                self.guarded(queue.tick)
-                for promise in (each for each in queue.promises.active if each.why_missed):
-                    self._tell_of(promise)
+            for scheduler in self.schedulers:
+                self.guarded(scheduler.tick)
+                for slo in (each for each in scheduler.active_slos if each.why_missed):
+                    self._tell_of(slo)
 
-    def _tell_of(self, promise: Promise) -> None:
-        if (tenant := promise.workload.terms.tenant) not in self._told:
+    def _tell_of(self, slo: SLOTracker) -> None:
+        if (tenant := slo.flow.key.tenant) not in self._told:
             self._told[tenant] = None
             says = "The target of tenant %r is missed for %.0f%% of its recent requests: %s."
-            log.warning(says, tenant, 100 * promise.late, promise.why_missed)
+            log.warning(says, tenant, 100 * slo.late, slo.why_missed)
 
     def guarded(self, work: Callable[[], None]) -> None:
         """A fault in the scheduler must not end the process, and every stream with it."""
@@ -126,7 +126,7 @@ class Backend(ABC):
         """The most that a request can ever get, by its model's name. "" is for any other."""
 
     @abstractmethod
-    def turns_away(self, wants: Want, model: str, room: Room) -> Findings:
+    def turns_away(self, wants: Want, model: str, room: Capacity) -> Findings:
         """Why a call can't wait for so much room now, if it can't."""
 
     async def replica_for(self, lease: Lease) -> str | None:

@@ -12,7 +12,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from admission.process.tasks import Tasks
-from admission.scheduler.turns import FairTurns
+from admission.scheduler.fairness.fair_queue import FairQueue
 
 # Every STRIDE-th call of a tenant waits for a pause in arrivals. If more than STRIDE calls wait
 # behind it, the tenant is bursting.
@@ -29,7 +29,7 @@ BURST_SECONDS = 3.0
 class _Line:
     """One tenant's. Its users take turns, so a teammate's burst delays nobody either."""
 
-    users: FairTurns[asyncio.Future[None]] = field(default_factory=FairTurns)
+    users: FairQueue[str, asyncio.Future[None]] = field(default_factory=FairQueue)
     length: int = 0
 
     def let_one_go(self) -> bool:

@@ -16,7 +16,7 @@ from admission.envoy.parts import (
     TENANT_HEADER,
 )
 from admission.internal.v1 import ext_proc_pb2 as pb
-from admission.scheduler.ticket import Ticket
+from admission.scheduler.ticket import Started
 from admission.v1.verdict_pb2 import Admission
 
 PRIORITY_HEADER, RANK_HEADER = "x-vllm-priority", "x-data-parallel-rank"
@@ -44,13 +44,9 @@ def set_length(answer: pb.PhaseResponse, size: int) -> None:
     answer.response.header_mutation.MergeFrom(_set({"content-length": str(size)}))
 
 
-def priority_header(ticket: Ticket) -> dict[str, str]:
-    """vLLM takes the lowest number first, and the header over the body.
-
-    Within a priority, a tenant that is below its share gets ahead of what vLLM has preempted.
-    """
-    ahead = ticket.light and (ticket.terms.has_rivals or bool(ticket.user))
-    rank = -2 * ticket.terms.priority - ahead
+def priority_header(started: Started | None) -> dict[str, str]:
+    """vLLM takes the header over the body's priority."""
+    rank = started.engine_priority if started else 0
     return {PRIORITY_HEADER: str(rank)} if rank else {}
 
 

@@ -254,7 +254,7 @@ class ExternalProcessor:
             route = await self._engines.route(lease)
             own = "priority" in tenant.limits.allowed_fields
             if tenant.takes_turns and not own:
-                headers = {**route.headers, **envoy.priority_header(lease.ticket)}
+                headers = {**route.headers, **envoy.priority_header(lease.started)}
                 route = route._replace(headers=headers)
             envoy.stamp(
                 answers[0],

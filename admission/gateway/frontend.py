@@ -114,8 +114,8 @@ def caller_of(rpc: str, headers: Mapping[str, str]) -> Caller:
 
 async def until_preempted(lease: Lease) -> None:
     changed = asyncio.Event()
-    lease.ticket.notify = changed.set
-    if not lease.ticket.preempted:
+    lease.on_event = changed.set
+    if not lease.preempted:
         await changed.wait()
 
 

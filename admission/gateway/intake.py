@@ -20,8 +20,8 @@ from admission.bounds.table import MIB, TRANSPORT_BYTES
 from admission.pipeline.backlog import POOL_BYTES
 from admission.process.tasks import Tasks
 from admission.process.watchdog import MemoryWatchdog
-from admission.scheduler.headcount import add_or_drop
-from admission.scheduler.turns import FairTurns
+from admission.scheduler.fairness.fair_queue import FairQueue
+from admission.scheduler.fairness.tenants import add_or_drop
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Intake:
         self._reading: Counter[str] = Counter()
         self._declared: Counter[str] = Counter()
         # Each waits with the size of its message. A tenant's service is the bytes that it sent.
-        self._turns: FairTurns[tuple[int, asyncio.Future[None]]] = FairTurns()
+        self._turns: FairQueue[str, tuple[int, asyncio.Future[None]]] = FairQueue()
         self._stragglers: dict[asyncio.Timeout, str] = {}
         self._watching: asyncio.Task[None] | None = None
         self.memory = MemoryWatchdog()

@@ -137,8 +137,8 @@ class Reports:
     def expect(self, lease: Lease, api: str) -> Stamp:
         cost, model, *_ = measured = lease.measured
         self._awaited[id_ := secrets.token_hex(8)] = lease
-        replica = lease.queue.replica_of(lease.ticket) if lease.queue else None
-        cached = lease.ticket.cached_tokens + measured.delivery.history_tokens
+        started = lease.started
+        cached = (started.cached_tokens if started else 0) + measured.delivery.history_tokens
         return Stamp(
             id=id_,
             tenant=lease.tenant.name,
@@ -154,7 +154,7 @@ class Reports:
             user=lease.user,
             request_id=lease.caller.request_id,
             key_id=lease.caller.key_id,
-            retry_if_full=bool(replica and replica.followed),
+            retry_if_full=bool(started and started.has_metrics),
             only_counts=cost.only_counts,
             likely_cached=cached * self._tells_cached.get((model, api), True),
             flex=lease.tenant.flex,
@@ -205,7 +205,7 @@ class Reports:
         # These are the cases in which our own Envoy configuration sends the request again.
         again = {
             Ending.PREEMPTED: not metered.streamed,
-            Ending.UNREACHED: bool(lease.ticket.address),
+            Ending.UNREACHED: bool(lease.address),
             Ending.ENGINE_FULL: stamp.retry_if_full and metered.status == 503,
         }.get(outcome.ending, False)
         again &= lease.caller.through_envoy and lease.caller.attempt <= MOST_RETRIES

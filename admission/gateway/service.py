@@ -143,7 +143,7 @@ class AdmissionService:
     async def _hold(self, lease: Lease, context: Context) -> None:
         outcome, (replica, rank) = (
             Outcome(Ending.NEVER_RAN),
-            without_rank(lease.ticket.address or ""),
+            without_rank(lease.address),
         )
         answered_at, began = time.time(), time.monotonic()
         try:

@@ -19,7 +19,7 @@ from admission.judging.judge import Judge
 from admission.model import Model
 from admission.policy.policy import Tenant
 from admission.process.tasks import Tasks
-from admission.scheduler.turns import FairTurns
+from admission.scheduler.fairness.fair_queue import FairQueue
 from admission.v1.verdict_pb2 import BOUND_JUDGING_SECONDS
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Judges:
         self._coming: tuple[Collection[Model], asyncio.Event] | None = None
         # The last is used first: it is the likeliest to remember a tenant's earlier turns.
         self._idle: list[Judge] = []
-        self._turns: FairTurns[_Waiter] = FairTurns()
+        self._turns: FairQueue[str, _Waiter] = FairQueue()
         # For each busy judge: the tenant, and whether its request is large.
         self._serving: dict[Judge, tuple[str, bool]] = {}
         self._offloaded_until: dict[str, float] = {}

@@ -11,8 +11,8 @@ from admission.bounds.findings import NOTHING, Findings, Reading, judge_one, ref
 from admission.bounds.table import DEFAULTS, Bound
 from admission.engines import Backend
 from admission.policy.policy import Policy, Tenant
-from admission.scheduler.fair_queue import FairQueue
-from admission.scheduler.ticket import MOST_ATTEMPTS
+from admission.scheduler.scheduler import Scheduler
+from admission.scheduler.ticket import MAX_ATTEMPTS, Refused, Ticket
 from admission.v1 import verdict_pb2 as pb
 
 # A refusal is sent this long before the caller's deadline, so that it arrives.
@@ -46,13 +46,16 @@ def patience_of(lease: Lease) -> float:
 class Backlog:
     def __init__(self, backend: Backend) -> None:
         self.bytes_held: Counter[str] = Counter()
-        self._backend, self.headcount = backend, backend.headcount
+        self._backend, self.tenants = backend, backend.tenants
         self._all_bytes = 0
         self.pool_bytes: float = POOL_BYTES
         self._last_stay = 0.0
 
     def configure(self, policy: Policy) -> None:
         self.pool_bytes = max(POOL_BYTES, 2 * policy.largest(pb.BOUND_QUEUED_BYTES))
+        self.tenants.settings |= {name: each.settings for name, each in policy.tenants.items()}
+        for scheduler in self._backend.schedulers:
+            scheduler.reload()
 
     def check_bytes(self, tenant: Tenant, size: int) -> Findings:
         held = self.bytes_held[tenant.name]
@@ -68,13 +71,13 @@ class Backlog:
         found = violation(pb.REASON_OVERLOADED, pb.BOUND_QUEUED_BYTES, "", message, most, held)
         return refusing(found, self._retry_after(tenant, 0))
 
-    def can_hold(self, tenant: Tenant, size: int, runs_again: bool) -> bool:
+    def can_hold(self, tenant: Tenant, size: int, runs_again: bool = False) -> bool:
         """The fuller the service, the less one tenant may hold, so a newcomer finds room."""
         held = 0 if runs_again else self.bytes_held[tenant.name]
         return not size or held + size <= self.pool_bytes - self._all_bytes
 
     @contextmanager
-    def holding(self, tenant: Tenant, size: int, runs_again: bool) -> Iterator[None]:
+    def holding(self, tenant: Tenant, size: int, runs_again: bool = False) -> Iterator[None]:
         """A request that runs again was admitted before, and takes no bytes from its tenant."""
         own = 0 if runs_again else size
         self.bytes_held[tenant.name] += own
@@ -88,56 +91,57 @@ class Backlog:
             self._last_stay = time.monotonic() - arrived
 
     def check_attempts(self, lease: Lease) -> Findings:
-        if not (lease.tenant.terms.preemptible and lease.caller.attempt > MOST_ATTEMPTS):
+        preemptible = lease.tenant.preemptible or lease.tenant.flex
+        if not (preemptible and lease.caller.attempt > MAX_ATTEMPTS):
             return NOTHING
-        message = f"The request was started {MOST_ATTEMPTS} times, and had to give way each time."
+        message = f"The request was started {MAX_ATTEMPTS} times, and had to give way each time."
         found = violation(pb.REASON_OVERLOADED, pb.BOUND_QUEUE_SECONDS, "", message)
         return refusing(found, self._retry_after(lease.tenant, 1))
 
-    def look_ahead(self, tenant: Tenant, user: str, queues: Iterable[FairQueue]) -> Findings:
-        """Refuses a request that would have to join a full line in one of these queues."""
-        line, bound = tenant.terms.line, pb.BOUND_QUEUED_REQUESTS
-        waiting = self.headcount.in_line[line] + 1
-        for queue in queues if waiting > tenant.limits.of(bound) else ():
-            if queue.has_line(line, user):
+    def look_ahead(self, tenant: Tenant, user: str, schedulers: Iterable[Scheduler]) -> Findings:
+        """Refuses a request that would have to join a full queue at one of these schedulers."""
+        waiting, bound = self.tenants.waiting[tenant.flow] + 1, pb.BOUND_QUEUED_REQUESTS
+        for scheduler in schedulers if waiting > tenant.limits.of(bound) else ():
+            if scheduler.would_queue(tenant.flow, user):
                 # It is demand all the same. An SDK tries a request three times.
-                queue.sizing.arrive(tenant.terms, 1 / 3, queue.clock())
+                scheduler.autoscaling.observe_arrival(tenant.flow, 1 / 3, scheduler.clock())
                 return self._judge(tenant, bound, waiting)
         return NOTHING
 
-    async def wait_for_room(self, lease: Lease, queue: FairQueue) -> Findings:
-        """If this refuses nothing and the lease has no room, the queue has turned it away."""
+    async def wait_to_start(self, lease: Lease, ticket: Ticket) -> Findings:
+        """If this refuses nothing and the lease has not started, its engine is gone."""
         tenant, woken, findings = lease.tenant, asyncio.Event(), NOTHING
-        patience, lease.ticket.notify = patience_of(lease), woken.set
-        queue.join(lease.ticket, patience)
+        scheduler = self._backend.scheduler(lease.measured.model)
+        lease.scheduler, lease.ticket, lease.on_event = scheduler, ticket, woken.set
+        scheduler.submit(ticket, lease.hear)
         if not woken.is_set() and tenant.takes_turns:
             if not lease.caller.runs_again:
-                findings = self._judge_line(lease, queue)
+                findings = self._judge_queue(lease, scheduler)
             if not findings.violations:
-                findings |= await self._wait(lease, queue, woken, patience)
-        if lease.ticket.displaced:
+                findings |= await self._wait(tenant, ticket, scheduler, woken)
+        if lease.refused is Refused.DISPLACED:
             waiting = tenant.limits.of(pb.BOUND_QUEUED_REQUESTS) + 1
             findings |= self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting)
         if not woken.is_set() and tenant.observes:
-            queue.force(lease.ticket)
+            scheduler.force(ticket)
         # running_requests makes a request wait, so only its audit limit can be broken.
-        running = self.headcount.running[tenant.name]
+        running = self.tenants.running[tenant.name]
         observed = self._judge(tenant, pb.BOUND_RUNNING_REQUESTS, running)
         return findings | observed._replace(violations={}, retry_after=None)
 
-    def _judge_line(self, lease: Lease, queue: FairQueue) -> Findings:
-        tenant, bound, line = lease.tenant, pb.BOUND_QUEUED_REQUESTS, lease.tenant.terms.line
-        own = self._judge(tenant, bound, self.headcount.users_waiting[line, lease.user], "user")
+    def _judge_queue(self, lease: Lease, scheduler: Scheduler) -> Findings:
+        tenant, bound, flow = lease.tenant, pb.BOUND_QUEUED_REQUESTS, lease.tenant.flow
+        own = self._judge(tenant, bound, self.tenants.users_waiting[flow, lease.user], "user")
         if own.violations:
             return own
-        found = self._judge(tenant, bound, self.headcount.in_line[line])
-        gets_a_place = found.violations and not tenant.observes and queue.displace_for(lease.ticket)
-        return NOTHING if gets_a_place else found
+        found = self._judge(tenant, bound, self.tenants.waiting[flow])
+        is_full = found.violations and not tenant.observes
+        return NOTHING if is_full and scheduler.displace_for(flow, lease.user) else found
 
     async def _wait(
-        self, lease: Lease, queue: FairQueue, woken: asyncio.Event, patience: float
+        self, tenant: Tenant, ticket: Ticket, scheduler: Scheduler, woken: asyncio.Event
     ) -> Findings:
-        tenant, bound, began = lease.tenant, pb.BOUND_QUEUE_SECONDS, time.monotonic()
+        patience, bound, began = ticket.timeout_seconds, pb.BOUND_QUEUE_SECONDS, time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 await woken.wait()
@@ -145,10 +149,10 @@ class Backlog:
         findings = self._judge(tenant, bound, min(waited, patience))
         if woken.is_set():
             return findings
-        if not any(each.takes(lease.ticket.engine) for each in queue.replicas):
+        if not any(each.serves(ticket.engine) for each in scheduler.replicas):
             return findings | self._backend.gone()
         message = f"The engine had no room within {patience:g} seconds."
-        if not self.headcount.may_start(tenant.terms):
+        if not self.tenants.may_start(tenant.name):
             message = f"This tenant stayed at its running_requests for {patience:g} seconds."
         found = violation(pb.REASON_OVERLOADED, bound, "", message, patience, waited)
         return findings | refusing(found, self._retry_after(tenant, 0))
@@ -166,5 +170,5 @@ class Backlog:
         return found._replace(retry_after=self._retry_after(tenant, at_least))
 
     def _retry_after(self, tenant: Tenant, at_least: float) -> float:
-        seconds = [queue.seconds_to_clear(tenant.terms.line) for queue in self._backend.queues]
+        seconds = [each.drain_seconds(tenant.flow) for each in self._backend.schedulers]
         return min(max(*seconds, at_least, SOONEST_RETRY), LATEST_RETRY)

@@ -28,8 +28,8 @@ from admission.pipeline.settlement import Settlement
 from admission.policy.policy import FREE, Policy, Tenant
 from admission.policy.source import PolicySource
 from admission.request import Purpose
-from admission.scheduler.room import NO_ROOM, Room
-from admission.scheduler.ticket import State, Ticket
+from admission.scheduler.capacity import ZERO, Capacity
+from admission.scheduler.ticket import Receipt
 from admission.telemetry.metrics import Metrics
 from admission.telemetry.refusal_log import RefusalLog
 from admission.telemetry.tracing import Tracing, facts_of
@@ -53,7 +53,7 @@ class _Decision:
 
     def __init__(self, caller: Caller, policy: Policy) -> None:
         self.policy, tenant = policy, policy.tenant(caller.tenant)
-        self.lease = Lease(tenant, UNMEASURED, caller, Ticket(tenant.terms), arrived_at=time.time())
+        self.lease = Lease(tenant, UNMEASURED, caller, arrived_at=time.time())
         self.findings = NOTHING
         # What its budgets had for it when it was last measured.
         self.funds: dict[Budget, Funds] = {}
@@ -138,7 +138,7 @@ class Pipeline:
         tenant = self.tenant(caller)
         if not caller.waits or caller.runs_again or tenant.observes:
             return None
-        found = self.backlog.look_ahead(tenant, caller.user, self.backend.queues)
+        found = self.backlog.look_ahead(tenant, caller.user, self.backend.schedulers)
         return self.turn_away(caller, found) if found.violations else None
 
     def pass_unchecked(self, caller: Caller) -> None:
@@ -167,8 +167,8 @@ class Pipeline:
         lease = _Decision(caller, self.policies.current).lease
         lease.measured, lease.arrived_at = measured, time.time() - seconds_run
         lease.tenant = lease.tenant.for_flex if measured.delivery.flex else lease.tenant
-        lease.ticket.seconds_run = seconds_run
-        lease.ticket.steps_run = self.backend.queue(measured.model).steps_in(seconds_run)
+        tokens = self.backend.scheduler(measured.model).tokens_in(seconds_run)
+        lease.receipt = Receipt(None, seconds_run, tokens)
         return lease
 
     async def _travel(
@@ -226,10 +226,10 @@ class Pipeline:
             self.metrics.count_unchecked(may_run_a_model=has_body)
         # Tokenizing is the costly part, so what is sure to refuse later refuses now.
         if caller.waits:
-            decision.enforce(self.backend.turns_away(caller.wants, summary.model, NO_ROOM))
+            decision.enforce(self.backend.turns_away(caller.wants, summary.model, ZERO))
         if caller.waits and charged and not caller.runs_again:
-            queue = self.backend.queue(summary.model)
-            decision.add(self.backlog.look_ahead(lease.tenant, lease.user, [queue]))
+            scheduler = self.backend.scheduler(summary.model)
+            decision.add(self.backlog.look_ahead(lease.tenant, lease.user, [scheduler]))
         budgets = self.settlement.budgets
         decision.funds = budgets.funds(lease) if charged else {}
         funds = list(decision.funds.values())
@@ -285,20 +285,19 @@ class Pipeline:
     async def _queue(self, decision: _Decision) -> None:
         lease, caller = decision.lease, decision.lease.caller
         cost, model, *_ = lease.measured
-        room = Room(cost.sequences, cost.tokens)
+        room = Capacity(cost.sequences, cost.tokens)
         decision.enforce(self.backend.turns_away(caller.wants, model, room))
         pinned = await self.backend.replica_for(lease)
-        lease.ticket = lease.new_ticket(self.backend.engine_of(model), pinned)
-        queue = lease.queue = self.backend.queue(model)
+        ticket = lease.new_ticket(self.backend.engine_of(model), pinned, patience_of(lease))
         began = time.monotonic()
         earlier = self.settlement.earlier_wait(caller.request_id) if caller.runs_again else 0
         try:
-            decision.add(await self.backlog.wait_for_room(lease, queue))
+            decision.add(await self.backlog.wait_to_start(lease, ticket))
         finally:
             self.metrics.count_wait(lease.tenant.name, model, waited := time.monotonic() - began)
             lease.queue_seconds += earlier + waited
         then, now = decision.policy, self.policies.current
-        runs = lease.ticket.state is State.RUNNING
+        runs = lease.started and not lease.refused
         if caller.wants is Want.LEASE and then.engines and now is not then:
             is_gone = model in then.models and model not in now.models
             if not is_gone and (now.entry(model) != then.entry(model) or not runs):

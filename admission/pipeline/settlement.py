@@ -36,8 +36,8 @@ class Settlement:
 
     def release(self, lease: Lease) -> None:
         """The engine has let go of the request, so its room can go to the next."""
-        if lease.queue:
-            lease.queue.release(lease.ticket)
+        if lease.scheduler and lease.ticket:
+            lease.receipt = lease.scheduler.release(lease.ticket)
 
     def settle(self, lease: Lease, outcome: Outcome) -> Bill:
         assert not lease.settled
@@ -47,17 +47,18 @@ class Settlement:
             outcome = Outcome(Ending.SHUT_DOWN)
         bill = bill_for(lease, outcome)
         self.quotas.settle(lease, bill)
-        if lease.queue and lease.ticket.address is not None:
-            if bill.ending is Ending.FINISHED:
-                usage = Usage(bill.output_tokens, outcome.cached_tokens, bill.on_time)
-                lease.queue.settle(lease.ticket, usage)
-            elif bill.ending in NOT_RUN:
-                lease.queue.refund(lease.ticket)
+        engine_seconds = 0.0
+        if lease.scheduler and (ticket := lease.ticket):
+            usage = Usage(bill.output_tokens, outcome.cached_tokens, bill.on_time)
+            finished, ran = bill.ending is Ending.FINISHED, bill.ending not in NOT_RUN
+            engine_seconds = lease.scheduler.finish(ticket, usage if finished else None, ran)
+            lease.ticket = None
+        if lease.started:
             self.backend.note_ending(lease, bill.ending)
         if bill.ending is Ending.PREEMPTED:
             self.metrics.preempted.labels(lease.tenant.name).inc()
         if bill.served:
-            bill = bill._replace(engine_seconds=lease.ticket.engine_seconds)
+            bill = bill._replace(engine_seconds=engine_seconds)
             self.metrics.count_bill(lease.tenant.name, lease.measured.model, bill)
         if bill.served or bill.on_time is not None:
             self.record(lease, bill)

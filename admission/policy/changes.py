@@ -6,7 +6,7 @@ from collections import defaultdict
 from admission.bounds.findings import show
 from admission.bounds.table import NAMES
 from admission.policy.policy import Policy, Tenant
-from admission.scheduler.ticket import Target
+from admission.scheduler.ticket import SLO
 
 MOST_NAMES, MOST_CHANGES = 10, 30
 
@@ -43,7 +43,7 @@ def describe_change(old: Policy, new: Policy) -> str:
 
 
 def _settings(tenant: Tenant) -> dict[str, object]:
-    others, target = tenant.limits._asdict(), tenant.target or Target()
+    others, target = tenant.limits._asdict(), tenant.target or SLO()
     enforced, audited = others.pop("enforced"), others.pop("audited")
     return {
         **{NAMES[bound]: limit for bound, limit in enforced.items()},
@@ -53,8 +53,8 @@ def _settings(tenant: Tenant) -> dict[str, object]:
         "weight": tenant.weight,
         "priority": tenant.priority,
         "cached_token_price": tenant.cached_token_price,
-        "target first_token_seconds": target.first_token_seconds,
-        "target tokens_per_second": round(1 / target.token_seconds, 6) or None,
+        "target first_token_seconds": target.ttft_seconds,
+        "target tokens_per_second": round(1 / target.tpot_seconds, 6) or None,
         "preemptible": str(tenant.preemptible).lower(),
         "isolate_cache": str(tenant.isolate_cache).lower(),
         "mode": "observe" if tenant.observes else "enforce",

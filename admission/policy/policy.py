@@ -22,7 +22,7 @@ from admission.policy.schema import (
     TenantSection,
     parse,
 )
-from admission.scheduler.ticket import Target, Terms
+from admission.scheduler.ticket import SLO, FlowKey, TenantSettings
 from admission.v1.verdict_pb2 import (
     BOUND_PROMPTS,
     BOUND_QUEUE_SECONDS,
@@ -72,7 +72,7 @@ class Tenant:
     user_limits: Limits = NO_LIMITS
     # Its prompts are kept apart from others' in an engine's prefix cache.
     isolate_cache: bool = True
-    target: Target | None = None
+    target: SLO | None = None
     # This is the tenant as its flex requests see it.
     flex: bool = False
 
@@ -88,13 +88,15 @@ class Tenant:
         enforced = {**self.limits.enforced, BOUND_QUEUE_SECONDS: patience}
         return replace(self, limits=self.limits._replace(enforced=enforced), target=None, flex=True)
 
-    @cached_property
-    def terms(self) -> Terms:
-        most = (each.of(BOUND_RUNNING_REQUESTS) for each in (self.limits, self.user_limits))
-        terms = Terms(self.name, self.weight, self.priority, self.preemptible, self.has_rivals)
-        running, per_user = most
-        terms = terms._replace(most_running=running, most_running_per_user=per_user)
-        return terms.for_flex() if self.flex else terms._replace(target=self.target)
+    @property
+    def flow(self) -> FlowKey:
+        return FlowKey(self.name, self.flex)
+
+    @property
+    def settings(self) -> TenantSettings:
+        running, per_user = (e.of(BOUND_RUNNING_REQUESTS) for e in (self.limits, self.user_limits))
+        rank = self.weight, self.priority, self.preemptible, self.has_rivals
+        return TenantSettings(*rank, running, per_user, self.target)
 
 
 class BackendKind(Protocol):
@@ -228,9 +230,9 @@ def _tenant(name: str, section: TenantSection, file: PolicyFile, has_rivals: boo
     )
 
 
-def _target(section: TargetSection) -> Target:
+def _target(section: TargetSection) -> SLO:
     pace = section.tokens_per_second
-    return Target(section.first_token_seconds or math.inf, 1 / pace if pace else math.inf)
+    return SLO(section.first_token_seconds or math.inf, 1 / pace if pace else math.inf)
 
 
 def _without_lifted(limits: Mapping[Bound, float | None]) -> dict[Bound, float]:

@@ -154,9 +154,6 @@ class Assembly:
         backend.configure(policy)
         pipeline.backlog.configure(policy)
         self.frontend.intake.queued_bytes = pipeline.backlog.pool_bytes
-        for queue in backend.queues:
-            known = policy.tenants.keys() & (e.terms.tenant for e in queue.workloads.values())
-            queue.follow({name: policy.tenant(name).terms for name in known})
         self._record.budgets = [b for each in policy.tenants.values() for b in budgets_of(each)]
         await self._check_keys()
         models = self._to_load(policy)

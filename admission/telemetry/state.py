@@ -17,7 +17,7 @@ from admission.policy.policy import OTHER, Policy
 from admission.policy.source import PolicySource
 from admission.process.gauges import gauge, gauge_by
 from admission.process.logs import HANDLER
-from admission.scheduler.room import Lack
+from admission.scheduler.capacity import WaitReason
 from admission.telemetry.metrics import with_series
 from admission.telemetry.request_log import RequestLog
 
@@ -49,7 +49,9 @@ class StateCollector(Collector):
         for_budget = Counter[str]()
         for (tenant, _), count in dict(self.budgets.waiting).items():
             for_budget[tenant] += count
-        waiting = Counter(dict(self.backend.headcount.waiting)) + for_budget
+        waiting = for_budget.copy()
+        for (tenant, _), count in dict(self.backend.tenants.waiting).items():
+            waiting[tenant] += count
         for name, meaning, counts in (
             (
                 "queued_bytes",
@@ -57,7 +59,7 @@ class StateCollector(Collector):
                 self.bytes_held,
             ),
             ("queued_requests", "Requests that wait for room.", waiting),
-            ("running_requests", "Requests that hold room.", self.backend.headcount.running),
+            ("running_requests", "Requests that hold room.", self.backend.tenants.running),
         ):
             # A copy, since this runs beside the event loop.
             busy = {tenant: count for tenant, count in dict(counts).items() if count}
@@ -99,25 +101,29 @@ class StateCollector(Collector):
 
     def _oldest_leases(self) -> Metric:
         ages = dict.fromkeys(with_series(self.policies.current.tenants), 0.0)
-        for queue in self.backend.queues:
-            for ticket in queue.running():
-                name = ticket.terms.tenant
-                ages[name] = max(ages.get(name, 0), queue.clock() - ticket.started_at)
+        for scheduler in self.backend.schedulers:
+            for ticket, started_at in scheduler.running():
+                name = ticket.flow.tenant
+                ages[name] = max(ages.get(name, 0), scheduler.clock() - started_at)
         meaning = "How long the tenant's oldest running request has held its room."
         return gauge_by("tenant", "oldest_lease_seconds", meaning, ages)
 
     def _waits(self, for_budget: Mapping[str, int]) -> Iterator[Metric]:
         requests, seconds = Counter[tuple[str, str]](), defaultdict[tuple[str, str], float](float)
         times = defaultdict[str, float](float)
-        requests.update({(tenant, Lack.BUDGET): count for tenant, count in for_budget.items()})
-        seconds |= {(t, Lack.BUDGET): each for t, each in dict(self.budgets.seconds_waited).items()}
-        for queue in self.backend.queues:
-            for workload in list(queue.workloads.values()):
-                tenant = workload.terms.tenant
-                times[tenant] += workload.recent_seconds.per_second(queue.clock())
-                requests[tenant, workload.lack] += len(workload.waiting)
-                for lack, waited in workload.seconds_waited(queue.clock()).items():
-                    seconds[tenant, lack] += waited
+        requests.update(
+            {(tenant, WaitReason.BUDGET): count for tenant, count in for_budget.items()}
+        )
+        seconds |= {
+            (t, WaitReason.BUDGET): each for t, each in dict(self.budgets.seconds_waited).items()
+        }
+        for scheduler in self.backend.schedulers:
+            for flow in scheduler.flows.every():
+                tenant, now = flow.key.tenant, scheduler.clock()
+                times[tenant] += flow.engine_seconds.per_second(now)
+                requests[tenant, flow.wait_reason] += len(flow.waiting)
+                for reason, waited in flow.waited_seconds(now).items():
+                    seconds[tenant, reason] += waited
         # Once all are idle, the last one's share fades too.
         whole = max(sum(times.values()), 0.01)
         shares = {tenant: round(each / whole, 3) for tenant, each in times.items() if each > 1e-6}
@@ -133,10 +139,10 @@ class StateCollector(Collector):
 
 def _targets(policy: Policy) -> Iterator[Metric]:
     targets = {name: each.target for name, each in policy.tenants.items() if each.target}
-    for name, meaning in (
-        ("first_token_seconds", "A tenant's target for its first token."),
-        ("token_seconds", "Its target for each later token."),
+    for name, field, meaning in (
+        ("first_token_seconds", "ttft_seconds", "A tenant's target for its first token."),
+        ("token_seconds", "tpot_seconds", "Its target for each later token."),
     ):
-        given = {tenant: getattr(target, name) for tenant, target in targets.items()}
+        given = {tenant: getattr(target, field) for tenant, target in targets.items()}
         finite = {tenant: seconds for tenant, seconds in given.items() if seconds < math.inf}
         yield gauge_by("tenant", f"target_{name}", meaning, finite)

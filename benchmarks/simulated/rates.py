@@ -1,23 +1,25 @@
 """How long a step takes on H100s in 16 bits. SIM_SHAPE picks the model:
 
-    dense     70B on four, as a roofline from data sheets
+    dense     70B on four. A decode step takes 17 to 22 ms, as in the runs of inference-sim/training.
+              Steps rise in stairs, as in Vidur's profiles: 28 ms for 256 tokens and 39 ms for 264
     experts   30B on one, with 8 of 128 experts a token, so a step reads more weights as it widens.
               It is fitted to the kernel times of NVIDIA's aiconfigurator, and stretched twice
     windowed  `dense`, but five layers in six keep only the last 1,024 tokens
 
-SIM_RATES gives the four rates outright. No shape was checked against hardware, so trust ratios, and
-call them simulated.
+SIM_RATES gives the four rates outright. No shape was run beside hardware, so trust ratios, and call
+them simulated.
 """
 
+import math
 import os
 from typing import NamedTuple
 
-WINDOW = 1024
+WINDOW, TILE = 1024, 256
 
 
 class Shape(NamedTuple):
-    read_weights: float = 14e-3  # 140 GB at 4 x 2.5 TB/s
-    compute_token: float = 64e-6  # 140 GFLOP at 4 x 550 TFLOP/s
+    read_weights: float = 17e-3  # 140 GB at 4 x 2.5 TB/s, and 3 ms between the GPUs
+    compute_token: float = 42e-6
     read_cached_token: float = 33e-9  # 320 KiB
     attend_pair: float = 1.3e-9  # 2.6 MFLOP for each query and key
     experts: bool = False
@@ -28,7 +30,9 @@ class Shape(NamedTuple):
         if self.experts:
             touched = 1 - (1 - 8 / 128) ** tokens
             return self.read_weights * (0.11 + 0.89 * touched) + tokens * self.compute_token
-        return max(self.read_weights, tokens * self.compute_token)
+        # A kernel computes whole tiles.
+        padded = tokens if tokens <= TILE else TILE * math.ceil(tokens / TILE)
+        return self.read_weights + padded * self.compute_token
 
     def attended(self, context):
         """How much of a context the average layer keeps."""

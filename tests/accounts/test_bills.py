@@ -57,8 +57,7 @@ async def test_a_share_is_charged_for_a_prompt_that_was_only_expected_to_be_cach
         bench, history = guard(smol, "engine: {max_sequences: 4}"), [CHAT["messages"][0] | LONG]
         bench.settle(await bench.acquire({"messages": history}), Outcome(Ending.FINISHED, 3000, 1))
         lease = await bench.acquire({"messages": history + CHAT["messages"]})
-        bench.settle(lease, Outcome(Ending.FINISHED, 3020, 1, cached))
-        return lease.ticket.engine_seconds
+        return bench.settle(lease, Outcome(Ending.FINISHED, 3020, 1, cached)).engine_seconds
 
     assert await charged(0) > 5 * max(await charged(None), await charged(2950))
 
@@ -141,8 +140,8 @@ async def test_a_lost_report_counts_in_the_share_and_a_late_one_in_the_quota(smo
 @pytest.mark.parametrize("ending", [Ending.ENGINE_LOST, Ending.FAILED, Ending.PREEMPTED])
 async def test_tokens_that_are_waived_still_took_the_engines_time(smol, ending):
     bench = guard(smol, "engine: {max_sequences: 1}")
-    bill = bench.settle(lease := await bench.acquire(ASKED), Outcome(ending))
-    assert (bill.totals.tokens_at(1), lease.ticket.engine_seconds > 0) == (0, True)
+    bill = bench.settle(await bench.acquire(ASKED), Outcome(ending))
+    assert (bill.totals.tokens_at(1), bench.metric("admission_engine_time_share") > 0) == (0, True)
 
 
 async def test_a_request_that_never_ran_is_not_counted_as_one(smol):

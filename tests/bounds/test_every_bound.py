@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 
 from admission.bounds.table import NAMES
-from admission.scheduler.room import Room
+from admission.scheduler.capacity import Capacity
 from admission.v1.admission_pb2 import CheckRequest
 from tests.cases.guard import asking, chat, image, png_header, shaped, tool
 from tests.scheduler.test_refusals import SCENARIOS
 from tests.support.models import CONTEXT, VOCABULARY
 from tests.support.requests import envelope, judge, request
 
-ROOM = Room(sequences=2048, cache_tokens=2_000_000)
+ROOM = Capacity(sequences=2048, cache_tokens=2_000_000)
 
 
 def words(count):

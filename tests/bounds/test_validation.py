@@ -7,7 +7,7 @@ import pytest
 
 from admission.bounds.table import NAMES
 from admission.model.chat import ChatTemplate
-from admission.scheduler.room import Room
+from admission.scheduler.capacity import Capacity
 from admission.v1 import verdict_pb2 as pb
 from tests.support.models import CONTEXT, END
 from tests.support.requests import judge, request
@@ -97,7 +97,7 @@ def test_tokenizing_bad_words_stops_once_they_are_too_many_tokens(smol):
 
 def test_tokenizing_prompts_stops_once_the_cache_is_outgrown(smol):
     model, tokenizer = spied(smol)
-    judged = judge(request(*[" a" * 100] * 50, max_tokens=1), model, room=Room(128, 250))
+    judged = judge(request(*[" a" * 100] * 50, max_tokens=1), model, room=Capacity(128, 250))
     assert judged.bounds == ["cache_tokens"]
     assert tokenizer.encode_within.call_count == 3
 
@@ -158,7 +158,7 @@ def test_an_audit_limit_is_reported_and_the_limit_is_still_enforced(smol):
 def test_no_policy_exceeds_the_model_or_the_sampler(smol):
     policy = "limits: {prompt_tokens: 99999, cache_tokens: 99999}"
     assert judge(request([7] * CONTEXT), smol, policy=policy).bounds == ["prompt_tokens"]
-    assert judge(request(max_tokens=100), smol, policy=policy, room=Room(1, 100)).bounds == [
+    assert judge(request(max_tokens=100), smol, policy=policy, room=Capacity(1, 100)).bounds == [
         "cache_tokens"
     ]
 

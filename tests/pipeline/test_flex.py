@@ -19,8 +19,8 @@ async def test_after_ten_preemptions_the_flex_request_is_the_one_that_is_refused
         flex = await bench.acquire(FLEX, attempt=attempt)
         ordinary = await bench.begin(bench.acquire(ASKED))
         bench.now += 1
-        bench.queue.tick()
-        assert flex.ticket.preempted
+        bench.scheduler.tick()
+        assert flex.preempted
         bench.settle(flex, Outcome(Ending.PREEMPTED, runs_again=True))
         bench.settle(await ordinary, Outcome(Ending.FINISHED))
     refusal = await bench.acquire(FLEX, attempt=11)
@@ -55,7 +55,7 @@ async def test_flex_holds_the_wanted_replicas_at_one(smol):
 
     def wanted_after(seconds):
         bench.now += seconds
-        bench.queue.tick()
+        bench.scheduler.tick()
         return bench.metric("admission_engine_wanted_replicas")
 
     assert [wanted_after(1), wanted_after(400)] == [1, 1]

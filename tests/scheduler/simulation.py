@@ -1,8 +1,8 @@
-"""A queue before simulated engines, on a simulated clock. A minute takes about a second.
+"""A scheduler before simulated engines, on a simulated clock. A minute takes about a second.
 
 The engine schedules as vLLM does: running requests first, then waiting ones by priority, within a
-budget of tokens for each step. It has a prefix cache, and preempts when that runs out. The queue
-learns of it only what a guard does, through a metrics page and the usage of each reply.
+budget of tokens for each step. It has a prefix cache, and preempts when that runs out. The
+scheduler learns of it only what a guard does, through a metrics page and the usage of each reply.
 """
 
 import heapq
@@ -11,19 +11,19 @@ import json
 import random
 from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 
 from admission.engines import External
 from admission.engines.external.follower import interval
-from admission.gateway.envoy import PRIORITY_HEADER, priority_header
 from admission.policy.policy import build_policy
 from admission.policy.schema import parse
-from admission.scheduler.fair_queue import TICK_SECONDS, FairQueue
-from admission.scheduler.headcount import Headcount
-from admission.scheduler.load import Load
-from admission.scheduler.readings import Readings
-from admission.scheduler.replica import Replica
-from admission.scheduler.room import ENDLESS
-from admission.scheduler.ticket import State, Ticket, Usage
+from admission.scheduler.capacity import UNLIMITED
+from admission.scheduler.fairness.tenants import Tenants
+from admission.scheduler.replica.monitor import Monitor
+from admission.scheduler.replica.replica import Replica
+from admission.scheduler.replica.scrape import Scrape
+from admission.scheduler.scheduler import TICK_SECONDS, Scheduler
+from admission.scheduler.ticket import Preempted, Started, Ticket, Usage
 from benchmarks.simulated.rates import SHAPES
 
 STEP_TOKENS = 8192
@@ -46,15 +46,20 @@ class Call:
     first_token: float | None = None
     last_token: float = 0
     priority: int = 0
+    flex: bool = False
+    # The ticket is None once the call has ended.
     ticket: Ticket | None = None
-    queue: FairQueue | None = None
+    scheduler: Scheduler | None = None
+    started: Started | None = None
+    started_at: float | None = None
+    refused_at: float | None = None
     computed: int = 0
     cached: int = 0
     made: int = 0
 
     def keeps(self, target):
         first, last = (each - self.began for each in (self.first_token or 1e9, self.last_token))
-        return target.is_kept(first, last, self.made)
+        return target.is_met(first, last, self.made)
 
     @property
     def tokens(self):
@@ -79,7 +84,7 @@ class Engine:
     def page(self):
         running, waiting = (sum(c.n for c in calls) for calls in (self.running, self.left_out))
         used = sum(self.size(call.tokens) for call in self.running) / self.cache_tokens
-        return Load(
+        return Scrape(
             running,
             waiting,
             used,
@@ -92,8 +97,8 @@ class Engine:
             self.token_seconds,
         )
 
-    def add(self, call):
-        if call.ticket and call.ticket.state is not State.RUNNING:
+    def add(self, call, ticket):
+        if call.ticket is not ticket:
             return
         self.waiting.append(call)
         if not self.stepping:
@@ -180,28 +185,40 @@ class World:
         shape=SHAPES["dense"],
         chunk=1024,
         seed=0,
+        has_metrics=True,
     ):
         """`chunk` is vLLM's --long-prefill-token-threshold."""
         self.shape, self.chunk, self.refuses = shape, chunk, False
         self.now, self._events, self._order = 0.0, [], itertools.count()
         self.random, self.guarded, self.patience = random.Random(seed), guarded, patience
-        self.policy = build_policy(parse(json.dumps({"tenants": tenants}).encode()), External)
         self.engines, self._size = {}, (sequences, cache_tokens, slower)
-        self.queues = [FairQueue(Headcount(), lambda: self.now) for _ in range(guards)]
-        self.queue = self.queues[0]
+        self.schedulers = [Scheduler(Tenants(), lambda: self.now) for _ in range(guards)]
+        self.scheduler, self.has_metrics = self.schedulers[0], has_metrics
+        self.reload(tenants)
         self._names = {}
         self.calls, self.done = defaultdict(list), defaultdict(list)
-        self.engine_seconds, self.taken_back = Counter(), Counter()
+        self.engine_seconds, self.preempted = Counter(), Counter()
         for _ in range(engines):
             self.add_engine()
         self._tick()
 
+    def reload(self, tenants):
+        self.policy = build_policy(parse(json.dumps({"tenants": tenants}).encode()), External)
+        settings = {name: each.settings for name, each in self.policy.tenants.items()}
+        for scheduler in self.schedulers:
+            scheduler.flows.tenants.settings |= settings
+            scheduler.reload()
+        return self
+
     def add_engine(self):
+        """Without metrics, the policy is taken to state the engine's sequences."""
         self.engines[name := str(len(self.engines))] = Engine(self, *self._size)
-        for queue in self.queues:
-            replica = Replica(queue.model, address=name)
-            queue.refresh([*queue.replicas, replica])
-            self._follow(queue, Readings(replica, ENDLESS), -9)
+        for scheduler in self.schedulers:
+            replica = Replica(scheduler.model, UNLIMITED._replace(sequences=self._size[0]), name)
+            monitor = self.has_metrics and Monitor(replica, UNLIMITED)
+            scheduler.refresh([*scheduler.replicas, replica])
+            if monitor:
+                self._scrape(scheduler, monitor, -9)
 
     def after(self, seconds, action, *arguments):
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
@@ -226,30 +243,38 @@ class World:
         ends = sorted({*call.history, *range(1000, call.prompt, 1000)})
         blocks = [(name + end.to_bytes(4), end) for end in ends if end > 250]
         opening = name + call.history[0].to_bytes(4) if blocks else b""
+        flow = tenant.flow._replace(flex=call.flex)
+        sizes = call.prompt, call.n, call.max_tokens
         call.ticket = Ticket(
-            tenant.terms, call.prompt, call.n, call.max_tokens, call.user, blocks, opening
+            flow, *sizes, call.user, blocks, opening, attempt=attempt, timeout_seconds=self.patience
         )
-        call.ticket.attempt, call.queue = attempt, self.random.choice(self.queues)
-        call.ticket.notify = lambda: self.after(0, self._notified, call)
+        call.scheduler, call.started = self.random.choice(self.schedulers), None
         if self.refuses:
             self.after(self.patience, self._give_up, call)
-        return call.queue.join(call.ticket, self.patience)
+        return call.scheduler.submit(call.ticket, partial(self.after, 0, self._hear, call))
 
     def remove_engine(self):
         """It drains. Names are not used again."""
-        for queue in self.queues:
-            queue.refresh(queue.replicas[:-1])
+        for scheduler in self.schedulers:
+            scheduler.refresh(scheduler.replicas[:-1])
+
+    def flow(self, tenant):
+        return self.scheduler.flows.by_key[tenant, False]
 
     def _give_up(self, call):
-        if call.ticket.state is State.WAITING:
-            call.queue.release(call.ticket)
+        if call.ticket and not call.started:
+            self._end_ticket(call)
+            call.refused_at = self.now
+
+    def _end_ticket(self, call, usage=None):
+        ticket, call.ticket = call.ticket, None
+        call.scheduler.finish(ticket, usage)
 
     def finish(self, call):
         if call.ticket:
-            call.queue.release(call.ticket)
-            target = call.ticket.terms.target
+            target = None if call.flex else self.policy.tenant(call.tenant).target
             on_time = call.keeps(target) if target else None
-            call.queue.settle(call.ticket, Usage(call.n * call.made, call.cached, on_time))
+            self._end_ticket(call, Usage(call.n * call.made, call.cached, on_time))
         self.done[call.tenant].append(call)
         if call.then:
             self.after(LATENCY, call.then)
@@ -262,32 +287,35 @@ class World:
     def total(self, counter):
         return sum(getattr(engine, counter) for engine in self.engines.values())
 
-    def _notified(self, call):
-        ticket = call.ticket
-        if not ticket.preempted:
-            call.priority = -int(priority_header(ticket).get(PRIORITY_HEADER, 0))
-            return self._send(call, self.engines[ticket.address])
-        if call.made == call.output:
-            return None
-        self.engines[ticket.address].abort(call)
-        call.queue.release(ticket)
-        self.taken_back[call.tenant] += 1
-        call.computed, call.made, call.first_token = 0, 0, None
-        return self.ask(call, ticket.attempt + 1)
+    def _hear(self, call, event):
+        if not call.ticket:
+            return
+        if isinstance(event, Started):
+            call.started, call.started_at, call.priority = event, self.now, -event.engine_priority
+            self._send(call, self.engines[event.address])
+        elif not isinstance(event, Preempted):
+            self._give_up(call)
+        elif call.made < call.output:
+            self.engines[call.started.address].abort(call)
+            attempt = call.ticket.attempt
+            self._end_ticket(call)
+            self.preempted[call.tenant] += 1
+            call.computed, call.made, call.first_token = 0, 0, None
+            self.ask(call, attempt + 1)
 
     def _send(self, call, engine):
-        self.after(LATENCY + call.prompt * TOKENIZING, engine.add, call)
+        self.after(LATENCY + call.prompt * TOKENIZING, engine.add, call, call.ticket)
 
     def _tick(self):
-        for queue in self.queues:
-            queue.tick()
+        for scheduler in self.schedulers:
+            scheduler.tick()
         self.after(TICK_SECONDS, self._tick)
 
-    def _follow(self, queue, readings, read_at):
-        if self.now - read_at >= interval(queue, readings) - 1e-9:
-            queue.see(readings, self.engines[readings.replica.address].page())
-            read_at = self.now
-        self.after(0.1, self._follow, queue, readings, read_at)
+    def _scrape(self, scheduler, monitor, scraped_at):
+        if self.now - scraped_at >= interval(scheduler, monitor) - 1e-9:
+            scheduler.observe(monitor, self.engines[monitor.replica.address].page())
+            scraped_at = self.now
+        self.after(0.1, self._scrape, scheduler, monitor, scraped_at)
 
     # The loads.
 

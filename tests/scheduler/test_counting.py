@@ -9,8 +9,7 @@ from admission.dialects.table import dialect_of
 from admission.engines import Backend
 from admission.policy.policy import build_policy
 from admission.policy.schema import parse
-from admission.scheduler.room import Lack
-from admission.scheduler.ticket import State
+from admission.scheduler.capacity import WaitReason
 from tests.support.pipelines import Bench, settle
 
 POLICY = "tenants: {a: {limits: {requests_per_minute: 1}}, b: {}}\nengine: {max_sequences: %d}"
@@ -36,7 +35,7 @@ async def test_a_flood_of_counting_goes_in_turn_with_other_tenants_and_costs_not
     assert (other.done(), flood[2].done()) == (True, False)
     bench.settle(other.result(), FINISHED)
     await settle()
-    assert flood[2].result().ticket.state is State.RUNNING
+    assert flood[2].result().started
 
 
 async def test_long_texts_reach_the_tokenizer_one_at_a_time_and_hold_up_nothing_else(smol):
@@ -45,23 +44,23 @@ async def test_long_texts_reach_the_tokenizer_one_at_a_time_and_hold_up_nothing_
     cut = await begin(bench, "b", "/v1/completions", prompt=LONG, truncate_prompt_tokens=10)
     bench.now = 0.01
     last = await begin(bench, "b", prompt=LONG)
-    assert bench.queue.workloads["b"].lack is Lack.TOKENIZER
+    assert bench.scheduler.flows.by_key["b", False].wait_reason is WaitReason.TOKENIZER
     assert (await begin(bench, "a", "/v1/completions")).done()
     bench.settle(first.result(), FINISHED)
-    bench.queue.tick()
+    bench.scheduler.tick()
     await settle()
     assert (cut.done(), last.done()) == (True, False)
     # The engine goes on with a text whose client has left.
     bench.settle(cut.result(), Outcome(Ending.ABANDONED))
     for bench.now, started in ((1, False), (3, True)):
-        bench.queue.tick()
+        bench.scheduler.tick()
         await settle()
         assert last.done() == started
 
 
 async def test_a_fault_in_a_tick_is_counted_and_the_queue_goes_on(smol, monkeypatch, caplog):
     bench, ticks = Bench(smol, POLICY % 1, guard=True), []
-    monkeypatch.setattr(bench.queue, "tick", lambda: 1 / (ticks.append(1) or len(ticks) - 1))
+    monkeypatch.setattr(bench.scheduler, "tick", lambda: 1 / (ticks.append(1) or len(ticks) - 1))
     ticking = await bench.begin(Backend.run(backend := bench.pipeline.backend))
     while len(ticks) < 2 and not ticking.done():
         await asyncio.sleep(0.01)
@@ -74,6 +73,15 @@ async def test_a_raised_running_requests_reaches_those_that_wait(smol):
     bench = Bench(smol, "limits: {running_requests: 1}", guard=True)
     calls = [await begin(bench, "", "/v1/completions") for _ in range(4)]
     raised = build_policy(parse(b"limits: {running_requests: 3}"), bench.pipeline.backend)
-    bench.queue.follow({"other": raised.tenant("").terms})
+    bench.pipeline.backlog.configure(raised)
     await settle()
     assert [call.done() for call in calls] == [True, True, True, False]
+
+
+async def test_a_request_that_was_judged_before_a_reload_does_not_bring_the_old_limit_back(smol):
+    bench = Bench(smol, "limits: {running_requests: 50}", guard=True)
+    lowered = build_policy(parse(b"limits: {running_requests: 1}"), bench.pipeline.backend)
+    # The calls are still judged under the old policy.
+    bench.pipeline.backlog.configure(lowered)
+    calls = [await begin(bench, "", "/v1/completions") for _ in range(22)]
+    assert sum(call.done() for call in calls) == 1

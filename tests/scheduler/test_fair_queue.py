@@ -4,47 +4,42 @@ from collections import Counter
 
 import pytest
 
-from admission.scheduler.fair_queue import FairQueue
-from admission.scheduler.headcount import Headcount
-from admission.scheduler.replica import Replica
-from admission.scheduler.room import Room
-from admission.scheduler.ticket import Terms, Ticket, Usage
+from admission.scheduler.capacity import Capacity
+from admission.scheduler.fit import dispatch
+from admission.scheduler.ticket import TenantSettings, Usage
+from tests.scheduler.harness import Harness
 
 STEP = 0.01
 
 
-class Line:
+class Line(Harness):
     """An engine whose steps all take the same time."""
 
     def __init__(self, sequences):
-        self.now, self.headcount, self.started, self.outputs = 0, Headcount(), [], {}
-        self.queue = FairQueue(self.headcount, lambda: self.now)
-        self.replica = Replica(self.queue.model, Room(sequences, 10**6), exact=True)
-        self.queue.refresh([self.replica])
+        super().__init__(sequences, cache_tokens=10**6, reserves_max_tokens=True)
+        self.replica, self.started, self.outputs = self.replicas[0], self.running, {}
 
-    def join(self, tenant, steps=10, weight=1, sequences=1, asks=None, **terms):
-        ticket = Ticket(Terms(tenant, weight, **terms), 1, sequences, asks or steps)
-        ticket.notify, self.outputs[ticket] = lambda: self.started.append(ticket), steps
-        self.queue.join(ticket)
-        return ticket
+    def join(self, tenant, steps=10, weight=1, sequences=1, asks=None, **settings):
+        if self.tenants.settings[tenant] != TenantSettings(weight, **settings):
+            self.configure(tenant, weight=weight, **settings)
+        self.outputs[handle := self.submit(tenant, 1, asks or steps, sequences=sequences)] = steps
+        return handle
 
     def finish_next(self):
-        ticket = min(self.started, key=self._ends_at)
-        self.now = max(self.now, self._ends_at(ticket))
-        self.queue.tick()
-        return self.end(ticket)
+        handle = min(self.started, key=self._ends_at)
+        self.now = max(self.now, self._ends_at(handle))
+        self.scheduler.tick()
+        return self.end(handle)
 
-    def end(self, ticket):
-        self.started.remove(ticket)
-        self.queue.release(ticket)
-        self.queue.settle(ticket, Usage(ticket.sequences * self.outputs[ticket]))
-        return ticket
+    def end(self, handle):
+        self.finish(handle, Usage(handle.ticket.sequences * self.outputs[handle]))
+        return handle
 
     def next_tenants(self, count):
-        return Counter(self.finish_next().terms.tenant for _ in range(count))
+        return Counter(self.finish_next().ticket.flow.tenant for _ in range(count))
 
-    def _ends_at(self, ticket):
-        return ticket.started_at + STEP * self.outputs[ticket]
+    def _ends_at(self, handle):
+        return handle.started_at + STEP * self.outputs[handle]
 
 
 @pytest.mark.parametrize("sizes", [(10, 100), (100, 10)])
@@ -54,7 +49,7 @@ def test_shares_follow_weights_in_time_and_not_in_requests(sizes):
     for tenant in [*shapes] * 8:
         line.join(tenant, *shapes[tenant])
     for _ in range(2000):
-        tenant = line.finish_next().terms.tenant
+        tenant = line.finish_next().ticket.flow.tenant
         served[tenant] += shapes[tenant][0]
         line.join(tenant, *shapes[tenant])
     assert served["heavy"] / served["light"] == pytest.approx(2, rel=0.12)
@@ -89,9 +84,9 @@ def test_a_caller_who_leaves_is_dropped_and_blocks_nobody():
     wide = line.join("a", sequences=2)
     small = line.join("a")
     assert small not in line.started
-    line.queue.release(wide)
+    line.finish(wide)
     assert small in line.started
-    assert line.headcount.waiting["a"] == 0
+    assert line.tenants.waiting["a", False] == 0
 
 
 def test_a_generous_max_tokens_costs_only_what_is_used():
@@ -100,22 +95,22 @@ def test_a_generous_max_tokens_costs_only_what_is_used():
     for tenant in [*asks] * 8:
         line.join(tenant, 19, asks=asks[tenant])
     for _ in range(1000):
-        served[tenant := line.finish_next().terms.tenant] += 1
+        served[tenant := line.finish_next().ticket.flow.tenant] += 1
         line.join(tenant, 19, asks=asks[tenant])
     assert served["generous"] / served["modest"] == pytest.approx(1, rel=0.03)
 
 
 def test_being_held_at_running_requests_saves_up_no_credit():
     line = Line(2)
-    long_runner = line.join("capped", steps=10**5, most_running=1)
+    long_runner = line.join("capped", steps=10**5, max_running=1)
     for _ in range(20):
-        line.join("capped", most_running=1)
+        line.join("capped", max_running=1)
     for _ in range(100):
         line.join("busy")
         line.finish_next()
     for _ in range(20):
         line.join("busy")
-    line.replica.room = Room(1, 10**6)
+    line.replica.capacity = Capacity(1, 10**6)
     line.end(long_runner)
     assert line.next_tenants(10)["busy"] in (4, 5, 6)
 
@@ -147,8 +142,8 @@ def test_a_flood_leaves_headroom_unless_it_is_alone_or_the_room_is_small(room, h
 def test_the_work_for_a_request_grows_with_neither_the_queue_nor_its_tenants(
     tenants, sequences, monkeypatch
 ):
-    looks, lacks = [], Replica.lacks
-    monkeypatch.setattr(Replica, "lacks", lambda *given: looks.append(1) or lacks(*given))
+    looks, check = [], dispatch.check_fit
+    monkeypatch.setattr(dispatch, "check_fit", lambda *given: looks.append(1) or check(*given))
     line = Line(65)
     for each in range(2000):
         line.join(str(each % tenants), sequences=sequences)

@@ -13,11 +13,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from admission.scheduler.room import Room
+from admission.scheduler.capacity import Capacity
 from tests.support.pipelines import Bench, Started, settle
 from tests.support.requests import request
 
-QUOTA, ROOM = 1500, Room(sequences=6, cache_tokens=200)
+QUOTA, ROOM = 1500, Capacity(sequences=6, cache_tokens=200)
 POLICY = (
     f"limits: {{tokens_per_minute: {QUOTA}, queued_requests: 3}}\ntenants: {{a: {{weight: 2}}}}"
 )
@@ -85,7 +85,7 @@ class Capacity(RuleBasedStateMachine):
     @invariant()
     def nothing_is_overdrawn(self):
         costs = [each.admission.cost for _, each in self.started() if not each.generation.ending]
-        used = self.bench.queue.replicas[0].used
+        used = self.bench.scheduler.replicas[0].used
         assert sum(cost.sequences for cost in costs) <= used.sequences <= ROOM.sequences
         assert (
             sum(c.prompt_tokens + c.output_tokens for c in costs)
@@ -100,13 +100,13 @@ class Capacity(RuleBasedStateMachine):
         self.loop.run_until_complete(settle())
         self.loop.call_soon(self.bench.crash)
         self.loop.run_until_complete(settle())
-        assert self.bench.queue.replicas[0].used == (0, 0)
+        assert self.bench.scheduler.replicas[0].used == (0, 0)
         for tenant in TENANTS:
             left = self.loop.run_until_complete(self.bench.quota_left(QUOTA, tenant))
             assert left == QUOTA - self.used[tenant]
             assert (
-                self.bench.pipeline.backend.headcount.waiting[tenant]
-                == self.bench.pipeline.backend.headcount.running[tenant]
+                self.bench.pipeline.backend.tenants.waiting[tenant, False]
+                == self.bench.pipeline.backend.tenants.running[tenant]
                 == self.bench.pipeline.backlog.bytes_held[tenant]
                 == 0
             )

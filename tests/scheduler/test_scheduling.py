@@ -45,7 +45,7 @@ def test_an_engine_of_the_usual_size_has_headroom_from_the_start():
     world = World(PLAIN, sequences=256, cache_tokens=450_000)
     world.keep(400, "batch", 200, (1500, 4000)).chat().run(40)
     assert max(world.first_tokens("chat")) < 0.3
-    assert len(world.queue.replicas[0].running) > 240
+    assert len(world.scheduler.replicas[0].running) > 240
 
 
 def test_an_equal_tenant_is_not_shut_out_when_outputs_of_unknown_length_fill_the_cache():
@@ -64,20 +64,20 @@ def test_a_cache_whose_size_is_overstated_is_learned():
 def test_an_engine_of_1024_sequences_is_filled_beside_a_rival():
     world = World(PLAIN, sequences=1024, cache_tokens=2_000_000)
     world.keep(1200, "batch", 50, (100, 400), max_tokens=512).chat().run(30)
-    assert world.queue.room.sequences == pytest.approx(1024, rel=0.03)
+    assert world.scheduler.capacity.sequences == pytest.approx(1024, rel=0.03)
 
 
 def test_a_larger_engine_is_found_out():
     world = World(PLAIN, sequences=400, cache_tokens=450_000)
     world.keep(600, "batch", 50, (20, 200), max_tokens=256).run(12)
-    assert world.queue.room.sequences == pytest.approx(400, abs=4)
+    assert world.scheduler.capacity.sequences == pytest.approx(400, abs=4)
 
 
 def test_once_outputs_are_known_a_small_cache_is_full_and_seldom_preempts():
     world = World(PLAIN, cache_tokens=50_000).keep(100, "batch", 200, (1500, 4000)).run(120)
     preempted, done, used = world.total("preemptions"), len(world.done["batch"]), []
     for _ in range(200):
-        used += [engine.page().cache for engine in world.run(1).engines.values()]
+        used += [engine.page().cache_usage for engine in world.run(1).engines.values()]
     assert world.total("preemptions") - preempted < 0.1 * (len(world.done["batch"]) - done)
     assert sum(used) / len(used) > 0.7
 
@@ -114,20 +114,20 @@ def test_histories_that_the_engine_has_evicted_are_not_taken_for_cached():
     MIXED["writer"](world).agents(32, 20_000, tenant="agents").run(100).engine_seconds.clear()
     seconds = world.run(50).engine_seconds
     assert seconds["writer"] / seconds["agents"] == pytest.approx(2, rel=0.15)
-    assert all(call.cached > call.ticket.cached_tokens / 2 - 1 for call in world.done["agents"])
+    assert all(call.cached > call.started.cached_tokens / 2 - 1 for call in world.done["agents"])
 
 
 def test_a_prompt_that_is_sent_over_and_over_is_left_in_the_cache_once():
     world = World(PLAIN).keep(1, "batch", 20_000, (10, 10), history=[]).run(30)
     assert len(world.done["batch"]) > 50
-    assert world.queue.replicas[0].cache.left_behind._tokens < 2 * 20_000
+    assert world.scheduler.replicas[0].cache.evictable.tokens < 2 * 20_000
 
 
 def test_wide_requests_of_one_token_leave_an_equal_neighbour_about_half_of_the_room():
     world, held = World({"wide": {}, "plain": {}}), []
     world.keep(8, "wide", 20, (1, 1), n=48, max_tokens=1).keep(100, "plain", 20, (50, 200)).run(10)
     for _ in range(300):
-        held.append(world.run(0.1).queue.workloads["plain"].held.sequences)
+        held.append(world.run(0.1).flow("plain").held.sequences)
     assert sum(held) / len(held) > 0.4 * 64
     assert len(world.done["wide"]) > 50
 
@@ -153,8 +153,8 @@ def test_agents_keep_their_cache(sessions, start):
 
 def test_conversations_that_never_end_are_rotated_within_queue_seconds():
     world = World(PLAIN, patience=30).agents(12, 12_000, turns=40).run(120)
-    assert max(call.ticket.started_at - call.began for call in world.done["batch"]) < 30
-    assert all(world.now - lease.joined_at < 30 for lease in world.queue.workloads["batch"].waiting)
+    assert max(call.started_at - call.began for call in world.done["batch"]) < 30
+    assert all(world.now - lease.submitted_at < 30 for lease in world.flow("batch").waiting)
 
 
 def test_one_tenants_conversations_do_not_keep_anothers_out():
@@ -175,17 +175,17 @@ def test_a_burst_takes_back_what_it_needs_from_a_preemptible_tenant_alone(priori
     waits = world.run(6).first_tokens("chat")
     if preemptible:
         assert waits[64 * 9 // 10] < 2
-        assert 0 < world.taken_back["batch"] <= 64 - 10
+        assert 0 < world.preempted["batch"] <= 64 - 10
     else:
-        assert not world.taken_back
+        assert not world.preempted
 
 
 def test_equal_preemptible_tenants_take_back_until_they_are_level_and_then_stop():
     world = World({name: {"preemptible": True} for name in "ab"}, 256, 450_000)
     world.keep(300, "a", 200, (3000, 4000)).run(8).keep(300, "b", 200, (3000, 4000)).run(15)
-    assert 100 < world.queue.workloads["b"].held.sequences <= 128
-    assert world.taken_back["a"] <= 128
-    assert not world.taken_back["b"]
+    assert 100 < world.flow("b").held.sequences <= 128
+    assert world.preempted["a"] <= 128
+    assert not world.preempted["b"]
 
 
 def test_agents_stay_at_home_on_two_replicas_behind_one_guard_or_two():
@@ -219,6 +219,20 @@ def test_all_room_comes_back():
         world.after(
             position / 10, world.ask, Call("batch", 300 + 40 * position, 30, n=1 + position % 3)
         )
-    (replica,) = world.run(120).queue.replicas
+    (replica,) = world.run(120).scheduler.replicas
     assert len(world.done["batch"]) == 150
-    assert (replica.used, replica.room_to_grow, replica.batch.unread_tokens) == ((0, 0), 0, 0)
+    assert (replica.used, replica.cache.session_growth_tokens, replica.batch.pending_tokens) == (
+        (0, 0),
+        0,
+        0,
+    )
+
+
+def test_without_metrics_wide_requests_leave_an_equal_with_short_outputs_about_half_of_its_work():
+    options = {"sequences": 16, "has_metrics": False}
+    alone, beside = (World({"wide": {}, "plain": {}}, **options) for _ in range(2))
+    beside.keep(4, "wide", 20, (1, 1), n=16, max_tokens=1)
+    for world in (alone, beside):
+        world.keep(24, "plain", 20, (10, 33), max_tokens=33).run(60)
+    assert len(beside.done["plain"]) > 0.45 * len(alone.done["plain"])
+    assert len(beside.done["wide"]) > 50

@@ -12,7 +12,7 @@ def follow(world, seconds):
     """Returns what was wanted, every 15 seconds."""
     asked, history = len(world.engines), []
     for _ in range(seconds // 15):
-        history.append(world.run(15).queue.sizing.wanted)
+        history.append(world.run(15).scheduler.autoscaling.wanted_replicas)
         while asked < history[-1]:
             asked += 1
             world.after(60, world.add_engine)

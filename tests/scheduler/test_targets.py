@@ -4,11 +4,7 @@ import random
 
 import pytest
 
-from admission.scheduler.fair_queue import FairQueue
-from admission.scheduler.headcount import Headcount
-from admission.scheduler.replica import Replica
-from admission.scheduler.room import Room
-from admission.scheduler.ticket import State, Target, Terms, Ticket
+from admission.scheduler.ticket import SLO
 from benchmarks.simulated.rates import SHAPES
 from tests.scheduler.simulation import Call, World
 
@@ -36,7 +32,7 @@ def day(tenants, callers=60, **options):
 
 def on_time(world, pace=25, tenant="chat"):
     calls = [call for call in world.calls[tenant] if call.began < world.now - 15]
-    return sum(call.keeps(Target(1, 1 / pace)) for call in calls) / len(calls)
+    return sum(call.keeps(SLO(1, 1 / pace)) for call in calls) / len(calls)
 
 
 @pytest.mark.parametrize(
@@ -62,14 +58,14 @@ def test_the_backlog_has_the_whole_engine_soon_after_chat_goes_quiet():
     world = people(day({"chat": wanting(25)} | BATCH), 20).run(50)
     world.engine_seconds.clear()
     assert world.run(10).engine_seconds["batch"] > 9.5
-    assert not world.queue.promises.active
+    assert not world.scheduler.active_slos
 
 
-def test_running_work_is_taken_back_where_its_decoding_alone_is_too_slow():
+def test_running_work_is_preempted_where_its_decoding_alone_is_too_slow():
     world = World({"chat": wanting(30)} | BATCH, 256, 450_000, shape=SHAPES["experts"])
     world.keep(200, "batch", 200, (3000, 4000)).run(15)
     people(world, 60, 1).run(60)
-    assert world.taken_back["batch"] > 100
+    assert world.preempted["batch"] > 100
     assert on_time(world, 30) > 0.9
 
 
@@ -87,19 +83,5 @@ def test_a_pace_that_is_out_of_reach_starves_nobody_and_first_tokens_stay_soon()
     world.engine_seconds.clear()
     assert world.run(60).engine_seconds["batch"] > 20
     assert world.first_tokens("chat")[-5] < 1
-    (promise,) = world.queue.promises.active
-    assert "slower than its pace" in promise.why_missed
-
-
-def test_flex_gives_its_tenants_running_requests_back_for_another_engine():
-    headcount, terms = Headcount(), Terms("a", most_running=2)
-    queues = [FairQueue(headcount) for _ in range(2)]
-    for queue in queues:
-        queue.refresh([Replica(queue.model, Room(64, 1e6), "r")])
-    for ticket in (flex := [Ticket(terms.for_flex(), 100, 1, 8000) for _ in range(2)]):
-        queues[0].join(ticket)
-    queues[1].join(ordinary := Ticket(terms, 100, 1, 10))
-    queues[0].tick()
-    (victim,) = (each for each in flex if each.preempted)
-    queues[0].release(victim)
-    assert ordinary.state is State.RUNNING
+    (slo,) = world.scheduler.active_slos
+    assert "slower than its pace" in slo.why_missed

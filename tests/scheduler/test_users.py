@@ -113,9 +113,9 @@ async def test_users_that_have_left_are_not_counted_and_have_no_label(smol):
     for user in range(500):
         bench.now += 1
         await use(bench, user=f"user-{user}")
-        bench.queue.tick()
+        bench.scheduler.tick()
     samples = [s for family in bench.pipeline.metrics.registry.collect() for s in family.samples]
     assert "user-" not in str(samples)
-    headcount = bench.pipeline.backend.headcount
-    assert not headcount.users_running
-    assert not headcount.users_waiting
+    tenants = bench.pipeline.backend.tenants
+    assert not tenants.users_running
+    assert not tenants.users_waiting

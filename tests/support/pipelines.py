@@ -49,9 +49,10 @@ class Bench:
         policies = PolicySource(None, engine)
         policies.current = build_policy(parse(policy.encode()), engine, default=model)
         engine.configure(policies.current)
-        self.queue = engine.queue("")
-        self.queue.clock = lambda: self.now
+        self.scheduler = engine.scheduler("")
+        self.scheduler.clock = lambda: self.now
         quotas, backlog = Quotas(self.buckets), Backlog(engine)
+        backlog.configure(policies.current)
         self.record = UsageRecord(store, lambda: self.day)
         self.record.budgets = [b for t in policies.current.tenants.values() for b in budgets_of(t)]
         settlement = Settlement(engine, quotas, Budgets(self.record), Metrics())

@@ -30,8 +30,8 @@ from admission.policy.documents import Mistake
 from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
 from admission.process.tasks import Tasks
-from admission.scheduler.fair_queue import FairQueue
-from admission.scheduler.room import Room
+from admission.scheduler.capacity import Capacity
+from admission.scheduler.scheduler import Scheduler
 from admission.v1 import verdict_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -88,9 +88,7 @@ class External(Backend):
             # What runs at an address is known to the pool that had it, whatever its name was.
             alike = [each for each in unused if each.group.places & group.places]
             alike += [each for each in unused if {*_keys(each.group)} & {*_keys(group)}]
-            pool = (
-                alike[0] if alike else Pool(self.headcount, self._tasks, self._learn, self.guarded)
-            )
+            pool = alike[0] if alike else Pool(self.tenants, self._tasks, self._learn, self.guarded)
             unused = [each for each in unused if each is not pool]
             pool.configure(group, policy.served_as)
             self._pools.append(pool)
@@ -98,7 +96,10 @@ class External(Backend):
             pool.close()
         self._closed = [each for each in (*self._closed, *unused) if each.draining]
         self._pool_of = {key: pool for pool in self._pools for key in _keys(pool.group)}
-        self._rooms, self.queues = stated_rooms(policy), [pool.queue for pool in self._pools]
+        self._rooms, self.schedulers = (
+            stated_rooms(policy),
+            [pool.scheduler for pool in self._pools],
+        )
         self._take_stock()
 
     async def checked(self) -> None:
@@ -130,10 +131,12 @@ class External(Backend):
     async def route(self, lease: Lease | None = None, response_id: str = "") -> Route:
         model = lease.measured.model if lease else ""
         own = self._pool(model)
-        if lease and (replica := lease.ticket.address) is not None:
-            pools = (each for each in (*self._pools, *self._closed) if each.queue is lease.queue)
-            member = (own := next(pools, own)).member_of(replica)
-            address, rank = without_rank(replica)
+        if lease and lease.started:
+            pools = (
+                each for each in (*self._pools, *self._closed) if each.scheduler is lease.scheduler
+            )
+            member = (own := next(pools, own)).member_of(lease.address)
+            address, rank = without_rank(lease.address)
             return Route((member or own).key.headers, address, member.url if member else "", rank)
         holder = await self._directory.holder(response_id, self._pools) if response_id else None
         members = [holder] if holder else healthy([own])
@@ -155,8 +158,8 @@ class External(Backend):
             return next((key for key, pool in self._pool_of.items() if pool.chooses), "")
         return model if model in self._pool_of else ""
 
-    def queue(self, model: str) -> FairQueue:
-        return self._pool(model).queue
+    def scheduler(self, model: str) -> Scheduler:
+        return self._pool(model).scheduler
 
     def config(self, policy: Policy, tenant: Tenant, owner: str = "") -> ValidationConfig:
         limits = tenant.limits
@@ -176,7 +179,7 @@ class External(Backend):
         )
 
     def note_ending(self, lease: Lease, ending: Ending) -> None:
-        for pool in (each for each in self._pools if each.queue is lease.queue):
+        for pool in (each for each in self._pools if each.scheduler is lease.scheduler):
             pool.note_ending(lease, ending)
 
     async def replica_for(self, lease: Lease) -> str | None:
@@ -209,7 +212,7 @@ class External(Backend):
     def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
         return self._rooms
 
-    def turns_away(self, wants: Want, model: str, room: Room) -> Findings:
+    def turns_away(self, wants: Want, model: str, room: Capacity) -> Findings:
         # While it drains it still serves its queue, since a gateway can't retry for a client.
         if wants is Want.OUTPUT:
             message = "This service is a guard, and generates nothing. Call Check or Acquire."

@@ -24,8 +24,8 @@ def pool_metrics(pools: Sequence[Pool], closed: Sequence[Pool]) -> Iterator[Metr
         draining |= {(pool.name, address): 0 for address in pool.members}
         draining |= {(pool.name, address): 1 for address in pool.draining}
     for pool in pools:
-        replicas = pool.queue.replicas
-        total["sequences", pool.name] = pool.queue.room.sequences
+        replicas = pool.scheduler.replicas
+        total["sequences", pool.name] = pool.scheduler.capacity.sequences
         used["sequences", pool.name] = sum(each.sequences for each in replicas)
         for replica in replicas:
             key = pool.name, replica.address
@@ -36,8 +36,10 @@ def pool_metrics(pools: Sequence[Pool], closed: Sequence[Pool]) -> Iterator[Metr
         for address, ending in product(pool.members if pool.chooses else [""], ENGINE_FAULTS):
             count = pool.failures[address, ending]
             failures.add_metric([pool.name, address, ending.name.lower()], count)
-        queued[pool.name,] = sum(len(each.waiting) for each in list(pool.queue.workloads.values()))
-    wanted = {pool.name: pool.queue.sizing.wanted for pool in pools if pool.section}
+        queued[pool.name,] = sum(len(each.waiting) for each in pool.scheduler.flows.every())
+    wanted = {
+        pool.name: pool.scheduler.autoscaling.wanted_replicas for pool in pools if pool.section
+    }
     yield gauge_by("engine", "engine_wanted_replicas", "What the demand needs.", wanted)
     yield gauge_by("engine", "engine_queued_requests", "Requests that wait for it.", queued)
     yield gauge_by("engine replica", "replica_draining", "1 until its last request ends.", draining)

@@ -17,8 +17,8 @@ from admission.engines.external.follower import SMALL_FLEET, Follower
 from admission.engines.external.health import Health
 from admission.engines.external.metrics_page import PageLost, parse
 from admission.model.served import Listing, Served, bases_of
-from admission.scheduler.fair_queue import FairQueue
-from admission.scheduler.load import Load
+from admission.scheduler.replica.scrape import Scrape
+from admission.scheduler.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +27,15 @@ HEALTH_SECONDS = 1.0
 
 class Member:
     def __init__(
-        self, queue: FairQueue, follower: Follower, key: EngineKey, on_change: Callable[[], None]
+        self,
+        scheduler: Scheduler,
+        follower: Follower,
+        key: EngineKey,
+        on_change: Callable[[], None],
     ) -> None:
         """`on_change` is called when its ranks, or what they may be given, have changed."""
         self.follower, self.address, self.key = follower, follower.address, key
-        self._queue, self._on_change = queue, on_change
+        self._scheduler, self._on_change = scheduler, on_change
         self.url, self.up = "", False
         # Why it is down, as the log last had it.
         self._cause: str | None = None
@@ -76,11 +80,11 @@ class Member:
         """Tell the scheduler what is known of it."""
         adapters = {each.id for each in self.listing or () if each.parent}
         for replica in self.follower.replicas:
-            replica.up, replica.in_doubt = self.up, self._health.in_doubt
-            replica.foreign, replica.adapters.offered = self.foreign, adapters
+            replica.up, replica.suspect = self.up, self._health.in_doubt
+            replica.unserved_models, replica.lora.offered = self.foreign, adapters
         self._on_change()
 
-    async def _read_loads(self) -> list[Load]:
+    async def _read_loads(self) -> list[Scrape]:
         return parse(await self.ask("/metrics"))
 
     async def _watch(self, on_listing: Callable[[], Awaitable[None]]) -> None:
@@ -103,7 +107,7 @@ class Member:
             self.checked.set()
             # Even under a stream of failures it is not asked more often than this.
             await asyncio.sleep(began + HEALTH_SECONDS / 10 - time.monotonic())
-            leisure = max(1, len(self._queue.replicas) / SMALL_FLEET / 2)
+            leisure = max(1, len(self._scheduler.replicas) / SMALL_FLEET / 2)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._suspected.wait(), HEALTH_SECONDS * leisure)
 

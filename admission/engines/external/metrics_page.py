@@ -9,7 +9,7 @@ from statistics import fmean
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from admission.scheduler.load import Load
+from admission.scheduler.replica.scrape import Scrape
 
 # The series whose sum gives each figure. One of SGLang's is told apart by its label `mode`.
 FIGURES = {
@@ -60,7 +60,7 @@ class PageLost(Exception):
         self.status, self.refused = status, refused
 
 
-def parse(page: str) -> list[Load]:
+def parse(page: str) -> list[Scrape]:
     """One for each data-parallel rank. Its index is the rank's number in a request's header.
 
     That can differ from its label, since a vLLM that serves one node's ranks counts them from 0.
@@ -109,7 +109,7 @@ def _has_queue(series: dict[str, float]) -> bool:
     return is_unused or not series.keys().isdisjoint(FIGURES["running"])
 
 
-def _load(series: dict[str, float]) -> Load:
+def _load(series: dict[str, float]) -> Scrape:
     total = {
         figure: sum(series[name] for name in found)
         for figure, names in FIGURES.items()
@@ -117,24 +117,24 @@ def _load(series: dict[str, float]) -> Load:
     }
     # SGLang's counter is missing until it has read a prompt.
     unread = 0 if "sglang:num_running_reqs" in series else None
-    return Load(
+    return Scrape(
         running=total.get("running", 0),
         waiting=total.get("waiting_by_reason", total.get("waiting", 0)),
-        cache=total.get("cache", 0),
-        made=total.get("made", 0) - total.get("first_tokens", 0),
+        cache_usage=total.get("cache", 0),
+        decode_tokens=total.get("made", 0) - total.get("first_tokens", 0),
         cache_tokens=total.get("cache_tokens", 0),
-        read=total.get("read", unread),
-        adapters=total.get("adapters", 0),
-        read_cached=total.get("read_cached", 0),
-        begun=total.get("looked_up", 0) - total.get("found", 0),
-        token_seconds=total.get("token_seconds", 0),
+        prompt_tokens=total.get("read", unread),
+        max_loras=total.get("adapters", 0),
+        cached_tokens=total.get("read_cached", 0),
+        begun_tokens=total.get("looked_up", 0) - total.get("found", 0),
+        inter_token_seconds=total.get("token_seconds", 0),
     )
 
 
-def together(loads: Sequence[Load]) -> Load:
+def together(loads: Sequence[Scrape]) -> Scrape:
     """Of several replicas among which somebody else chooses."""
     sums = (None if None in each else sum(each) for each in zip(*loads, strict=True))
-    return Load._make(sums)._replace(cache=fmean(each.cache for each in loads))
+    return Scrape._make(sums)._replace(cache_usage=fmean(each.cache_usage for each in loads))
 
 
 def _value(sample: Sample) -> float:

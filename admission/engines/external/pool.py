@@ -32,9 +32,9 @@ from admission.engines.external.metrics_page import PageLost
 from admission.model.served import Served
 from admission.policy.schema import EngineSection
 from admission.process.tasks import Tasks
-from admission.scheduler.fair_queue import FairQueue
-from admission.scheduler.headcount import Headcount
-from admission.scheduler.room import ENDLESS, Room
+from admission.scheduler.capacity import UNLIMITED, Capacity
+from admission.scheduler.fairness.tenants import Tenants
+from admission.scheduler.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +43,10 @@ DNS_SECONDS, DRAIN_SECONDS = 2.0, 0.2
 LOG_SECONDS = 5.0
 
 
-def stated_room(section: EngineSection | None) -> Room:
+def stated_room(section: EngineSection | None) -> Capacity:
     if not section:
-        return ENDLESS
-    return Room(section.max_sequences or math.inf, section.cache_tokens or math.inf)
+        return UNLIMITED
+    return Capacity(section.max_sequences or math.inf, section.cache_tokens or math.inf)
 
 
 class Pool:
@@ -54,7 +54,7 @@ class Pool:
 
     def __init__(
         self,
-        headcount: Headcount,
+        tenants: Tenants,
         tasks: Tasks,
         on_listing: Callable[["Pool"], Awaitable[None]],
         guarded: Guarded,
@@ -62,9 +62,9 @@ class Pool:
         self._tasks, self._on_listing, self._guarded = tasks, on_listing, guarded
         self.group = EngineGroup({})
         self.section: EngineSection | None = None
-        self.key, self.queue = EngineKey(), FairQueue(headcount)
-        self._whole = Follower(self.queue, "", ENDLESS, guarded)
-        self._whole.fix_room(ENDLESS)
+        self.key, self.scheduler = EngineKey(), Scheduler(tenants)
+        self._whole = Follower(self.scheduler, "", UNLIMITED, guarded)
+        self._whole.fix_room(UNLIMITED)
         # These are by address. They are replaced and never changed, since a scrape reads them.
         self.members: dict[str, Member] = {}
         self.draining: dict[str, Member] = {}
@@ -110,7 +110,7 @@ class Pool:
             if self.known.is_set():
                 self._assign_models()
             return
-        self.queue.turn_away_waiting(but_for=group.sections)
+        self.scheduler.refuse_waiting(but_for=group.sections)
         # A new one, since the members that are leaving must not be sent their successors' key.
         self.key = EngineKey(section.api_key_file if section else None)
         self.section, self._trust, self._authorities = section, trust_of(section), authorities
@@ -134,7 +134,7 @@ class Pool:
 
     def close(self) -> None:
         """The engine has left the policy. What runs on it goes on to its end."""
-        self.queue.turn_away_waiting()
+        self.scheduler.refuse_waiting()
         self._stop_following()
         self._set_members({})
 
@@ -143,7 +143,7 @@ class Pool:
         return self.members.get(address) or self.draining.get(address)
 
     def note_ending(self, lease: Lease, ending: Ending) -> None:
-        replica = lease.ticket.address or ""
+        replica = lease.address
         if member := self.members.get(address := without_rank(replica)[0]):
             member.note_ending(lease, ending)
         if ending is Ending.ENGINE_FULL:
@@ -158,7 +158,7 @@ class Pool:
 
     def _refresh(self) -> None:
         followers = self.followers if self.chooses else [self._whole]
-        self._guarded(partial(self.queue.refresh, [r for f in followers for r in f.replicas]))
+        self._guarded(partial(self.scheduler.refresh, [r for f in followers for r in f.replicas]))
 
     def _stop_following(self) -> None:
         self.known.set()
@@ -235,8 +235,8 @@ class Pool:
         self._refresh()
 
     def _new(self, address: str) -> Member:
-        follower = Follower(self.queue, address, stated_room(self.section), self._guarded)
-        member = Member(self.queue, follower, self.key, self._refresh)
+        follower = Follower(self.scheduler, address, stated_room(self.section), self._guarded)
+        member = Member(self.scheduler, follower, self.key, self._refresh)
         member.foreign = self.group.sections
         member.apply()
         return member

@@ -18,9 +18,9 @@ from admission.policy.policy import Tenant
 from admission.policy.schema import PolicyFile
 from admission.process.errors import SetupError
 from admission.process.gauges import gauge, gauge_by
-from admission.scheduler.fair_queue import FairQueue
-from admission.scheduler.replica import Replica
-from admission.scheduler.room import Room
+from admission.scheduler.capacity import Capacity
+from admission.scheduler.replica.replica import Replica
+from admission.scheduler.scheduler import Scheduler
 from admission.v1 import verdict_pb2 as pb
 
 
@@ -31,11 +31,11 @@ class Sampler(Backend):
         if not model.tokenizer:
             raise SetupError(f"The sampler can't run {model.name} without its tokenizer.json.")
         super().__init__(model)
-        self._queue = FairQueue(self.headcount)
-        self._replica = Replica(self._queue.model, exact=True)
-        self._queue.refresh([self._replica])
-        self.queues = [self._queue]
-        self.client = SamplerClient(model, self._queue, silence_seconds)
+        self._scheduler = Scheduler(self.tenants)
+        self._replica = Replica(self._scheduler.model, reserves_max_tokens=True)
+        self._scheduler.refresh([self._replica])
+        self.schedulers = [self._scheduler]
+        self.client = SamplerClient(model, self._scheduler, silence_seconds)
 
     @property
     def ready(self) -> bool:
@@ -43,7 +43,7 @@ class Sampler(Backend):
 
     def drain(self) -> None:
         super().drain()
-        self._queue.turn_away_waiting()
+        self._scheduler.refuse_waiting()
 
     @staticmethod
     def vet(file: PolicyFile) -> Iterator[Mistake]:
@@ -70,12 +70,12 @@ class Sampler(Backend):
     def rooms(self) -> Mapping[str, Mapping[Bound, float]]:
         return {"": as_limits(self.client.room)} if self.client.room else {}
 
-    def turns_away(self, wants: Want, model: str, room: Room) -> Findings:
+    def turns_away(self, wants: Want, model: str, room: Capacity) -> Findings:
         if wants is Want.LEASE:
             message = "This service runs requests on its own sampler. Call Generate."
             return refusing(violation(pb.REASON_UNSUPPORTED, pb.BOUND_SAMPLER, "", message))
         # A request may have been judged for an earlier sampler, whose room was larger.
-        return NOTHING if self.ready and self._replica.room.holds(room) else self.gone()
+        return NOTHING if self.ready and self._replica.capacity.holds(room) else self.gone()
 
     def gone(self) -> Findings:
         message = "This replica is shutting down." if self.draining else "The sampler is not ready."
@@ -85,7 +85,7 @@ class Sampler(Backend):
     def metrics(self) -> Iterator[Metric]:
         client = self.client
         for name, meaning, room in (
-            ("room", "The engine's room.", self._replica.room),
+            ("room", "The engine's room.", self._replica.capacity),
             ("room_used", "Room handed out.", self._replica.used),
         ):
             yield gauge_by("resource", name, meaning, room._asdict())

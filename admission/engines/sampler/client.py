@@ -15,9 +15,10 @@ from admission.engines.sampler.generation import Generation, Settle
 from admission.internal.v1.sampler_pb2 import Hello, RunRequest, RunResponse
 from admission.internal.v1.sampler_pb2_grpc import SamplerServiceStub
 from admission.model import Model
-from admission.scheduler.fair_queue import FairQueue
-from admission.scheduler.load import Load
-from admission.scheduler.room import NO_ROOM, Room
+from admission.scheduler.capacity import ZERO, Capacity
+from admission.scheduler.replica.scrape import Scrape
+from admission.scheduler.scheduler import Scheduler
+from admission.scheduler.ticket import Refused
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class LinkBroken(Exception):
 
 
 class SamplerClient:
-    def __init__(self, model: Model, queue: FairQueue, silence_seconds: float) -> None:
+    def __init__(self, model: Model, scheduler: Scheduler, silence_seconds: float) -> None:
         # The last sampler's greeting. It outlives an outage, so that limits stay the same.
         self.hello: Hello | None = None
         self.up = False
@@ -46,15 +47,15 @@ class SamplerClient:
         self.expected_back = 0.0
         self.on_change: Callable[[], None] = lambda: None
         self._model = model
-        self._queue, (self._replica,) = queue, queue.replicas
+        self._scheduler, (self._replica,) = scheduler, scheduler.replicas
         self._silence_seconds = silence_seconds
         self._ids = itertools.count(1)
         self._generations: dict[int, Generation] = {}
         self._outbox: asyncio.Queue[RunRequest] = asyncio.Queue()
 
     @property
-    def room(self) -> Room | None:
-        return Room(self.hello.sequences, self.hello.cache_tokens) if self.hello else None
+    def room(self) -> Capacity | None:
+        return Capacity(self.hello.sequences, self.hello.cache_tokens) if self.hello else None
 
     def seconds_until_back(self) -> float:
         return max(SHORTEST_OUTAGE, self.expected_back - time.monotonic())
@@ -110,10 +111,10 @@ class SamplerClient:
                     del self._generations[progress.job_id]
                 generation.advance(progress)
             # Each step's message says what a metrics page would.
-            rise = Load(0, 0, made=made, read=read, read_cached=cached)
-            self._replica.batch.see(rise, False, self._queue.clock())
+            rise = Scrape(0, 0, decode_tokens=made, prompt_tokens=read, cached_tokens=cached)
+            self._replica.batch.observe(rise, False, self._scheduler.clock())
             if read:
-                self._queue.refresh()
+                self._scheduler.refresh()
             async with asyncio.timeout(self._silence_seconds):
                 response = await anext(responses)
 
@@ -129,28 +130,28 @@ class SamplerClient:
                 f"{self._model.context_tokens}; give both the same --context-tokens"
             )
         self.hello, self.up = hello, True
-        self._resize(Room(hello.sequences, hello.cache_tokens))
+        self._resize(Capacity(hello.sequences, hello.cache_tokens))
         log.info(
             "The sampler runs on %s, with room for %d sequences and %d cache tokens.",
             *(hello.hardware, hello.sequences, hello.cache_tokens),
         )
         self.on_change()
 
-    def _resize(self, room: Room) -> None:
-        self._replica.room, self._replica.followed = room, True
-        self._queue.refresh()
+    def _resize(self, room: Capacity) -> None:
+        self._replica.capacity, self._replica.has_metrics = room, True
+        self._scheduler.refresh()
 
     def _drop_all(self) -> None:
         if not self.up:
             return
         self.up, self.cache_tokens_held = False, 0
         self.losses += 1
-        self._resize(NO_ROOM)
-        self._queue.turn_away_waiting()
+        self._resize(ZERO)
+        self._scheduler.refuse_waiting()
         lost, self._generations = self._generations, {}
         for generation in lost.values():
             generation.end(Ending.ENGINE_LOST)
         # These have been given room, and have not been submitted yet.
-        for ticket in self._queue.running():
-            self._queue.release(ticket)
+        for ticket, _ in self._scheduler.running():
+            self._scheduler.refuse(ticket, Refused.ENGINE_GONE)
         self.on_change()

@@ -33,9 +33,9 @@ class Generation:
         self._finishes_as = Ending.FINISHED
         self._deltas: list[ChoiceDelta] = []
         self._news = asyncio.Event()
-        lease.ticket.notify = lambda: self._stop(Ending.PREEMPTED)
-        if lease.ticket.preempted:
-            lease.ticket.notify()
+        lease.on_event = lambda: self._stop(Ending.PREEMPTED)
+        if lease.preempted:
+            lease.on_event()
 
     async def take(self) -> tuple[list[ChoiceDelta], Ending | None]:
         """All deltas since the last call, and the ending if no more will come."""

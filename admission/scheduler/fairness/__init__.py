@@ -1,0 +1,1 @@
+"""Who is next? Flows, virtual time, shares, output lengths and sessions."""

@@ -1,0 +1,69 @@
+"""Charging each request's engine time to its flow and its user, which moves their virtual times.
+
+A running request can't be slowed, so it is also charged in advance for what it will take. The
+advance reaches as far as the shortest output that is waiting. So two tenants with long outputs are
+compared by all that they have begun, and a tenant that only prefills by what has been used.
+"""
+
+import math
+from typing import NamedTuple
+
+from admission.scheduler.fairness.flow import Flow
+from admission.scheduler.fairness.flows import Flows
+from admission.scheduler.replica.batch import RunningBatch
+from admission.scheduler.replica.step_model import Step
+from admission.scheduler.request import Request
+
+
+class _Entry(NamedTuple):
+    charged_seconds: float = 0
+    advance_seconds: float = 0
+    # The length that its flow's output lengths have been told of.
+    generated_tokens: float = 0
+
+
+class Ledger:
+    def __init__(self, flows: Flows) -> None:
+        self._flows, self.horizon_tokens = flows, math.inf
+        self._entries: dict[Request, _Entry] = {}
+
+    def update(self, flow: Flow, requests: list[Request], batch: RunningBatch, now: float) -> None:
+        """For some of a flow's running requests on one replica."""
+        width = batch.decode_step().tokens
+        slot_seconds = batch.model.seconds(Step(width)) / max(width, 1)
+        sums: dict[str, tuple[float, float]] = {}
+        for request in requests:
+            tokens = min(request.remaining_tokens, self.horizon_tokens)
+            context = request.prompt_tokens + request.generated_tokens + tokens / 2
+            each = slot_seconds + batch.model.attention_seconds(context)
+            advance = request.sequences * tokens * each
+            if pending := batch.pending_tokens_of(request):
+                advance += batch.cost_seconds(pending, request.prompt_tokens)
+            service, advance = self._enter(flow, request, advance)
+            before = sums.get(request.ticket.user, (0, 0))
+            sums[request.ticket.user] = before[0] + service, before[1] + advance
+        for user, (service, advance) in sums.items():
+            self._charge(flow, user, service, advance, now)
+
+    def close(self, request: Request, now: float) -> None:
+        flow = self._flows.of(request)
+        self._charge(flow, request.ticket.user, *self._enter(flow, request, 0), now)
+        del self._entries[request]
+
+    def correct(self, request: Request, seconds: float, now: float) -> None:
+        """For a request that is closed."""
+        request.engine_seconds += seconds
+        self._charge(self._flows.of(request), request.ticket.user, seconds, 0, now)
+
+    def _enter(self, flow: Flow, request: Request, advance: float) -> tuple[float, float]:
+        """Returns the changes of its service and of its advance."""
+        last = self._entries.get(request, _Entry())
+        self._entries[request] = _Entry(request.engine_seconds, advance, request.generated_tokens)
+        flow.lengths.grow(last.generated_tokens, request.generated_tokens)
+        return request.engine_seconds - last.charged_seconds, advance - last.advance_seconds
+
+    def _charge(self, flow: Flow, user: str, service: float, advance: float, now: float) -> None:
+        self._flows.order.charge(flow, service, advance)
+        flow.users.charge(user, service, advance)
+        flow.engine_seconds.add(service, now)
+        self._flows.shares.engine_seconds.add(service, now)

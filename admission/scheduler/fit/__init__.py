@@ -1,0 +1,1 @@
+"""May this request start there? Capacity and SLOs, for dispatch and for preemption."""

@@ -1,0 +1,154 @@
+"""The one test of whether a request may start on a replica. Asking it changes nothing."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from admission.scheduler.capacity import UNLIMITED, ZERO, Capacity, WaitReason
+from admission.scheduler.fairness.shares import Access
+from admission.scheduler.fit.slo_predictor import SLOPredictor
+from admission.scheduler.fit.slo_tracker import SLOTracker
+from admission.scheduler.replica.batch import CHUNK_TOKENS
+from admission.scheduler.replica.kv_cache import SAFETY
+from admission.scheduler.replica.replica import MAX_STEP_SECONDS, Replica
+from admission.scheduler.request import Request
+
+# A request that an SLO has held back for longer waits for more than a quiet moment.
+HOLD_SECONDS = 1.0
+# The fraction of a shared KV cache that is left to paused sessions, which no guard sees all of.
+BETWEEN_TURNS = 0.1
+
+
+class Context(NamedTuple):
+    """What is the same for every request and replica of one decision."""
+
+    now: float
+    slos: Collection[SLOTracker] = ()
+    replicas: int = 1
+
+
+class Misfit(NamedTuple):
+    reason: WaitReason
+    # The SLO that holds the request back, if one does.
+    slo: SLOTracker | None = None
+
+
+def check_fit(
+    request: Request,
+    replica: Replica,
+    access: Access,
+    context: Context,
+    victims: Collection[Request] = (),
+) -> Misfit | None:
+    """None if the request would fit with the victims gone. The batch must be advanced to now."""
+    ticket, now = request.ticket, context.now
+    if replica.suspect:
+        return Misfit(WaitReason.SEQUENCES)
+    if ticket.adapter and not replica.lora.has_slot(ticket.adapter, now):
+        return Misfit(WaitReason.ADAPTER)
+    if replica.capacity != UNLIMITED:
+        if ticket.surplus_bytes and replica.tokenizer.done_at > now + MAX_STEP_SECONDS:
+            return Misfit(WaitReason.TOKENIZER)
+        if reason := _shortage(request, replica, access, victims, now):
+            return Misfit(reason)
+    if now < (ceiling := replica.ceiling).until and is_below(request, ceiling.priority):
+        running = (r for r in replica.running if is_below(r, ceiling.priority) and r not in victims)
+        if sum(1 for _ in running) >= ceiling.requests:
+            return Misfit(WaitReason.TARGET)
+    for slo in (each for each in context.slos if each.holds_back(request)):
+        predictor = SLOPredictor(slo, replica, context.replicas, now, victims)
+        if _endangers(request, replica, slo, predictor, now):
+            return Misfit(WaitReason.TARGET, slo)
+    return None
+
+
+def is_below(request: Request, priority: int) -> bool:
+    own = request.settings
+    return own.preemptible and own.priority < priority and not request.preempted
+
+
+def need(request: Request, replica: Replica) -> Capacity:
+    prompt = request.prompt_tokens - replica.reserved_for(request)
+    return Capacity(request.sequences, prompt + replica.output_tokens(request))
+
+
+def spare_cache_tokens(
+    request: Request, replica: Replica, access: Access, victims: Collection[Request] = ()
+) -> float:
+    """What would be left of the KV cache that this request may use. Below 0, it doesn't fit."""
+    cache, size, headroom = replica.cache, replica.capacity.cache_tokens, access.headroom
+    left = size - need(request, replica).cache_tokens - access.claimed.cache_tokens
+    for each in victims:
+        at_peak = replica.reserves_max_tokens or not access.light
+        output = replica.output_tokens(each) if at_peak else each.sequences * each.generated_tokens
+        left += each.prompt_tokens + output
+    if access.light:
+        # The margin for the forecast's errors is the light tenants' headroom as well.
+        return left - cache.used_tokens - replica.reserves_max_tokens * headroom.cache_tokens
+    peak, margin = cache.peak_tokens, 0.0
+    if replica.forecasts_cache:
+        # A short request is gone before the others have grown much.
+        growth = replica.sequences * request.expected_tokens
+        peak -= max(0, cache.growth_tokens - growth)
+        margin = max(SAFETY * size, min(cache.uncertain_tokens, growth))
+    if not (request.has_reservation and request.home == replica.address):
+        margin = max(margin, headroom.cache_tokens) + cache.session_growth_tokens
+    if replica.shared and request.is_follow_up:
+        # A session that we reserve cache for may be running through another guard, and the
+        # forecast then counts it twice. So it is enough that it fits beside what runs now.
+        return left - min(peak + margin, BETWEEN_TURNS * size + cache.used_tokens)
+    return left - peak - margin
+
+
+def _shortage(
+    request: Request, replica: Replica, access: Access, victims: Collection[Request], now: float
+) -> WaitReason | None:
+    capacity = replica.capacity
+    alone = capacity.sequences and len(replica.running) == len(victims) and access.claimed == ZERO
+    if alone and (victims or not replica.cache.reserved.tokens):
+        # Even a request that is larger than the replica runs, by itself.
+        return None
+    slots = capacity.sequences - replica.sequences + sum(each.sequences for each in victims)
+    slots -= access.headroom.sequences + access.claimed.sequences
+    # Neither a large `n` nor a request that is about to be refused waits for the limit to be found.
+    slots += replica.unexplored_sequences if slots >= 1 or now >= request.urgent_at else 0
+    if request.sequences > slots and not alone:
+        return WaitReason.SEQUENCES
+    if not request.runs_model:
+        return None
+    if spare_cache_tokens(request, replica, access, victims) < 0:
+        # An engine that can preempt finds space for a small request sooner than we could.
+        small = access.light and need(request, replica)[1] < SAFETY * capacity.cache_tokens
+        if replica.reserves_max_tokens or not small:
+            return WaitReason.CACHE
+    return None if _may_prefill(request, replica, access) else WaitReason.PREFILL
+
+
+def _may_prefill(request: Request, replica: Replica, access: Access) -> bool:
+    """However slow an engine is, a step may prefill one chunk, and another for light tenants.
+
+    A step may take twice as long for a light tenant's short prompt, where there is nobody to
+    protect, and for a follow-up that other guards must see running, or they would give its cache
+    away. Victims are not taken off, since a prefill soon ends by itself.
+    """
+    batch, cached = replica.batch, replica.cached(request)
+    if access.light:
+        twice, chunks = request.prompt_tokens - cached <= CHUNK_TOKENS, 1
+    else:
+        twice = access.headroom is ZERO or (replica.shared and request.is_follow_up)
+        chunks = 1 + twice
+    if batch.chunks(only_light=access.light) < chunks * replica.ranks:
+        return True
+    return (
+        batch.model.seconds(batch.longest_step(request, cached)) <= (1 + twice) * MAX_STEP_SECONDS
+    )
+
+
+def _endangers(
+    request: Request, replica: Replica, slo: SLOTracker, predictor: SLOPredictor, now: float
+) -> bool:
+    """A flow that has nothing running is given its minimum share, whatever the prefill's risk."""
+    is_due = now > max(replica.minimum_share_at, request.submitted_at + HOLD_SECONDS)
+    starves = is_due and all(r.ticket.flow != request.ticket.flow for r in predictor.held_back)
+    if predictor.tpot_seconds(request) > (1 - slo.margin) * predictor.max_tpot_seconds:
+        return not starves or bool(predictor.held_back)
+    return not starves and predictor.late_chance(request) > slo.risk

@@ -1,0 +1,107 @@
+"""Predicting what one more request would do to the streams of an SLO. It changes nothing.
+
+A stream that runs ahead of its TPOT has slack, and each prefill beside it uses some up. A stream
+without slack is late only if it ends before it has caught up.
+"""
+
+import math
+from collections.abc import Collection
+
+from admission.scheduler.fit.slo_tracker import MINIMUM_SHARE, OUT_OF_REACH, SLOTracker
+from admission.scheduler.replica.replica import Replica
+from admission.scheduler.replica.step_model import Step
+from admission.scheduler.request import Request
+
+# For the model's errors, a stream is assumed to have this much less slack than it has.
+RESERVE_SECONDS = 0.05
+# Where a TPOT is out of reach anyway, other work may slow its streams by this factor.
+LEEWAY = 2.0
+
+
+class SLOPredictor:
+    """For one SLO on one replica, as if the victims were gone."""
+
+    def __init__(
+        self,
+        tracker: SLOTracker,
+        replica: Replica,
+        replicas: int,
+        now: float,
+        victims: Collection[Request] = (),
+    ) -> None:
+        self._tracker, self._replica, self._batch, self._now = tracker, replica, replica.batch, now
+        self._arrival_rate = tracker.arrivals.per_second(now) / replicas
+        prefill_fraction = tracker.prefill_seconds.per_second(now) / replicas
+        self._decode_fraction = max(1 - prefill_fraction, MINIMUM_SHARE)
+        self.held_back = [r for r in replica.running if tracker.holds_back(r) and r not in victims]
+        self._step = self._batch.decode_step(after_prefills=True).plus(victims, -1)
+        # What is admitted now is still there when the outputs have grown.
+        gone = sum(each.sequences * each.remaining_tokens for each in victims)
+        self._growth_tokens = max(0, replica.cache.growth_tokens - gone)
+        self._alone_seconds = self._tpot_of(self._step.plus(self.held_back, -1))
+        self.max_tpot_seconds = tracker.slo.tpot_seconds
+        if tracker.too_slow > OUT_OF_REACH:
+            self.max_tpot_seconds = max(self.max_tpot_seconds, LEEWAY * self._alone_seconds)
+
+    def tpot_seconds(self, request: Request | None = None) -> float:
+        """As it is now, or with one more request once the outputs have grown."""
+        tokens, context, _ = self._step
+        if request:
+            size = request.sequences * (request.prompt_tokens + request.expected_tokens / 2)
+            tokens, context = tokens + request.sequences, context + self._growth_tokens + size
+        return self._tpot_of(Step(tokens, context))
+
+    def late_chance(self, request: Request) -> float:
+        """The chance that a request of the SLO is late for this one's prefill, while that lasts."""
+        batch, cached = self._batch, self._replica.cached(request)
+        seconds = batch.delay_seconds(request.prompt_tokens - cached, request.prompt_tokens)
+        ahead = sum(batch.delay_seconds(each.tokens_left, each.depth) for each in batch.prefills)
+        # The slack that a stream gains with each token.
+        gain = self.max_tpot_seconds - self.tpot_seconds(request)
+        streams = (each for each in self._tracker.running if each in self._replica.running)
+        harm = sum(self._harm(each, ahead, seconds, gain) for each in streams)
+        step_seconds = batch.model.seconds(batch.longest_step(request, cached))
+        newcomers = self._late_newcomers(step_seconds, ahead + seconds, gain)
+        return harm / (seconds * max(self._arrival_rate, 1e-3)) + newcomers
+
+    def _tpot_of(self, step: Step) -> float:
+        return self._batch.model.seconds(step) / self._decode_fraction
+
+    def _harm(self, stream: Request, ahead: float, seconds: float, gain: float) -> float:
+        """By how much so many more seconds of prefill raise the chance that a stream is late."""
+        batch, tracker = self._batch, self._tracker
+        generated = batch.generated_tokens_of(stream)
+        if pending := batch.pending_tokens_of(stream):
+            # It will wait for the prefills beside it, as far as their chunks keep up with its own.
+            own = batch.delay_seconds(pending, stream.prompt_tokens)
+            beside = min(ahead + seconds - own, own * len(batch.prefills))
+            waited = self._now - stream.submitted_at + stream.ticket.age_seconds
+            soonest = waited + own + batch.steps_to_prefill(pending) * self._alone_seconds
+            if 0 < tracker.slo.ttft_seconds - soonest < beside + RESERVE_SECONDS:
+                return 1
+            debt = max(0, ahead - own - beside)
+        elif self.max_tpot_seconds == math.inf:
+            return 0
+        else:
+            # Our count of its tokens may be a little high, and its client sees them a little late.
+            earned = generated * self.max_tpot_seconds * (1 - tracker.margin / 4)
+            debt = self._now - stream.first_token_at - earned + ahead
+        debt, survival = debt + RESERVE_SECONDS, tracker.flow.lengths.survival
+        # The lengths at which it has caught up, without this prefill and with it.
+        before, after = (generated + max(0, each) / gain for each in (debt, debt + seconds))
+        if before < stream.ticket.max_tokens <= after:
+            return survival(generated, before)
+        return survival(generated, before) - survival(generated, after)
+
+    def _late_newcomers(self, step_seconds: float, seconds: float, gain: float) -> float:
+        """The fraction of those who arrive during so many seconds of prefill that would be late."""
+        tracker, late = self._tracker, 0
+        for own, tokens in tracker.prompts:
+            steps = self._batch.steps_to_prefill(tokens) + 1
+            soonest = own + steps * self._alone_seconds
+            late += (
+                soonest < tracker.slo.ttft_seconds < soonest + min(steps * step_seconds, seconds)
+            )
+        catches_up_at = max(0, seconds - step_seconds) / 2 / gain
+        too_short = 1 - tracker.flow.lengths.survival(0, catches_up_at)
+        return late / max(len(tracker.prompts), 1) + too_short

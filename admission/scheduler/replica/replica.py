@@ -1,0 +1,119 @@
+"""One replica of an engine, and the requests that it has been given."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from admission.scheduler.capacity import ZERO, Capacity
+from admission.scheduler.replica.batch import CHUNK_TOKENS, RunningBatch
+from admission.scheduler.replica.kv_cache import KVCache
+from admission.scheduler.replica.lora import LoraSlots
+from admission.scheduler.replica.step_model import StepModel
+from admission.scheduler.replica.tokenizer import TokenizerQueue
+from admission.scheduler.request import Request
+
+# Prefills may make a step this long. A newcomer waits for the step under way, and then its own.
+MAX_STEP_SECONDS = 0.18
+
+
+class Ceiling(NamedTuple):
+    """How many preemptible requests below a priority may run, until a time."""
+
+    priority: int = 0
+    requests: int = 0
+    until: float = -math.inf
+
+
+class Replica:
+    def __init__(
+        self,
+        model: StepModel,
+        capacity: Capacity = ZERO,
+        address: str = "",
+        reserves_max_tokens: bool = False,
+    ) -> None:
+        """An engine that can't preempt, such as our sampler, reserves each request's max_tokens."""
+        self.capacity, self.reserves_max_tokens = capacity, reserves_max_tokens
+        # Further sequences that it probably has, beyond those that the concurrency limit has tried.
+        self.unexplored_sequences = 0.0
+        # The address is empty where the gateway chooses among replicas. `ranks` then counts those.
+        self.address, self.ranks = address, 1
+        self.unserved_models: Collection[str] = ()
+        # A suspect replica has failed requests, and gets no more until it passes a health check.
+        self.up, self.suspect = True, False
+        # A shared replica's metrics show that others send it requests too.
+        self.has_metrics = self.shared = False
+        self.running: dict[Request, None] = {}
+        self.batch, self.cache = RunningBatch(model), KVCache()
+        self.lora, self.tokenizer = LoraSlots(), TokenizerQueue()
+        self.sequences = self.released_sequences = self.released_requests = 0
+        # These two govern the requests that an SLO holds back.
+        self.minimum_share_at, self.ceiling = -math.inf, Ceiling()
+
+    @property
+    def used(self) -> Capacity:
+        return Capacity(self.sequences, self.cache.peak_tokens)
+
+    @property
+    def forecasts_cache(self) -> bool:
+        return not self.reserves_max_tokens and self.capacity.cache_tokens < math.inf
+
+    def serves(self, engine: str) -> bool:
+        return self.up and engine not in self.unserved_models
+
+    def gauges(self) -> dict[str, tuple[float, float]]:
+        """Each resource's size, and how much of it is in use."""
+        prefill = max(CHUNK_TOKENS, MAX_STEP_SECONDS / self.batch.model.token_seconds)
+        return {
+            "sequences": (self.capacity.sequences, self.sequences),
+            "cache_tokens": (self.capacity.cache_tokens, self.cache.peak_tokens),
+            "unread_tokens": (prefill, self.batch.pending_tokens),
+        }
+
+    def reserved_for(self, request: Request) -> int:
+        """The tokens of its prompt that already count as used in the KV cache."""
+        matched = self.cache.reserved.matched(request.ticket.blocks)
+        if self.shared and request.has_reservation and request.home == self.address:
+            # Another guard may have sent the turns since the last one that we saw.
+            return max(matched, request.prompt_tokens - CHUNK_TOKENS)
+        return matched
+
+    def cached(self, request: Request) -> int:
+        """The tokens of its prompt that should hit the prefix cache."""
+        cache, blocks = self.cache, request.ticket.blocks
+        in_use = self.reserved_for(request) if self.shared else cache.running.matched(blocks)
+        return max(in_use, cache.evictable.matched(blocks))
+
+    def output_tokens(self, request: Request) -> float:
+        """The KV cache that its outputs are taken to need."""
+        each = request.ticket.max_tokens if self.reserves_max_tokens else request.expected_tokens
+        return request.sequences * each
+
+    def start(self, request: Request, now: float) -> None:
+        request.address, request.cached_tokens = self.address, self.cached(request)
+        self.running[request] = None
+        self.sequences += request.sequences
+        self.cache.add(request, self.output_tokens(request), self.reserves_max_tokens)
+        if request.runs_model:
+            self.batch.add(request, now)
+        if request.ticket.adapter:
+            self.lora.count(request.ticket.adapter, 1, now)
+        self.tokenizer.add(request, now)
+
+    def release(self, request: Request, now: float) -> None:
+        # A request that ran to its end was prefilled, even if the engine was ahead of our copy.
+        prefilled = not (request.preempted and self.batch.pending_tokens_of(request))
+        self.batch.remove(request, now)
+        del self.running[request]
+        if request.ticket.adapter:
+            self.lora.count(request.ticket.adapter, -1, now)
+        self.sequences -= request.sequences
+        self.released_sequences += request.sequences
+        self.released_requests += request.runs_model
+        self.cache.remove(request, prefilled)
+        self.cache.evict_down_to(self.capacity.cache_tokens)
+
+    def lose_metrics(self) -> None:
+        self.batch.lose_metrics()
+        self.cache.forget_error()
+        self.has_metrics, self.shared, self.unexplored_sequences = False, False, 0

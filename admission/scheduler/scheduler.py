@@ -1,0 +1,411 @@
+"""One engine's scheduler: the life of a ticket, from `submit` to `finish`."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import islice
+
+from admission.scheduler.autoscaling import AUTOSCALING_SECONDS, Autoscaling
+from admission.scheduler.capacity import ZERO, Capacity, WaitReason
+from admission.scheduler.fairness.flow import Flow
+from admission.scheduler.fairness.flows import Flows
+from admission.scheduler.fairness.ledger import Ledger
+from admission.scheduler.fairness.sessions import Session, Sessions
+from admission.scheduler.fairness.tenants import Tenants
+from admission.scheduler.fit import preemption
+from admission.scheduler.fit.dispatch import Dispatch
+from admission.scheduler.fit.fit import HOLD_SECONDS, Context, is_below
+from admission.scheduler.fit.slo_tracker import QUIET_SECONDS, SLOTracker
+from admission.scheduler.replica.concurrency_limit import Demand
+from admission.scheduler.replica.monitor import Monitor
+from admission.scheduler.replica.replica import Ceiling, Replica
+from admission.scheduler.replica.scrape import Scrape
+from admission.scheduler.replica.step_model import StepModel
+from admission.scheduler.request import Request
+from admission.scheduler.ticket import (
+    Event,
+    FlowKey,
+    Preempted,
+    Receipt,
+    Refused,
+    Started,
+    Ticket,
+    Usage,
+)
+
+# How often `tick` should be called.
+TICK_SECONDS = 0.05
+# Running requests are charged and forecast this often, or less where they or their flows are many.
+# Nobody is preempted for a request that has waited less, since capacity may free up by itself.
+REVIEW_SECONDS = 0.2
+
+
+class Scheduler:
+    def __init__(self, tenants: Tenants, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock, self.model, self.capacity = clock, StepModel(), ZERO
+        self.replicas: Sequence[Replica] = ()
+        self.flows, self.autoscaling = Flows(tenants), Autoscaling(self.model)
+        self._tenants, self._ledger, self._sessions = tenants, Ledger(self.flows), Sessions()
+        self._up: dict[str, Replica] = {}
+        # The SLOs of all flows that have one, and those whose tenants are not quiet.
+        self._slos: dict[Flow, SLOTracker] = {}
+        self.active_slos: dict[SLOTracker, None] = {}
+        self._requests: dict[Ticket, Request] = {}
+        self._running: dict[Request, Replica] = {}
+        # Between `release` and `finish`. The number is the prefill time that started beside it.
+        self._released: dict[Request, tuple[Receipt, Replica | None, float]] = {}
+        # The waiting requests for which others have been preempted.
+        self._claimants: dict[Request, None] = {}
+        # The last pass, which found nothing to start.
+        self._pass = Dispatch(self.flows, {}, (), Context(0))
+        # A request with a large `n` for which slots stand empty, where, and `slot_seconds` there.
+        self._saving: tuple[Request, Replica, float] | None = None
+        self._review_at = self._preempt_at = self._learn_at = self._scale_at = -math.inf
+        self._started_at_sum = 0.0
+
+    # What the pipeline calls.
+
+    def submit(self, ticket: Ticket, notify: Callable[[Event], None]) -> None:
+        """Events follow through `notify`, maybe at once. Every ticket must be finished."""
+        flow, now = self.flows.open(ticket.flow), self.clock()
+        request = Request(ticket, notify, flow.settings, now, flow.lengths.next_quantile())
+        self._requests[ticket] = request
+        flow.forecast(request)
+        output = self.replicas[0].output_tokens(request) if self.replicas else 0
+        request.size = Capacity(ticket.sequences, ticket.prompt_tokens + round(output))
+        if flow.settings.slo:
+            slo = self._slos.get(flow) or self._slos.setdefault(flow, SLOTracker(flow))
+            slo.observe_arrival(now)
+            self.active_slos[slo] = None
+        self.autoscaling.observe_arrival(ticket.flow, ticket.attempt == 1, now)
+        self._sessions.recognize(request, self.replicas, now)
+        self.flows.enqueue(request, now)
+        self._dispatch()
+        if request in flow.waiting:
+            request.wait_reason = flow.wait_reason
+
+    def force(self, ticket: Ticket) -> None:
+        """Start a waiting ticket although it doesn't fit."""
+        request = self._requests[ticket]
+        if able := [each for each in self.replicas if each.serves(ticket.engine)]:
+            home = request.preferred_address
+            self._start(request, min(able, key=lambda r: (r.address != home, r.sequences)))
+
+    def release(self, ticket: Ticket) -> Receipt:
+        """Give up its place in the queue, or its capacity. To do it again changes nothing."""
+        if (request := self._requests[ticket]) in self._released:
+            return self._released[request][0]
+        now, flow, receipt = self.clock(), self.flows.of(request), Receipt(request.wait_reason)
+        self._sessions.end_turn(request, now)
+        self._claimants.pop(request, None)
+        if replica := self._running.pop(request, None):
+            receipt = Receipt(request.wait_reason, *self._stop(request, replica, now))
+        else:
+            self.flows.dequeue(request, now)
+        beside = slo.observe_end(request) if (slo := self._slos.get(flow)) else 0
+        self._released[request] = receipt, replica, beside / (len(self._up) or 1)
+        flow.count_demand(request, -1)
+        self.flows.update_share(flow, now)
+        # A tenant that was at its running_requests may be waiting for any engine.
+        self._tenants.wake(ticket.flow.tenant)
+        self._dispatch()
+        return receipt
+
+    def finish(self, ticket: Ticket, usage: Usage | None = None, ran: bool = True) -> float:
+        """Forget a ticket, and return the engine time that it was charged.
+
+        `usage` is for a request that ran to its end. One that the engine turned down never `ran`.
+        """
+        self.release(ticket)
+        receipt, replica, beside = self._released.pop(request := self._requests.pop(ticket))
+        if replica and (usage or not ran):
+            replica.tokenizer.answered(request)
+        if replica and not ran:
+            replica.cache.evictable.discard(ticket.blocks)
+            # It has held its slot for that long all the same.
+            refund = max(0, request.engine_seconds - receipt.run_seconds)
+            self._ledger.correct(request, -refund, self.clock())
+        elif replica and usage:
+            self._judge(request, replica, usage, beside)
+            self._learn(request, replica, usage, receipt.run_seconds)
+        return request.engine_seconds * ran
+
+    def displace_for(self, key: FlowKey, user: str) -> bool:
+        """In a tenant's full queue, a teammate who has more requests waiting gives up a place."""
+        if other := self.flows.by_key[key].displaceable_by(user):
+            self.refuse(other.ticket, Refused.DISPLACED)
+        return bool(other)
+
+    def would_queue(self, key: FlowKey, user: str) -> bool:
+        """A new request would wait, and could displace no teammate's."""
+        flow = self.flows.by_key.get(key)
+        return bool(flow and flow.waiting and not flow.displaceable_by(user))
+
+    def tokens_in(self, seconds: float) -> float:
+        """How many tokens a sequence gets in that time as things stand, or 0 if that is unknown."""
+        slowest = max((self.model.seconds(r.batch.decode_step()) for r in self.replicas), default=0)
+        return seconds / slowest if self.model.fitted and slowest else 0
+
+    def drain_seconds(self, key: FlowKey) -> float:
+        """About how long a flow's waiting requests should take to start."""
+        if not (running := len(self._running)) or not (flow := self.flows.by_key.get(key)):
+            return 0.0
+        # On average, a running request is half done.
+        duration = 2 * (self.clock() - self._started_at_sum / running)
+        return duration / running * max(len(flow.waiting), 1) / self.flows.shares.of(flow)
+
+    # What the engine's side calls.
+
+    def refresh(self, replicas: Sequence[Replica] | None = None) -> None:
+        """Call it when a replica has come or gone, or its capacity has changed."""
+        self.replicas = self.replicas if replicas is None else replicas
+        self._up = up = {each.address: each for each in self.replicas if each.up}
+        self.capacity = Capacity(
+            *map(sum, zip(ZERO, *(r.capacity for r in up.values()), strict=True))
+        )
+        unexplored = sum(each.unexplored_sequences for each in up.values())
+        self.flows.shares.capacity = self.capacity.plus(Capacity(unexplored, 0))
+        self._dispatch()
+
+    def reload(self) -> None:
+        """Call it when the tenants' settings have changed. They hold for requests in flight too."""
+        for flow in self.flows.by_key.values():
+            flow.settings = self._tenants.settings_of(flow.key)
+            self.flows.resume(flow, self.clock())
+        for request in self._requests.values():
+            request.settings = self.flows.of(request).settings
+        self._dispatch()
+
+    def observe(self, monitor: Monitor, scrape: Scrape) -> None:
+        now, ends = self.clock(), math.inf
+        # The flow that holds most would also take the slots of a probe.
+        main = max(self._pass.reasons, key=lambda each: each.held.sequences, default=None)
+        if main and main.held.sequences:
+            ends = main.ends.per_second(now) * self.capacity.sequences / main.held.sequences
+        short = self.is_short_of(WaitReason.SEQUENCES)
+        headroom = any(map(self.flows.shares.has_rivals, self._pass.reasons))
+        monitor.observe(scrape, Demand(0, short, headroom, False, ends), now)
+        self.refresh()
+
+    def tick(self) -> None:
+        """Time alone frees capacity, as prefills end and reservations expire."""
+        now = self.clock()
+        if now >= self._review_at:
+            self._review(now)
+        if now >= self._preempt_at:
+            self._preempt_at = now + REVIEW_SECONDS
+            self._preempt(now)
+        if now >= self._scale_at:
+            self._scale_at = now + AUTOSCALING_SECONDS
+            self.autoscaling.review(self.flows.by_key.values(), self._up.values(), now)
+        self._dispatch()
+
+    def refuse(self, ticket: Ticket, why: Refused) -> None:
+        self.release(ticket)
+        self._requests[ticket].notify(why)
+
+    def refuse_waiting(self, but_for: Container[str] = ()) -> None:
+        """`but_for` names the engines whose requests stay."""
+        # No request may start in the place of another that leaves.
+        up, self._up = self._up, {}
+        for request in [each for flow in self.flows.by_key.values() for each in flow.waiting]:
+            if request.ticket.engine not in but_for:
+                self.refuse(request.ticket, Refused.ENGINE_GONE)
+        self._up = up
+
+    def running(self) -> list[tuple[Ticket, float]]:
+        """Each with the time of its start."""
+        return [(each.ticket, each.started_at) for each in list(self._running)]
+
+    def is_short_of(self, reason: WaitReason) -> bool:
+        return reason in self._pass.reasons.values()
+
+    def _context(self, now: float) -> Context:
+        return Context(now, self.active_slos, len(self._up))
+
+    def _wake(self, tenant: str) -> None:
+        for flow in filter(
+            None, (self.flows.by_key.get(FlowKey(tenant, e)) for e in (False, True))
+        ):
+            self.flows.resume(flow, self.clock())
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        now = self.clock()
+        if self._saving:
+            # The flow pays once the request starts. An earlier charge would cost it its place.
+            (request, replica, before), self._saving = self._saving, None
+            (batch := replica.batch).advance(now)
+            request.engine_seconds += batch.idle_slots * (batch.slot_seconds - before)
+            batch.idle_slots = 0
+        while True:
+            self.flows.suspend_those_at_limit(self._wake, now)
+            last = self._pass = Dispatch(self.flows, self._up, self._claimants, self._context(now))
+            if found := last.next():
+                self._start(*found)
+            elif last.outgrown:
+                self._queue_as_new(last.outgrown[0])
+            else:
+                break
+        for flow, reason in last.reasons.items():
+            flow.note_reason(reason, now)
+        for request, wanted in islice(last.blocked.items(), 1):
+            if request.wait_reason is WaitReason.SEQUENCES and request.sequences > 1:
+                replica = max(wanted, key=lambda r: (r.capacity.sequences - r.sequences, r.address))
+                empty = replica.capacity.sequences - replica.sequences
+                replica.batch.idle_slots = min(max(0, empty), request.sequences)
+                self._saving = request, replica, replica.batch.slot_seconds
+
+    def _start(self, request: Request, replica: Replica) -> None:
+        flow, now, user = self.flows.of(request), self.clock(), request.ticket.user
+        self.flows.dequeue(request, now)
+        self._claimants.pop(request, None)
+        request.started_at, request.light = now, flow.light or flow.is_light_user(user)
+        replica.start(request, now)
+        self._running[request] = replica
+        self._started_at_sum += now
+        self._sessions.begin_turn(request, replica, now)
+        for slo in self.active_slos:
+            slo.observe_start(request, replica, now)
+        flow.held = flow.held.plus(request.size)
+        self._tenants.count(request, running=1)
+        self._ledger.update(flow, [request], replica.batch, now)
+        # Within a priority, a light request gets ahead of those that the engine has preempted.
+        ahead = request.light and (flow.settings.has_rivals or bool(user))
+        rank = -2 * flow.settings.priority - ahead
+        request.notify(Started(replica.address, rank, request.cached_tokens, replica.has_metrics))
+
+    def _stop(self, request: Request, replica: Replica, now: float) -> tuple[float, float]:
+        """Returns how long it ran, and its output."""
+        flow, seconds = self.flows.of(request), now - request.started_at
+        replica.release(request, now)
+        if not (replica.has_metrics and self.model.fitted):
+            # It is billed by this if nobody saw its output, so a guess must not stand.
+            request.generated_tokens = min(self.tokens_in(seconds), request.ticket.max_tokens)
+        self._ledger.close(request, now)
+        self.autoscaling.observe_end(request, now)
+        self._started_at_sum -= request.started_at
+        flow.ends.add(request.sequences, now)
+        flow.held = flow.held.plus(request.size, -1)
+        self._tenants.count(request, running=-1)
+        return seconds, request.generated_tokens
+
+    def _judge(self, request: Request, replica: Replica, usage: Usage, beside: float) -> None:
+        if usage.on_time is None or not (tracker := self._slos.get(self.flows.of(request))):
+            return
+        too_long, too_slow, batch = False, False, replica.batch
+        if not usage.on_time:
+            tokens = (usage.output_tokens or 0) / request.sequences
+            alone = batch.decode_step().plus(filter(tracker.holds_back, replica.running), -1)
+            step_seconds = self.model.seconds(alone)
+            uncached = request.prompt_tokens - request.cached_tokens
+            ttft = batch.delay_seconds(uncached, request.prompt_tokens)
+            ttft += (batch.steps_to_prefill(uncached) + 1) * step_seconds
+            too_long = ttft > tracker.slo.ttft_seconds
+            too_slow = tokens > 1 and step_seconds + beside / tokens > tracker.slo.tpot_seconds
+        tracker.learn(not usage.on_time, too_long, too_slow)
+
+    def _learn(self, request: Request, replica: Replica, usage: Usage, run_seconds: float) -> None:
+        flow, batch, now = self.flows.of(request), replica.batch, self.clock()
+        if usage.cached_tokens is not None:
+            expected, hit = request.cached_tokens, min(usage.cached_tokens, request.prompt_tokens)
+            seconds = batch.cost_seconds(abs(expected - hit), max(expected, hit))
+            change = seconds if hit < expected else -min(seconds, request.engine_seconds)
+            self._ledger.correct(request, change, now)
+        if tokens := (usage.output_tokens or 0) / request.sequences:
+            flow.lengths.grow(request.generated_tokens, tokens)
+            flow.lengths.end(tokens)
+            if not replica.has_metrics and now >= self._learn_at:
+                # Without metrics, a request's duration is all that there is to learn from.
+                self._learn_at, request.generated_tokens = now + TICK_SECONDS, tokens / 2
+                self.model.learn([(tokens, batch.decode_step().plus([request]))], run_seconds)
+
+    def _review(self, now: float) -> None:
+        heads = [(self.flows.of(each), each) for each in self.flows.heads(now)]
+        for flow, request in heads:
+            flow.forecast(request)
+        if lengths := [request.expected_tokens for flow, request in heads if not flow.light]:
+            self._ledger.horizon_tokens = min(lengths)
+        groups: defaultdict[tuple[Replica, Flow], list[Request]] = defaultdict(list)
+        for request, replica in self._running.items():
+            groups[replica, self.flows.of(request)].append(request)
+        work = (len(self._running) + 20 * len(groups)) / 500
+        self._review_at = now + REVIEW_SECONDS * min(max(1, work), 10)
+        for (replica, flow), requests in groups.items():
+            replica.batch.advance(now)
+            flow.lengths.refresh()
+            for request in requests:
+                replica.batch.update(request)
+                flow.forecast(request)
+            self._ledger.update(flow, requests, replica.batch, now)
+        for flow in dict.fromkeys([*(each for _, each in groups), *(each for each, _ in heads)]):
+            self.flows.update_share(flow, now)
+        self.flows.shares.review(now)
+        self.active_slos = {each: None for each in self.active_slos if each.is_active(now)}
+        for replica in self.replicas:
+            replica.ceiling = replica.ceiling if self.active_slos else Ceiling()
+            if replica.forecasts_cache:
+                replica.cache.forecast()
+                replica.cache.evict_down_to(replica.capacity.cache_tokens)
+        self._evict(self._sessions.expired(now))
+
+    def _preempt(self, now: float) -> None:
+        context, last = self._context(now), self._pass
+        self._claimants.clear()
+        for replica in self._up.values():
+            replica.batch.advance(now)
+            for slo in (each for each in self.active_slos if each.running):
+                _abort(preemption.for_tpot(slo, replica, context))
+        _abort(preemption.for_running_limits(self.flows))
+        for flow, reason in last.reasons.items():
+            if self._claimants or reason not in PREEMPTS_AFTER:
+                continue
+            first = islice(flow.waiting, int(min(self.capacity.sequences, 1024)))
+            due = (each for each in first if now > each.submitted_at + PREEMPTS_AFTER[reason])
+            if not (waiting := list(filter(self.flows.may_start, due))):
+                continue
+            claims = preemption.Claims(flow, self.flows, self._sessions.paused, context)
+            # Cache that is freed for a request behind the blocked one would not let the queue move.
+            heads = [each for each in last.blocked if each in waiting] + waiting
+            new = next((each for each in heads if not each.has_reservation), None)
+            self._evict(claims.sessions(new) if new and reason is WaitReason.CACHE else ())
+            for_slo = reason is WaitReason.TARGET
+            for request, replica, victims in claims.requests(
+                waiting[: 1 if for_slo else None], self._up.values()
+            ):
+                self._claimants[request] = None
+                _abort(victims)
+                if for_slo and victims:
+                    # Their slots stay empty, or the next such request would preempt their successors.
+                    left = sum(is_below(each, flow.settings.priority) for each in replica.running)
+                    replica.ceiling = Ceiling(
+                        flow.settings.priority, max(1, left), now + QUIET_SECONDS
+                    )
+
+    def _evict(self, sessions: Iterable[Session]) -> None:
+        for session in sessions:
+            if session.follow_up:
+                self._queue_as_new(session.follow_up)
+            else:
+                self._sessions.evict(session)
+
+    def _queue_as_new(self, request: Request) -> None:
+        if earlier := self._sessions.of.get(request):
+            self._sessions.evict(earlier)
+        (flow := self.flows.of(request)).leave_lane(request)
+        request.has_reservation = False
+        flow.enter_lane(request)
+
+
+PREEMPTS_AFTER = {
+    WaitReason.SEQUENCES: REVIEW_SECONDS,
+    WaitReason.CACHE: REVIEW_SECONDS,
+    WaitReason.TARGET: HOLD_SECONDS,
+}
+
+
+def _abort(victims: Iterable[Request]) -> None:
+    for victim in [each for each in victims if not each.preempted]:
+        victim.preempted = True
+        victim.notify(Preempted())
