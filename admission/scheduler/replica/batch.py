@@ -44,7 +44,7 @@ class RunningBatch:
         # Slots that stand empty for a request with a large `n`, which pays for them.
         self.idle_slots = 0.0
         # The steps so far as the engine's counters have corrected them, and as they were charged.
-        self._steps = self._steps_charged = self._at = 0.0
+        self.steps = self._steps_charged = self._at = 0.0
         # What one token in each of those steps has cost.
         self.slot_seconds = 0.0
         # For each request that decodes: its first step, and the two above when it was last charged.
@@ -112,7 +112,7 @@ class RunningBatch:
     def generated_tokens_of(self, request: Request) -> float:
         if not (decoding := self._decoding.get(request)):
             return request.generated_tokens
-        return min(max(0, self._steps - decoding[0]), request.ticket.max_tokens)
+        return min(max(0, self.steps - decoding[0]), request.ticket.max_tokens)
 
     def add(self, request: Request, now: float) -> None:
         self.advance(now)
@@ -152,7 +152,7 @@ class RunningBatch:
             steps = min([until_now, *(p.tokens_left / p.tokens_per_step for p in prefills)])
             price = self.model.seconds(Step(step.tokens)) / (step.tokens + self.idle_slots)
             self._at = now if steps == until_now else self._at + steps * seconds
-            self._steps += steps
+            self.steps += steps
             self._steps_charged += steps
             self.slot_seconds += steps * price
             chunked = sum(p.tokens_per_step for p in prefills if p.tokens_per_step < p.tokens)
@@ -187,7 +187,7 @@ class RunningBatch:
                 bits = (7 * self._chunk_bits + math.log2(ratio * self.chunk_tokens)) / 8
                 self._chunk_bits = min(max(bits, 8), 14)
                 self.chunk_tokens = 2 ** round(self._chunk_bits)
-            self._steps += missed_steps
+            self.steps += missed_steps
             self._sample = Sample(partial)
 
     def lose_metrics(self) -> None:
@@ -203,7 +203,7 @@ class RunningBatch:
         return Prefill(request, tokens, tokens, tokens / self.steps_to_prefill(tokens), depth)
 
     def _step(self, prefills: list[Prefill]) -> Step:
-        context = max(0, self._context_tokens + self.width * self._steps)
+        context = max(0, self._context_tokens + self.width * self.steps)
         context *= 1 + self.other_sequences / max(self.width, 1)
         tokens = self.width + self.other_sequences + sum(p.tokens_per_step for p in prefills)
         pairs = sum(p.tokens_per_step * max(0, p.depth - p.tokens_left) for p in prefills)
@@ -214,15 +214,17 @@ class RunningBatch:
         left, prefill.tokens_left, prefill.finished_at = prefill.tokens_left, 0, self._at
         if not (request := prefill.request):
             return
-        # The engine has computed what was left sooner than the copy.
-        request.engine_seconds += self.cost_seconds(left, prefill.depth)
+        # The copy gave the fixed time of these steps to the sequences that decode. A request that
+        # is one of them would pay it twice.
+        price = self.delay_seconds if request.ticket.max_tokens else self.cost_seconds
+        request.engine_seconds += price(left, prefill.depth)
         self._sample.prefill_tokens += left
         self._sample.pairs += left * max(0, prefill.depth - left / 2)
         if request.ticket.max_tokens and request not in self._decoding:
-            self._decoding[request] = self._steps, self._steps_charged, self.slot_seconds
+            self._decoding[request] = self.steps, self._steps_charged, self.slot_seconds
             request.first_token_at = self._at
             self.width += request.sequences
-            self._context_tokens += request.sequences * (request.prompt_tokens - self._steps)
+            self._context_tokens += request.sequences * (request.prompt_tokens - self.steps)
 
     def _observe_begun(self, begun_tokens: float, shared: bool) -> None:
         """What the engine has begun beyond our prompts is another guard's, or a cache miss."""

@@ -51,10 +51,10 @@ class Rates(NamedTuple):
     pair: float
 
 
-# An 8B model on one H100, at twice the kernel times that NVIDIA's aiconfigurator gives for it, as
-# older GPUs take. PRIOR_ERROR is how far off each rate may be.
-PRIOR = Rates(11.4e-3, 1e-3, 12e-6, 22e-6, 86e-9, 2e-9)
-PRIOR_ERROR = Rates(10e-3, 15e-3, 25e-6, 25e-6, 80e-9, 2e-9)
+# The geometric mean of what NVIDIA's aiconfigurator gives for an 8B model on one H100 and for a 70B
+# model on four. PRIOR_ERROR is how far off each rate may be.
+PRIOR = Rates(9e-3, 1e-3, 10e-6, 21e-6, 34e-9, 1.1e-9)
+PRIOR_ERROR = Rates(10e-3, 10e-3, 25e-6, 25e-6, 30e-9, 1e-9)
 _EACH = range(len(PRIOR))
 
 
