@@ -72,7 +72,9 @@ def replay(folder: Path, window: int) -> list[tuple[float, float]]:
         firsts = [each for each in logged if began < each["first_token_ts"] <= end]
         if (tokens := tokens - len(firsts)) > 0 and at and batch.steps > steps and running[-1]:
             found.append((window / (batch.steps - steps), decode_seconds / tokens))
-        prompts = sum(e["input_toks"] for e in logged[::ranks] if began < e["first_token_ts"] <= end)
+        prompts = sum(
+            e["input_toks"] for e in logged[::ranks] if began < e["first_token_ts"] <= end
+        )
         counters = Scrape(0, 0, 0, max(0, tokens) / ranks, prompt_tokens=prompts)
         batch.observe(counters._replace(inter_token_seconds=decode_seconds / ranks), False, end)
     return found

@@ -23,7 +23,7 @@ from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
 from admission.scheduler.capacity import Capacity
 from admission.scheduler.fairness.tenants import Tenants
-from admission.scheduler.fit.slo_tracker import SLOTracker
+from admission.scheduler.fit.slo_tracker import OUT_OF_REACH, SLOTracker
 from admission.scheduler.scheduler import TICK_SECONDS, Scheduler
 from admission.v1 import verdict_pb2 as pb
 
@@ -37,6 +37,17 @@ def as_limits(room: Capacity) -> dict[Bound, float]:
     """No request may be larger than the room."""
     limits = {pb.BOUND_SEQUENCES: room.sequences, pb.BOUND_CACHE_TOKENS: room.cache_tokens}
     return {bound: limit for bound, limit in limits.items() if limit < math.inf}
+
+
+def why_missed(slo: SLOTracker) -> str:
+    if slo.too_slow > slo.late / 2:
+        return "the engine is slower than its pace, even without the work of lower priority"
+    if slo.too_long > slo.late / 2:
+        return "its prompts take longer to prefill than its first_token_seconds"
+    return (
+        "it waits for its own requests, for tenants of its priority or above, or for work that is "
+        "not preemptible"
+    )
 
 
 class Backend(ABC):
@@ -75,14 +86,14 @@ class Backend(ABC):
             await asyncio.sleep(TICK_SECONDS)
             for scheduler in self.schedulers:
                 self.guarded(scheduler.tick)
-                for slo in (each for each in scheduler.active_slos if each.why_missed):
+                for slo in (each for each in scheduler.active_slos if each.late >= OUT_OF_REACH):
                     self._tell_of(slo)
 
     def _tell_of(self, slo: SLOTracker) -> None:
         if (tenant := slo.flow.key.tenant) not in self._told:
             self._told[tenant] = None
             says = "The target of tenant %r is missed for %.0f%% of its recent requests: %s."
-            log.warning(says, tenant, 100 * slo.late, slo.why_missed)
+            log.warning(says, tenant, 100 * slo.late, why_missed(slo))
 
     def guarded(self, work: Callable[[], None]) -> None:
         """A fault in the scheduler must not end the process, and every stream with it."""

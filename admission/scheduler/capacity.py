@@ -4,6 +4,9 @@ import math
 from enum import StrEnum, auto
 from typing import NamedTuple
 
+# The smallest and largest fraction of a capacity that is left free for light tenants.
+MIN_HEADROOM, MAX_HEADROOM = 0.04, 0.125
+
 
 class Capacity(NamedTuple):
     """What a replica can hold at once, or what one request takes. Unknown is infinite."""

@@ -3,7 +3,8 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
+from functools import reduce
 from itertools import islice
 
 from admission.scheduler.autoscaling import AUTOSCALING_SECONDS, Autoscaling
@@ -11,33 +12,23 @@ from admission.scheduler.capacity import ZERO, Capacity, WaitReason
 from admission.scheduler.fairness.flow import Flow
 from admission.scheduler.fairness.flows import Flows
 from admission.scheduler.fairness.ledger import Ledger
-from admission.scheduler.fairness.sessions import Session, Sessions
+from admission.scheduler.fairness.sessions import Sessions
 from admission.scheduler.fairness.tenants import Tenants
-from admission.scheduler.fit import preemption
 from admission.scheduler.fit.dispatch import Dispatch
-from admission.scheduler.fit.fit import HOLD_SECONDS, Context, is_below
-from admission.scheduler.fit.slo_tracker import QUIET_SECONDS, SLOTracker
+from admission.scheduler.fit.preemption import preempt
+from admission.scheduler.fit.slo_predictor import SLOPredictor
+from admission.scheduler.fit.slo_tracker import Context, SLOTracker
 from admission.scheduler.replica.concurrency_limit import Demand
 from admission.scheduler.replica.monitor import Monitor
 from admission.scheduler.replica.replica import Ceiling, Replica
 from admission.scheduler.replica.scrape import Scrape
 from admission.scheduler.replica.step_model import StepModel
 from admission.scheduler.request import Request
-from admission.scheduler.ticket import (
-    Event,
-    FlowKey,
-    Preempted,
-    Receipt,
-    Refused,
-    Started,
-    Ticket,
-    Usage,
-)
+from admission.scheduler.ticket import Event, FlowKey, Receipt, Refused, Started, Ticket, Usage
 
 # How often `tick` should be called.
 TICK_SECONDS = 0.05
 # Running requests are charged and forecast this often, or less where they or their flows are many.
-# Nobody is preempted for a request that has waited less, since capacity may free up by itself.
 REVIEW_SECONDS = 0.2
 
 
@@ -46,15 +37,15 @@ class Scheduler:
         self.clock, self.model, self.capacity = clock, StepModel(), ZERO
         self.replicas: Sequence[Replica] = ()
         self.flows, self.autoscaling = Flows(tenants), Autoscaling(self.model)
-        self._tenants, self._ledger, self._sessions = tenants, Ledger(self.flows), Sessions()
+        self._ledger, self._sessions = Ledger(self.flows), Sessions(self.flows)
         self._up: dict[str, Replica] = {}
         # The SLOs of all flows that have one, and those whose tenants are not quiet.
         self._slos: dict[Flow, SLOTracker] = {}
         self.active_slos: dict[SLOTracker, None] = {}
         self._requests: dict[Ticket, Request] = {}
         self._running: dict[Request, Replica] = {}
-        # Between `release` and `finish`. The number is the prefill time that started beside it.
-        self._released: dict[Request, tuple[Receipt, Replica | None, float]] = {}
+        # Between `release` and `finish`.
+        self._released: dict[Request, tuple[Receipt, Replica | None]] = {}
         # The waiting requests for which others have been preempted.
         self._claimants: dict[Request, None] = {}
         # The last pass, which found nothing to start.
@@ -72,7 +63,8 @@ class Scheduler:
         request = Request(ticket, notify, flow.settings, now, flow.lengths.next_quantile())
         self._requests[ticket] = request
         flow.forecast(request)
-        output = self.replicas[0].output_tokens(request) if self.replicas else 0
+        reserves = any(each.reserves_max_tokens for each in self.replicas[:1])
+        output = ticket.sequences * (ticket.max_tokens if reserves else request.expected_tokens)
         request.size = Capacity(ticket.sequences, ticket.prompt_tokens + round(output))
         if flow.settings.slo:
             slo = self._slos.get(flow) or self._slos.setdefault(flow, SLOTracker(flow))
@@ -103,12 +95,13 @@ class Scheduler:
             receipt = Receipt(request.wait_reason, *self._stop(request, replica, now))
         else:
             self.flows.dequeue(request, now)
-        beside = slo.observe_end(request) if (slo := self._slos.get(flow)) else 0
-        self._released[request] = receipt, replica, beside / (len(self._up) or 1)
+        if slo := self._slos.get(flow):
+            slo.running.pop(request, None)
+        self._released[request] = receipt, replica
         flow.count_demand(request, -1)
         self.flows.update_share(flow, now)
         # A tenant that was at its running_requests may be waiting for any engine.
-        self._tenants.wake(ticket.flow.tenant)
+        self.flows.tenants.wake(ticket.flow.tenant)
         self._dispatch()
         return receipt
 
@@ -118,7 +111,7 @@ class Scheduler:
         `usage` is for a request that ran to its end. One that the engine turned down never `ran`.
         """
         self.release(ticket)
-        receipt, replica, beside = self._released.pop(request := self._requests.pop(ticket))
+        receipt, replica = self._released.pop(request := self._requests.pop(ticket))
         if replica and (usage or not ran):
             replica.tokenizer.answered(request)
         if replica and not ran:
@@ -127,7 +120,6 @@ class Scheduler:
             refund = max(0, request.engine_seconds - receipt.run_seconds)
             self._ledger.correct(request, -refund, self.clock())
         elif replica and usage:
-            self._judge(request, replica, usage, beside)
             self._learn(request, replica, usage, receipt.run_seconds)
         return request.engine_seconds * ran
 
@@ -161,9 +153,7 @@ class Scheduler:
         """Call it when a replica has come or gone, or its capacity has changed."""
         self.replicas = self.replicas if replicas is None else replicas
         self._up = up = {each.address: each for each in self.replicas if each.up}
-        self.capacity = Capacity(
-            *map(sum, zip(ZERO, *(r.capacity for r in up.values()), strict=True))
-        )
+        self.capacity = reduce(Capacity.plus, (each.capacity for each in up.values()), ZERO)
         unexplored = sum(each.unexplored_sequences for each in up.values())
         self.flows.shares.capacity = self.capacity.plus(Capacity(unexplored, 0))
         self._dispatch()
@@ -171,7 +161,7 @@ class Scheduler:
     def reload(self) -> None:
         """Call it when the tenants' settings have changed. They hold for requests in flight too."""
         for flow in self.flows.by_key.values():
-            flow.settings = self._tenants.settings_of(flow.key)
+            flow.settings = self.flows.tenants.settings_of(flow.key)
             self.flows.resume(flow, self.clock())
         for request in self._requests.values():
             request.settings = self.flows.of(request).settings
@@ -195,7 +185,9 @@ class Scheduler:
             self._review(now)
         if now >= self._preempt_at:
             self._preempt_at = now + REVIEW_SECONDS
-            self._preempt(now)
+            up, context = self._up.values(), self._context(now)
+            claimants = preempt(self._pass, self.flows, self._sessions, up, context)
+            self._claimants = dict.fromkeys(claimants)
         if now >= self._scale_at:
             self._scale_at = now + AUTOSCALING_SECONDS
             self.autoscaling.review(self.flows.by_key.values(), self._up.values(), now)
@@ -222,13 +214,11 @@ class Scheduler:
         return reason in self._pass.reasons.values()
 
     def _context(self, now: float) -> Context:
-        return Context(now, self.active_slos, len(self._up))
+        return Context(now, self.active_slos, len(self._up) or 1)
 
     def _wake(self, tenant: str) -> None:
-        for flow in filter(
-            None, (self.flows.by_key.get(FlowKey(tenant, e)) for e in (False, True))
-        ):
-            self.flows.resume(flow, self.clock())
+        for key in self.flows.by_key.keys() & {FlowKey(tenant), FlowKey(tenant, flex=True)}:
+            self.flows.resume(self.flows.by_key[key], self.clock())
         self._dispatch()
 
     def _dispatch(self) -> None:
@@ -245,7 +235,7 @@ class Scheduler:
             if found := last.next():
                 self._start(*found)
             elif last.outgrown:
-                self._queue_as_new(last.outgrown[0])
+                self._sessions.queue_as_new(last.outgrown[0])
             else:
                 break
         for flow, reason in last.reasons.items():
@@ -269,7 +259,7 @@ class Scheduler:
         for slo in self.active_slos:
             slo.observe_start(request, replica, now)
         flow.held = flow.held.plus(request.size)
-        self._tenants.count(request, running=1)
+        self.flows.tenants.count(request, running=1)
         self._ledger.update(flow, [request], replica.batch, now)
         # Within a priority, a light request gets ahead of those that the engine has preempted.
         ahead = request.light and (flow.settings.has_rivals or bool(user))
@@ -288,26 +278,15 @@ class Scheduler:
         self._started_at_sum -= request.started_at
         flow.ends.add(request.sequences, now)
         flow.held = flow.held.plus(request.size, -1)
-        self._tenants.count(request, running=-1)
+        self.flows.tenants.count(request, running=-1)
         return seconds, request.generated_tokens
-
-    def _judge(self, request: Request, replica: Replica, usage: Usage, beside: float) -> None:
-        if usage.on_time is None or not (tracker := self._slos.get(self.flows.of(request))):
-            return
-        too_long, too_slow, batch = False, False, replica.batch
-        if not usage.on_time:
-            tokens = (usage.output_tokens or 0) / request.sequences
-            alone = batch.decode_step().plus(filter(tracker.holds_back, replica.running), -1)
-            step_seconds = self.model.seconds(alone)
-            uncached = request.prompt_tokens - request.cached_tokens
-            ttft = batch.delay_seconds(uncached, request.prompt_tokens)
-            ttft += (batch.steps_to_prefill(uncached) + 1) * step_seconds
-            too_long = ttft > tracker.slo.ttft_seconds
-            too_slow = tokens > 1 and step_seconds + beside / tokens > tracker.slo.tpot_seconds
-        tracker.learn(not usage.on_time, too_long, too_slow)
 
     def _learn(self, request: Request, replica: Replica, usage: Usage, run_seconds: float) -> None:
         flow, batch, now = self.flows.of(request), replica.batch, self.clock()
+        if (slo := self._slos.get(flow)) and usage.on_time is False:
+            slo.learn(True, *SLOPredictor(slo, replica, self._context(now), ()).hopeless(request))
+        elif slo and usage.on_time:
+            slo.learn(False)
         if usage.cached_tokens is not None:
             expected, hit = request.cached_tokens, min(usage.cached_tokens, request.prompt_tokens)
             seconds = batch.cost_seconds(abs(expected - hit), max(expected, hit))
@@ -346,66 +325,6 @@ class Scheduler:
         for replica in self.replicas:
             replica.ceiling = replica.ceiling if self.active_slos else Ceiling()
             if replica.forecasts_cache:
-                replica.cache.forecast()
-                replica.cache.evict_down_to(replica.capacity.cache_tokens)
-        self._evict(self._sessions.expired(now))
-
-    def _preempt(self, now: float) -> None:
-        context, last = self._context(now), self._pass
-        self._claimants.clear()
-        for replica in self._up.values():
-            replica.batch.advance(now)
-            for slo in (each for each in self.active_slos if each.running):
-                _abort(preemption.for_tpot(slo, replica, context))
-        _abort(preemption.for_running_limits(self.flows))
-        for flow, reason in last.reasons.items():
-            if self._claimants or reason not in PREEMPTS_AFTER:
-                continue
-            first = islice(flow.waiting, int(min(self.capacity.sequences, 1024)))
-            due = (each for each in first if now > each.submitted_at + PREEMPTS_AFTER[reason])
-            if not (waiting := list(filter(self.flows.may_start, due))):
-                continue
-            claims = preemption.Claims(flow, self.flows, self._sessions.paused, context)
-            # Cache that is freed for a request behind the blocked one would not let the queue move.
-            heads = [each for each in last.blocked if each in waiting] + waiting
-            new = next((each for each in heads if not each.has_reservation), None)
-            self._evict(claims.sessions(new) if new and reason is WaitReason.CACHE else ())
-            for_slo = reason is WaitReason.TARGET
-            for request, replica, victims in claims.requests(
-                waiting[: 1 if for_slo else None], self._up.values()
-            ):
-                self._claimants[request] = None
-                _abort(victims)
-                if for_slo and victims:
-                    # Their slots stay empty, or the next such request would preempt their successors.
-                    left = sum(is_below(each, flow.settings.priority) for each in replica.running)
-                    replica.ceiling = Ceiling(
-                        flow.settings.priority, max(1, left), now + QUIET_SECONDS
-                    )
-
-    def _evict(self, sessions: Iterable[Session]) -> None:
-        for session in sessions:
-            if session.follow_up:
-                self._queue_as_new(session.follow_up)
-            else:
-                self._sessions.evict(session)
-
-    def _queue_as_new(self, request: Request) -> None:
-        if earlier := self._sessions.of.get(request):
-            self._sessions.evict(earlier)
-        (flow := self.flows.of(request)).leave_lane(request)
-        request.has_reservation = False
-        flow.enter_lane(request)
-
-
-PREEMPTS_AFTER = {
-    WaitReason.SEQUENCES: REVIEW_SECONDS,
-    WaitReason.CACHE: REVIEW_SECONDS,
-    WaitReason.TARGET: HOLD_SECONDS,
-}
-
-
-def _abort(victims: Iterable[Request]) -> None:
-    for victim in [each for each in victims if not each.preempted]:
-        victim.preempted = True
-        victim.notify(Preempted())
+                (cache := replica.cache).forecast()
+                cache.evictable.shrink_to(replica.capacity.cache_tokens - cache.used_tokens)
+        self._sessions.revoke(self._sessions.expired(now))

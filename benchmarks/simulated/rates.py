@@ -1,6 +1,6 @@
 """How long a step takes on H100s in 16 bits. SIM_SHAPE picks the model:
 
-    dense     70B on four. A decode step takes 17 to 22 ms, as in the runs of inference-sim/training.
+    dense     70B on four. A decode step takes 17 to 22 ms, as in inference-sim/training's runs.
               Steps rise in stairs, as in Vidur's profiles: 28 ms for 256 tokens and 39 ms for 264
     experts   30B on one, with 8 of 128 experts a token, so a step reads more weights as it widens.
               It is fitted to the kernel times of NVIDIA's aiconfigurator, and stretched twice

@@ -116,7 +116,7 @@ def test_a_shared_prefix_counts_once_and_stays_cached_until_it_is_pushed_out():
     for each in requests:
         cache.remove(each, prefilled=True)
     assert (cache.used_tokens, cache.evictable.matched(prefix)) == (0, 1000)
-    cache.evict_down_to(500)
+    cache.evictable.shrink_to(500)
     assert cache.evictable.matched(prefix) == 0
 
 

@@ -7,8 +7,8 @@ import pytest
 from admission.scheduler.capacity import Capacity, WaitReason
 from admission.scheduler.fairness.flow import Flow
 from admission.scheduler.fairness.shares import Access
-from admission.scheduler.fit.fit import Context, check_fit
-from admission.scheduler.fit.slo_tracker import SLOTracker
+from admission.scheduler.fit.fit import check_fit
+from admission.scheduler.fit.slo_tracker import Context, SLOTracker
 from admission.scheduler.replica.replica import Replica
 from admission.scheduler.replica.step_model import StepModel
 from admission.scheduler.ticket import SLO, FlowKey, TenantSettings
@@ -53,7 +53,7 @@ def beside_chat(replica, now=0):
         ([], {"prompt_tokens": 9000, "sequences": 9}, {"cache_tokens": 1000}, None),
         ([{"adapter": "a"}], {"adapter": "b"}, {}, WaitReason.ADAPTER),
         ([{"surplus_bytes": 10**6}], {"surplus_bytes": 1}, {}, WaitReason.TOKENIZER),
-        ([{"prompt_tokens": 90_000}] * 2, {}, {"tracks_prefills": True}, WaitReason.PREFILL),
+        ([{"prompt_tokens": 200_000}] * 2, {}, {"tracks_prefills": True}, WaitReason.PREFILL),
     ],
 )
 def test_it_names_what_is_missing(others, asked, options, expected):
@@ -82,7 +82,7 @@ def test_a_request_that_cannot_wait_may_use_slots_that_have_not_been_explored():
 
 
 def test_an_slo_holds_back_decode_that_would_make_steps_too_long_until_victims_are_gone():
-    replica = running(*(request(4000) for _ in range(100)), sequences=256)
+    replica = running(*(request(8000) for _ in range(100)), sequences=256)
     context = beside_chat(replica)
     reasons = [reason(request(10), replica, victims, context=context) for victims in (0, 90)]
     assert reasons == [WaitReason.TARGET, None]

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from admission.engines.backend import why_missed
 from admission.scheduler.ticket import SLO
 from benchmarks.simulated.rates import SHAPES
 from tests.scheduler.simulation import Call, World
@@ -84,4 +85,4 @@ def test_a_pace_that_is_out_of_reach_starves_nobody_and_first_tokens_stay_soon()
     assert world.run(60).engine_seconds["batch"] > 20
     assert world.first_tokens("chat")[-5] < 1
     (slo,) = world.scheduler.active_slos
-    assert "slower than its pace" in slo.why_missed
+    assert "slower than its pace" in why_missed(slo)

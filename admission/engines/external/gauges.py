@@ -9,6 +9,8 @@ from prometheus_client.core import CounterMetricFamily, Metric
 from admission.accounts.bill import ENGINE_FAULTS
 from admission.engines.external.pool import Pool
 from admission.process.gauges import gauge_by
+from admission.scheduler.replica.batch import CHUNK_TOKENS
+from admission.scheduler.replica.replica import MAX_STEP_SECONDS, Replica
 
 Series = dict[tuple[str, ...], float]
 
@@ -29,7 +31,7 @@ def pool_metrics(pools: Sequence[Pool], closed: Sequence[Pool]) -> Iterator[Metr
         used["sequences", pool.name] = sum(each.sequences for each in replicas)
         for replica in replicas:
             key = pool.name, replica.address
-            for resource, (size, part) in replica.gauges().items():
+            for resource, (size, part) in _resources(replica).items():
                 room[*key, resource], taken[*key, resource] = size, part
             if replica.address:
                 up[key] = replica.up
@@ -56,6 +58,16 @@ def pool_metrics(pools: Sequence[Pool], closed: Sequence[Pool]) -> Iterator[Metr
         if (followers := pool.followers)
     }
     yield gauge_by("engine", "engine_metrics_up", "0 while an engine's page is lost.", pages)
+
+
+def _resources(replica: Replica) -> dict[str, tuple[float, float]]:
+    """Each one's size, and how much of it is in use."""
+    prefill_tokens = max(CHUNK_TOKENS, MAX_STEP_SECONDS / replica.batch.model.token_seconds)
+    return {
+        "sequences": (replica.capacity.sequences, replica.sequences),
+        "cache_tokens": (replica.capacity.cache_tokens, replica.cache.peak_tokens),
+        "unread_tokens": (prefill_tokens, replica.batch.pending_tokens),
+    }
 
 
 def _finite(values: Series) -> Series:

@@ -48,7 +48,7 @@ class Flow:
         self.lanes: dict[Lane, OrderedDict[Request, None]] = {}
         self.users: FairQueue[str, Request] = FairQueue()
         # Each user's sequences, waiting and running.
-        self._user_sequences: Counter[str] = Counter()
+        self.user_sequences: Counter[str] = Counter()
         # The size of its running requests, and of those and the waiting ones together.
         self.held = self.demand = ZERO
         self.light = True
@@ -59,10 +59,10 @@ class Flow:
         self._waited_seconds: defaultdict[WaitReason, float] = defaultdict(float)
 
     def count_demand(self, request: Request, times: int) -> None:
-        add_or_drop(self._user_sequences, request.ticket.user, times * request.sequences)
-        if len(self.users.accounts) > IDLE_USERS + 2 * len(self._user_sequences):
-            self.users.forget_all_but(self._user_sequences)
-        self.demand = self.demand.plus(request.size, times) if self._user_sequences else ZERO
+        add_or_drop(self.user_sequences, request.ticket.user, times * request.sequences)
+        if len(self.users.accounts) > IDLE_USERS + 2 * len(self.user_sequences):
+            self.users.forget_all_but(self.user_sequences)
+        self.demand = self.demand.plus(request.size, times) if self.user_sequences else ZERO
 
     def forecast(self, request: Request) -> None:
         expected = self.lengths.expected(request.generated_tokens, request.quantile)
@@ -93,13 +93,10 @@ class Flow:
 
     def is_light_user(self, user: str) -> bool:
         """It asks for under half as much as its teammates do. Many made-up names are all alike."""
-        return 2 * self._user_sequences[user] * len(self._user_sequences) <= self.demand.sequences
-
-    def has_teammates(self, user: str) -> bool:
-        return bool(user) or len(self._user_sequences) > 1
+        return 2 * self.user_sequences[user] * len(self.user_sequences) <= self.demand.sequences
 
     def displaceable_by(self, user: str) -> Request | None:
-        """The newest request of the user who has most waiting, if that is clearly more than this."""
+        """The newest request of the user with the most waiting, if that is two more than this."""
         counts = {name: sum(map(len, e.lanes.values())) for name, e in self.users.waiting.items()}
         longest = max(counts, key=counts.__getitem__, default=user)
         if counts.get(longest, 0) <= counts.get(user, 0) + 1:

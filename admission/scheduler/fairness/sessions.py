@@ -1,16 +1,17 @@
 """Requests that continue an earlier one, and reserving KV cache for their histories between turns.
 
-A follow-up's prompt begins with the whole prompt of the turn before, so it has that one's last hash.
+A follow-up begins with the whole prompt of the turn before, so it has that prompt's last hash.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
 from cachetools import LRUCache
 
+from admission.scheduler.fairness.flows import Flows
 from admission.scheduler.replica.replica import Replica
 from admission.scheduler.request import Request
 from admission.scheduler.ticket import Blocks, FlowKey
@@ -64,10 +65,11 @@ class Session:
 
 
 class Sessions:
-    def __init__(self) -> None:
+    def __init__(self, flows: Flows) -> None:
+        self._flows = flows
         self._by_last_hash: LRUCache[bytes, Session] = LRUCache(MAX_REMEMBERED)
         # For a waiting request the turn that it continues, and for a running one its own.
-        self.of: dict[Request, Session] = {}
+        self._of: dict[Request, Session] = {}
         # Those between turns that have a reservation, each with the time at which that expires.
         self.paused: dict[Session, float] = {}
         self._habits: defaultdict[FlowKey, _Habits] = defaultdict(_Habits)
@@ -90,12 +92,12 @@ class Sessions:
     def begin_turn(self, request: Request, replica: Replica, now: float) -> None:
         if not (ticket := request.ticket).blocks:
             return
-        earlier, habits = self.of.get(request), self._habits[ticket.flow]
+        earlier, habits = self._of.get(request), self._habits[ticket.flow]
         later = bool(earlier) or request.has_reservation
         if stays := habits.continues(later) and replica.forecasts_cache:
             replica.cache.staying.add(request)
         at_home = earlier and earlier.blocks and earlier.home is replica
-        session = self.of[request] = Session(
+        session = self._of[request] = Session(
             flow=ticket.flow,
             home=replica,
             last_hash=ticket.blocks[-1][0],
@@ -109,12 +111,12 @@ class Sessions:
         replica.cache.session_growth_tokens += session.growth_tokens
         if earlier:
             earlier.follow_up = None
-            self.evict(earlier)
+            self._evict(earlier)
         self._by_last_hash[session.last_hash] = session
 
     def end_turn(self, request: Request, now: float) -> None:
         """Call it before its replica releases it."""
-        if not (session := self.of.pop(request, None)):
+        if not (session := self._of.pop(request, None)):
             return
         if session.follow_up is request:
             # It left the queue without having run, and may well be sent again.
@@ -129,12 +131,26 @@ class Sessions:
             pauses = TURNS_AHEAD * max(habits.pause_seconds, 0.5)
             self.paused[session] = now + min(pauses, MAX_PAUSE_SECONDS)
         else:
-            self.evict(session)
+            self._evict(session)
 
     def expired(self, now: float) -> list[Session]:
         return [s for s, end in self.paused.items() if s.is_lost or (end < now and not s.follow_up)]
 
-    def evict(self, session: Session) -> None:
+    def revoke(self, sessions: Iterable[Session]) -> None:
+        for session in sessions:
+            if session.follow_up:
+                self.queue_as_new(session.follow_up)
+            else:
+                self._evict(session)
+
+    def queue_as_new(self, follow_up: Request) -> None:
+        if earlier := self._of.get(follow_up):
+            self._evict(earlier)
+        (flow := self._flows.of(follow_up)).leave_lane(follow_up)
+        follow_up.has_reservation = False
+        flow.enter_lane(follow_up)
+
+    def _evict(self, session: Session) -> None:
         """End its reservation. Its home is remembered, where some of its prefix may be left."""
         self.paused.pop(session, None)
         session.home.cache.reserved.count(session.blocks, -1)
@@ -142,7 +158,7 @@ class Sessions:
         session.blocks, session.growth_tokens = (), 0
 
     def _continue(self, earlier: Session, request: Request, now: float) -> None:
-        self.of[request], earlier.follow_up, habits = earlier, request, self._habits[earlier.flow]
+        self._of[request], earlier.follow_up, habits = earlier, request, self._habits[earlier.flow]
         request.home, request.has_reservation = earlier.home.address, bool(earlier.blocks)
         if (growth := request.prompt_tokens - earlier.tokens) > 0:
             if (pause := max(0, now - earlier.ended_at)) < MAX_PAUSE_SECONDS:

@@ -4,10 +4,9 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from admission.scheduler.capacity import ZERO, Capacity
+from admission.scheduler.capacity import MAX_HEADROOM, MIN_HEADROOM, ZERO, Capacity
 from admission.scheduler.decay import DecayingSum
 from admission.scheduler.fairness.flow import LOOKAHEAD, RECENT_SECONDS, Flow
-from admission.scheduler.replica.concurrency_limit import MAX_HEADROOM, MIN_HEADROOM
 
 
 class Access(NamedTuple):
@@ -71,7 +70,7 @@ class Shares:
         if flow.light:
             return Access(light=True)
         headroom, light = self._headroom(flow, capacity), flow.is_light_user(user)
-        if flow.has_teammates(user) and not light:
+        if (user or len(flow.user_sequences) > 1) and not light:
             headroom = headroom.plus(_part(capacity, MIN_HEADROOM))
         return Access(headroom, light)
 

@@ -6,7 +6,8 @@ from itertools import chain
 from admission.scheduler.capacity import ZERO, WaitReason
 from admission.scheduler.fairness.flow import Flow, Lane
 from admission.scheduler.fairness.flows import Flows
-from admission.scheduler.fit.fit import Context, check_fit
+from admission.scheduler.fit.fit import check_fit
+from admission.scheduler.fit.slo_tracker import Context
 from admission.scheduler.replica.replica import Replica
 from admission.scheduler.request import Request
 
@@ -39,7 +40,7 @@ class Dispatch:
         for request in chain(filter(self._flows.may_start, self._claimants), heads):
             if replica := self._try(request):
                 return request, replica
-        # Those may all wait for a LoRA slot or for one replica, which others behind them don't need.
+        # Those may all wait for a LoRA slot or for one replica, which others don't need.
         if free := set(self._replicas.values()).difference(*self.blocked.values()):
             for request in self._flows.lane_heads(lambda lane: self._is_worth_trying(lane, free)):
                 if replica := self._try(request):
@@ -63,9 +64,7 @@ class Dispatch:
             if not reason:
                 return replica
             reasons[replica] = reason
-            if replica.address == request.preferred_address and self._stays(
-                request, replica, reason
-            ):
+            if self._waits_for_home(request, replica, reason):
                 break
         ranked = sorted(reasons.values(), key=lambda e: (e is WaitReason.TURN, e in OWN_NEEDS))
         request.wait_reason = next(iter(ranked), WaitReason.REPLICA)
@@ -105,8 +104,10 @@ class Dispatch:
         needs_less = blocked.wait_reason in (WaitReason.CACHE, WaitReason.TARGET)
         return request.is_follow_up and needs_less and not (urgent or blocked in self._claimants)
 
-    def _stays(self, request: Request, home: Replica, reason: WaitReason) -> bool:
+    def _waits_for_home(self, request: Request, home: Replica, reason: WaitReason) -> bool:
         """Elsewhere its history needs a new prefill, so it waits for as long as that would take."""
+        if home.address != request.preferred_address:
+            return False
         # Where a replica is shared, another guard would not find the session elsewhere.
         if request.ticket.pinned is not None or (home.shared and self._now < request.urgent_at):
             return True

@@ -6,24 +6,14 @@ from typing import NamedTuple
 from admission.scheduler.capacity import UNLIMITED, ZERO, Capacity, WaitReason
 from admission.scheduler.fairness.shares import Access
 from admission.scheduler.fit.slo_predictor import SLOPredictor
-from admission.scheduler.fit.slo_tracker import SLOTracker
+from admission.scheduler.fit.slo_tracker import Context, SLOTracker
 from admission.scheduler.replica.batch import CHUNK_TOKENS
 from admission.scheduler.replica.kv_cache import SAFETY
 from admission.scheduler.replica.replica import MAX_STEP_SECONDS, Replica
 from admission.scheduler.request import Request
 
-# A request that an SLO has held back for longer waits for more than a quiet moment.
-HOLD_SECONDS = 1.0
 # The fraction of a shared KV cache that is left to paused sessions, which no guard sees all of.
 BETWEEN_TURNS = 0.1
-
-
-class Context(NamedTuple):
-    """What is the same for every request and replica of one decision."""
-
-    now: float
-    slos: Collection[SLOTracker] = ()
-    replicas: int = 1
 
 
 class Misfit(NamedTuple):
@@ -55,8 +45,7 @@ def check_fit(
         if sum(1 for _ in running) >= ceiling.requests:
             return Misfit(WaitReason.TARGET)
     for slo in (each for each in context.slos if each.holds_back(request)):
-        predictor = SLOPredictor(slo, replica, context.replicas, now, victims)
-        if _endangers(request, replica, slo, predictor, now):
+        if SLOPredictor(slo, replica, context, victims).is_endangered_by(request):
             return Misfit(WaitReason.TARGET, slo)
     return None
 
@@ -138,17 +127,5 @@ def _may_prefill(request: Request, replica: Replica, access: Access) -> bool:
         chunks = 1 + twice
     if batch.chunks(only_light=access.light) < chunks * replica.ranks:
         return True
-    return (
-        batch.model.seconds(batch.longest_step(request, cached)) <= (1 + twice) * MAX_STEP_SECONDS
-    )
-
-
-def _endangers(
-    request: Request, replica: Replica, slo: SLOTracker, predictor: SLOPredictor, now: float
-) -> bool:
-    """A flow that has nothing running is given its minimum share, whatever the prefill's risk."""
-    is_due = now > max(replica.minimum_share_at, request.submitted_at + HOLD_SECONDS)
-    starves = is_due and all(r.ticket.flow != request.ticket.flow for r in predictor.held_back)
-    if predictor.tpot_seconds(request) > (1 - slo.margin) * predictor.max_tpot_seconds:
-        return not starves or bool(predictor.held_back)
-    return not starves and predictor.late_chance(request) > slo.risk
+    step_seconds = batch.model.seconds(batch.longest_step(request, cached))
+    return step_seconds <= (1 + twice) * MAX_STEP_SECONDS

@@ -3,22 +3,68 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from admission.scheduler.capacity import ZERO, Capacity
+from admission.scheduler.capacity import ZERO, Capacity, WaitReason
 from admission.scheduler.fairness.flow import Flow
 from admission.scheduler.fairness.flows import Flows
-from admission.scheduler.fairness.sessions import Session
+from admission.scheduler.fairness.sessions import Session, Sessions
 from admission.scheduler.fairness.shares import Access
-from admission.scheduler.fit.fit import Context, check_fit, need, spare_cache_tokens
-from admission.scheduler.fit.slo_predictor import SLOPredictor
-from admission.scheduler.fit.slo_tracker import SLOTracker
-from admission.scheduler.replica.replica import MAX_STEP_SECONDS, Replica
+from admission.scheduler.fit.dispatch import Dispatch
+from admission.scheduler.fit.fit import check_fit, is_below, need, spare_cache_tokens
+from admission.scheduler.fit.slo_predictor import HOLD_SECONDS, SLOPredictor
+from admission.scheduler.fit.slo_tracker import QUIET_SECONDS, Context, SLOTracker
+from admission.scheduler.replica.replica import MAX_STEP_SECONDS, Ceiling, Replica
 from admission.scheduler.request import Request
-from admission.scheduler.ticket import MAX_ATTEMPTS, FlowKey
+from admission.scheduler.ticket import MAX_ATTEMPTS, FlowKey, Preempted
+
+# How long a request waits before others are preempted for it, since it may soon fit by itself.
+PATIENCE_SECONDS = {
+    WaitReason.SEQUENCES: 0.2,
+    WaitReason.CACHE: 0.2,
+    WaitReason.TARGET: HOLD_SECONDS,
+}
+
+
+def preempt(
+    last: Dispatch, flows: Flows, sessions: Sessions, up: Collection[Replica], context: Context
+) -> list[Request]:
+    """Tells the victims, and returns the waiting requests that their capacity is to be held for."""
+    now, slots = context.now, int(min(flows.shares.capacity.sequences, 1024))
+    for replica in up:
+        replica.batch.advance(now)
+        for slo in (each for each in context.slos if each.running):
+            _abort(for_tpot(slo, replica, context))
+    _abort(for_running_limits(flows))
+    for flow, reason in last.reasons.items():
+        due_by, for_slo = now - PATIENCE_SECONDS.get(reason, math.inf), reason is WaitReason.TARGET
+        due = (each for each in islice(flow.waiting, slots) if each.submitted_at < due_by)
+        if not (waiting := list(filter(flows.may_start, due))[: 1 if for_slo else None]):
+            continue
+        claims, claimants = Claims(flow, flows, sessions.paused, context), []
+        # Cache that is freed for a request behind the blocked one would not let the queue move.
+        heads = [each for each in last.blocked if each in waiting] + waiting
+        if reason is WaitReason.CACHE and (new := [r for r in heads if not r.has_reservation]):
+            sessions.revoke(claims.sessions(new[0]))
+        for request, replica, victims in claims.requests(waiting, up):
+            claimants.append(request)
+            _abort(victims)
+            if for_slo and victims:
+                # Their slots stay empty, or the next such request would preempt their successors.
+                left = sum(is_below(each, flow.settings.priority) for each in replica.running)
+                replica.ceiling = Ceiling(flow.settings.priority, max(1, left), now + QUIET_SECONDS)
+        if claimants:
+            return claimants
+    return []
+
+
+def _abort(victims: Iterable[Request]) -> None:
+    for victim in [each for each in victims if not each.preempted]:
+        victim.preempted = True
+        victim.notify(Preempted())
 
 
 def in_victim_order(requests: Iterable[Request]) -> list[Request]:
@@ -42,15 +88,14 @@ def fewest(
     # The first two are the usual answers.
     for most in (at_least, at_least + 1, len(candidates)):
         if suffices(most):
-            return candidates[
-                : bisect_left(range(most), True, min(at_least + 2, most), key=suffices)
-            ]
+            least = min(at_least + 2, most)
+            return candidates[: bisect_left(range(most), True, least, key=suffices)]
     return None
 
 
 def for_tpot(slo: SLOTracker, replica: Replica, context: Context) -> list[Request]:
     """The requests that must go because their decode alone makes steps too long for an SLO."""
-    predict = partial(SLOPredictor, slo, replica, context.replicas, context.now)
+    predict = partial(SLOPredictor, slo, replica, context)
     # One request is left running, as the minimum share.
     candidates = in_victim_order(filter(slo.holds_back, replica.running))[:-1]
     if not candidates or (best := predict(set(candidates))).tpot_seconds() > best.max_tpot_seconds:
@@ -91,7 +136,7 @@ class Claims:
             self._count(session.flow, Capacity(0, session.tokens))
 
     def sessions(self, request: Request) -> Iterator[Session]:
-        """Sessions whose reservations must end for a request. The caller evicts each as it comes."""
+        """Those whose reservations must end for a request. The caller evicts each as it comes."""
         now, shares = self._context.now, self._flows.shares
 
         def spare_tokens(replica: Replica) -> float:
@@ -103,14 +148,12 @@ class Claims:
             # It has had its cache for at least as long as the request has waited for some. Or it
             # can make no use of it, since no follow-up passes an urgent request.
             stuck = follow_up and now > max(follow_up.submitted_at, request.urgent_at) + 1
-            is_due = now > request.urgent_at and (
-                stuck or session.reserved_since <= request.submitted_at
-            )
-            if is_due and giver.settings.priority <= request.settings.priority:
+            has_had_it = stuck or session.reserved_since <= request.submitted_at
+            outranks = giver.settings.priority > request.settings.priority
+            if now > request.urgent_at and has_had_it and not outranks:
                 return True
-            return self._may_gain(request, giver) and self._may_lose(
-                giver, Capacity(0, session.tokens)
-            )
+            size = Capacity(0, session.tokens)
+            return self._may_gain(request, giver) and self._may_lose(giver, size)
 
         homes = dict.fromkeys(each.home for each in self._paused if gives_way(each))
         able = (each for each in homes if each.serves(request.ticket.engine))
@@ -120,20 +163,13 @@ class Claims:
                 self._count(session.flow, Capacity(0, session.tokens), -1)
                 yield session
 
-    def requests(
-        self, waiting: Sequence[Request], replicas: Collection[Replica]
-    ) -> Iterator[Claim]:
+    def requests(self, waiting: list[Request], replicas: Collection[Replica]) -> Iterator[Claim]:
         """For each waiting request in order, until one can't be helped. Victims accumulate."""
         candidates = {r: found for r in replicas if (found := self._candidates(r))}
         taken = {r: [each for each in found if each.preempted] for r, found in candidates.items()}
         claimed = dict.fromkeys(candidates, ZERO)
         # Capacity that is freed for more prompts than can be prefilled at once would stand idle.
-        prefill_tokens = sum(
-            2 * MAX_STEP_SECONDS / r.batch.model.token_seconds
-            if r.batch.tracks_prefills
-            else math.inf
-            for r in replicas
-        )
+        prefill_tokens = sum(2 * MAX_STEP_SECONDS / r.batch.model.token_seconds for r in candidates)
 
         def plan(request: Request, replica: Replica) -> Iterator[Claim]:
             access = Access(ZERO, self._taker.light, claimed[replica])
@@ -149,13 +185,8 @@ class Claims:
             return highest, sum(each.engine_seconds for each in claim.victims)
 
         for request in waiting:
-            ticket = request.ticket
-            able = (
-                r
-                for r in candidates
-                if r.serves(ticket.engine) and ticket.pinned in (None, r.address)
-            )
-            claims = [claim for replica in able for claim in plan(request, replica)]
+            able = (r for r in candidates if request.ticket.pinned in (None, r.address))
+            claims = [c for r in able if r.serves(request.ticket.engine) for c in plan(request, r)]
             if not claims or prefill_tokens < 0:
                 return
             _, replica, victims = claim = min(claims, key=cost)

@@ -7,11 +7,13 @@ without slack is late only if it ends before it has caught up.
 import math
 from collections.abc import Collection
 
-from admission.scheduler.fit.slo_tracker import MINIMUM_SHARE, OUT_OF_REACH, SLOTracker
+from admission.scheduler.fit.slo_tracker import MINIMUM_SHARE, OUT_OF_REACH, Context, SLOTracker
 from admission.scheduler.replica.replica import Replica
 from admission.scheduler.replica.step_model import Step
 from admission.scheduler.request import Request
 
+# A request that an SLO has held back for longer waits for more than a quiet moment.
+HOLD_SECONDS = 1.0
 # For the model's errors, a stream is assumed to have this much less slack than it has.
 RESERVE_SECONDS = 0.05
 # Where a TPOT is out of reach anyway, other work may slow its streams by this factor.
@@ -22,23 +24,19 @@ class SLOPredictor:
     """For one SLO on one replica, as if the victims were gone."""
 
     def __init__(
-        self,
-        tracker: SLOTracker,
-        replica: Replica,
-        replicas: int,
-        now: float,
-        victims: Collection[Request] = (),
+        self, tracker: SLOTracker, replica: Replica, context: Context, victims: Collection[Request]
     ) -> None:
-        self._tracker, self._replica, self._batch, self._now = tracker, replica, replica.batch, now
-        self._arrival_rate = tracker.arrivals.per_second(now) / replicas
-        prefill_fraction = tracker.prefill_seconds.per_second(now) / replicas
+        self._tracker, self._replica, self._batch = tracker, replica, replica.batch
+        self._now = now = context.now
+        self._arrival_rate = tracker.arrivals.per_second(now) / context.replicas
+        prefill_fraction = tracker.prefill_seconds.per_second(now) / context.replicas
         self._decode_fraction = max(1 - prefill_fraction, MINIMUM_SHARE)
-        self.held_back = [r for r in replica.running if tracker.holds_back(r) and r not in victims]
+        self._held_back = [r for r in replica.running if tracker.holds_back(r) and r not in victims]
         self._step = self._batch.decode_step(after_prefills=True).plus(victims, -1)
         # What is admitted now is still there when the outputs have grown.
         gone = sum(each.sequences * each.remaining_tokens for each in victims)
         self._growth_tokens = max(0, replica.cache.growth_tokens - gone)
-        self._alone_seconds = self._tpot_of(self._step.plus(self.held_back, -1))
+        self._alone_seconds = self._tpot_of(self._step.plus(self._held_back, -1))
         self.max_tpot_seconds = tracker.slo.tpot_seconds
         if tracker.too_slow > OUT_OF_REACH:
             self.max_tpot_seconds = max(self.max_tpot_seconds, LEEWAY * self._alone_seconds)
@@ -51,7 +49,23 @@ class SLOPredictor:
             tokens, context = tokens + request.sequences, context + self._growth_tokens + size
         return self._tpot_of(Step(tokens, context))
 
-    def late_chance(self, request: Request) -> float:
+    def is_endangered_by(self, request: Request) -> bool:
+        """A flow that has nothing running gets its minimum share, whatever the prefill's risk."""
+        tracker, flow = self._tracker, request.ticket.flow
+        due_at = max(self._replica.minimum_share_at, request.submitted_at + HOLD_SECONDS)
+        starves = self._now > due_at and all(r.ticket.flow != flow for r in self._held_back)
+        if self.tpot_seconds(request) > (1 - tracker.margin) * self.max_tpot_seconds:
+            return not starves or bool(self._held_back)
+        return not starves and self._late_chance(request) > tracker.risk
+
+    def hopeless(self, request: Request) -> tuple[bool, bool]:
+        """Whether a request would miss its TTFT, and its TPOT, even without the held-back work."""
+        tokens, slo = request.prompt_tokens - request.cached_tokens, self._tracker.slo
+        ttft = self._batch.delay_seconds(tokens, request.prompt_tokens)
+        ttft += (self._batch.steps_to_prefill(tokens) + 1) * self._alone_seconds
+        return ttft > slo.ttft_seconds, self._alone_seconds > slo.tpot_seconds
+
+    def _late_chance(self, request: Request) -> float:
         """The chance that a request of the SLO is late for this one's prefill, while that lasts."""
         batch, cached = self._batch, self._replica.cached(request)
         seconds = batch.delay_seconds(request.prompt_tokens - cached, request.prompt_tokens)
@@ -99,9 +113,8 @@ class SLOPredictor:
         for own, tokens in tracker.prompts:
             steps = self._batch.steps_to_prefill(tokens) + 1
             soonest = own + steps * self._alone_seconds
-            late += (
-                soonest < tracker.slo.ttft_seconds < soonest + min(steps * step_seconds, seconds)
-            )
+            slack = tracker.slo.ttft_seconds - soonest
+            late += 0 < slack < min(steps * step_seconds, seconds)
         catches_up_at = max(0, seconds - step_seconds) / 2 / gain
         too_short = 1 - tracker.flow.lengths.survival(0, catches_up_at)
         return late / max(len(tracker.prompts), 1) + too_short

@@ -2,6 +2,8 @@
 
 import math
 from collections import deque
+from collections.abc import Collection
+from typing import NamedTuple
 
 from admission.scheduler.decay import DecayingSum
 from admission.scheduler.fairness.flow import Flow
@@ -36,12 +38,11 @@ class SLOTracker:
         self._judged = RECORD // 4
         self.asked_at = self.held_back_at = -math.inf
         self.arrivals = DecayingSum(QUIET_SECONDS)
-        # The time for the prefills that it can't hold back, such as its own: lately and ever.
-        self.prefill_seconds, self._all_prefill_seconds = DecayingSum(QUIET_SECONDS), 0.0
+        # The time for the prefills that it can't hold back, such as its own.
+        self.prefill_seconds = DecayingSum(QUIET_SECONDS)
         # The prefill time and the uncached tokens of each of its last prompts.
         self.prompts: deque[tuple[float, float]] = deque(maxlen=32)
-        # Its running requests with `_all_prefill_seconds` at their start.
-        self.running: dict[Request, float] = {}
+        self.running: dict[Request, None] = {}
 
     @property
     def slo(self) -> SLO:
@@ -52,9 +53,8 @@ class SLOTracker:
         return MARGIN * math.sqrt(INITIAL_RISK / self.risk)
 
     def is_active(self, now: float) -> bool:
-        return bool(
-            self.flow.settings.slo and (self.running or now < self.asked_at + QUIET_SECONDS)
-        )
+        is_quiet = not self.running and now > self.asked_at + QUIET_SECONDS
+        return bool(self.flow.settings.slo) and not is_quiet
 
     def holds_back(self, request: Request) -> bool:
         return request.settings.priority < self.flow.settings.priority
@@ -71,16 +71,11 @@ class SLOTracker:
             replica.minimum_share_at = max(replica.minimum_share_at, now + seconds / MINIMUM_SHARE)
             return
         self.prefill_seconds.add(seconds, now)
-        self._all_prefill_seconds += seconds
         if request.ticket.flow == self.flow.key:
             self.prompts.append((seconds, uncached))
-            self.running[request] = self._all_prefill_seconds
+            self.running[request] = None
 
-    def observe_end(self, request: Request) -> float:
-        """Returns the time of the prefills that started beside it, on any replica."""
-        return self._all_prefill_seconds - self.running.pop(request, self._all_prefill_seconds)
-
-    def learn(self, late: bool, too_long: bool, too_slow: bool) -> None:
+    def learn(self, late: bool, too_long: bool = False, too_slow: bool = False) -> None:
         self._judged = min(self._judged + 1, RECORD)
         self.late += (late - self.late) / self._judged
         self.too_long += (too_long - self.too_long) / self._judged
@@ -94,15 +89,10 @@ class SLOTracker:
         learns = self.asked_at < self.held_back_at + QUIET_SECONDS and self.too_slow < OUT_OF_REACH
         self.risk = min(max(risk, MIN_RISK), MAX_RISK) if learns else INITIAL_RISK
 
-    @property
-    def why_missed(self) -> str | None:
-        if self.late < OUT_OF_REACH:
-            return None
-        if self.too_slow > self.late / 2:
-            return "the engine is slower than its pace, even without the work of lower priority"
-        if self.too_long > self.late / 2:
-            return "its prompts take longer to prefill than its first_token_seconds"
-        return (
-            "it waits for its own requests, for tenants of its priority or above, or for work that "
-            "is not preemptible"
-        )
+
+class Context(NamedTuple):
+    """What is the same for every request and replica of one decision."""
+
+    now: float
+    slos: Collection[SLOTracker] = ()
+    replicas: int = 1

@@ -63,9 +63,7 @@ class RunningBatch:
         return self._step(every)._replace(pairs=sum(p.tokens_per_step * p.depth for p in every))
 
     def decode_step(self, after_prefills: bool = False) -> Step:
-        step = self._step([])
-        joining = [each.request for each in self.prefills if each.request] if after_prefills else []
-        return step.plus(joining)
+        return self._step([]).plus(p.request for p in self.prefills if p.request and after_prefills)
 
     def steps_to_prefill(self, tokens: float) -> int:
         return math.ceil(tokens / self.chunk_tokens)
@@ -102,9 +100,8 @@ class RunningBatch:
     @property
     def may_block_queue(self) -> bool:
         """A prefill is more than one step may take, in tokens or maybe in sequences."""
-        return any(
-            r.sequences > 1 or p.tokens > 2 * CHUNK_TOKENS for r, p in self._unconfirmed.items()
-        )
+        prefills = self._unconfirmed.items()
+        return any(r.sequences > 1 or p.tokens > 2 * CHUNK_TOKENS for r, p in prefills)
 
     def pending_tokens_of(self, request: Request) -> float:
         return prefill.tokens_left if (prefill := self._unconfirmed.get(request)) else 0
@@ -242,9 +239,8 @@ class RunningBatch:
         self._unbegun_tokens = min(max(0, -extra), unconfirmed)
 
     def _confirm(self, increase: Scrape, shared: bool, now: float) -> None:
-        tokens = max(
-            0, (increase.prompt_tokens or 0) + self._unexplained_tokens - self._ended_tokens
-        )
+        tokens = (increase.prompt_tokens or 0) + self._unexplained_tokens
+        tokens -= min(tokens, self._ended_tokens)
         step_seconds, self._overdue = self.model.seconds(self._step(list(self.prefills))), []
         for request, prefill in sorted(self._unconfirmed.items(), key=lambda e: e[1].tokens_left):
             # On a shared replica the counter doesn't say whose prompts it has counted.

@@ -12,18 +12,13 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from admission.scheduler.replica.scrape import Scrape
+from admission.scheduler.capacity import MIN_HEADROOM
+from admission.scheduler.replica.scrape import FULL, SURE_SECONDS, Scrape
 
 # The limit starts at INITIAL, and stays ahead of what runs by that many and by this factor.
 INITIAL, AHEAD = 4, 1.25
 # vLLM's default is this on most GPUs, and four times as much on an H100.
 USUAL = 256
-# The smallest and largest fraction of a capacity that is left free for light tenants.
-MIN_HEADROOM, MAX_HEADROOM = 0.04, 0.125
-# Gauges are set after a step's finished requests have left, so a full engine shows only this much.
-FULL = 0.85
-# What the metrics show for this long is no accident of timing.
-SURE_SECONDS = 5.0
 # The pause before a probe. It doubles each time that a probe finds the same limit.
 MIN_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 30.0, 600.0
 # While requests end so often, a newcomer soon gets a slot even without headroom.
@@ -109,7 +104,7 @@ class ConcurrencyLimit:
             return
         self._queued, before = None, self._limit
         if has_space and self.unexplored_sequences:
-            # Not far ahead: whatever overshoots the engine's limit must run before headroom returns.
+            # Whatever overshoots the engine's limit must run before any headroom comes back.
             self._limit = max(before, min(int(AHEAD * scrape.running) + INITIAL, USUAL))
         if self.growing and self._limit == before:
             self._grow(scrape, now)

@@ -1,7 +1,7 @@
 """What a replica's KV cache holds, and how full the running requests are going to make it.
 
 Reserving max_tokens would leave most of a cache empty, and so would reserving each request's
-expected output, since requests are not all at their largest at once. The peak of their sum must fit.
+expected output, since requests are not all at their largest at once. Only their peak must fit.
 """
 
 import math
@@ -75,7 +75,7 @@ class EvictableBlocks:
         self.tokens -= sum(self._sizes.pop(hash_, 0) for hash_, _ in blocks)
 
     def shrink_to(self, tokens: float) -> None:
-        while self._sizes and self.tokens > tokens:
+        while self._sizes and self.tokens > min(tokens, MAX_REMEMBERED_TOKENS):
             self.tokens -= self._sizes.popitem(last=False)[1]
 
 
@@ -146,9 +146,6 @@ class KVCache:
             rest = _outside_blocks(request) + request.sequences * request.generated_tokens
             self.evictable.add(request.ticket.blocks, rest)
 
-    def evict_down_to(self, cache_tokens: float) -> None:
-        self.evictable.shrink_to(min(cache_tokens - self.used_tokens, MAX_REMEMBERED_TOKENS))
-
     def forecast(self) -> None:
         """Work the peak out anew. Between calls, each new request adds all its expected output."""
         futures = []
@@ -167,7 +164,7 @@ class KVCache:
         self.uncertain_tokens = min(END_ERROR * math.hypot(*ends), all_growth)
 
     def correct(self, error_tokens: float) -> None:
-        """One scrape can be off by a whole request that has just ended, so take the higher of two."""
+        """A scrape can be off by a request that has just ended, so the higher of two counts."""
         self._error_tokens = max(error_tokens, self._last_error_tokens)
         self._last_error_tokens = error_tokens
 

@@ -27,7 +27,7 @@ class LoraSlots:
         self._claimant = ""
 
     def has_slot(self, adapter: str, now: float) -> bool:
-        if self.offered is not None and adapter not in self.offered:
+        if not self._is_offered(adapter):
             return False
         yields, free = self._is_claimed_by_other(adapter, now), self.max_loras - len(self._running)
         if adapter in self._running:
@@ -37,9 +37,7 @@ class LoraSlots:
     def claim(self, request: Request, now: float) -> None:
         """Call it for a request that has found no slot."""
         adapter = request.ticket.adapter
-        loadable = adapter not in self._running and (
-            self.offered is None or adapter in self.offered
-        )
+        loadable = adapter not in self._running and self._is_offered(adapter)
         is_due = now > max(request.submitted_at, self._swapped_at) + SWAP_SECONDS
         if loadable and is_due and not self._is_claimed_by_other(adapter, now):
             self._claimant, self._claimed_at = adapter, now
@@ -50,6 +48,9 @@ class LoraSlots:
         if adapter == self._claimant:
             self._claimant = ""
         self._running += Counter({adapter: change})
+
+    def _is_offered(self, adapter: str) -> bool:
+        return self.offered is None or adapter in self.offered
 
     def _is_claimed_by_other(self, adapter: str, now: float) -> bool:
         return self._claimant not in ("", adapter) and now < self._claimed_at + SWAP_SECONDS

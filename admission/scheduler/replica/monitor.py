@@ -3,18 +3,11 @@
 import math
 from collections import deque
 
-from admission.scheduler.capacity import Capacity
-from admission.scheduler.replica.concurrency_limit import (
-    FULL,
-    INITIAL,
-    MAX_HEADROOM,
-    SURE_SECONDS,
-    ConcurrencyLimit,
-    Demand,
-)
+from admission.scheduler.capacity import MAX_HEADROOM, Capacity
+from admission.scheduler.replica.concurrency_limit import INITIAL, ConcurrencyLimit, Demand
 from admission.scheduler.replica.kv_cache import SAFETY
 from admission.scheduler.replica.replica import Replica
-from admission.scheduler.replica.scrape import Scrape
+from admission.scheduler.replica.scrape import FULL, SURE_SECONDS, Scrape
 
 # A replica counts as shared for this long after others' sequences were last seen on it.
 SHARED_SECONDS = 60.0
@@ -25,9 +18,8 @@ class Monitor:
         """The capacity never exceeds the `stated` one, and starts there if that is `trusted`."""
         self.replica, self._stated = replica, stated
         known = trusted and stated.sequences < math.inf
-        self.limit = ConcurrencyLimit(
-            stated.sequences if known else max(INITIAL, replica.sequences)
-        )
+        start = stated.sequences if known else max(INITIAL, replica.sequences)
+        self.limit = ConcurrencyLimit(start)
         self._last: Scrape | None = None
         self._lost, self._shared_until = False, -math.inf
         # The cache's published size, and recent sums of what the engine used and what we counted.
@@ -83,7 +75,7 @@ class Monitor:
 
     @property
     def _token_cost(self) -> float:
-        """With sliding windows, a short request takes several times what the cache's size implies."""
+        """With sliding windows, a short request takes several times what its length implies."""
         # An engine that is nearly empty says nothing, since it rounds each request up to a block.
         used, counted, floor = self._used_tokens, self._counted_tokens, SAFETY * self._cache_tokens
         return max(1, (used + floor) / (counted + floor)) if counted else 1

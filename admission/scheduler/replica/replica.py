@@ -61,15 +61,6 @@ class Replica:
     def serves(self, engine: str) -> bool:
         return self.up and engine not in self.unserved_models
 
-    def gauges(self) -> dict[str, tuple[float, float]]:
-        """Each resource's size, and how much of it is in use."""
-        prefill = max(CHUNK_TOKENS, MAX_STEP_SECONDS / self.batch.model.token_seconds)
-        return {
-            "sequences": (self.capacity.sequences, self.sequences),
-            "cache_tokens": (self.capacity.cache_tokens, self.cache.peak_tokens),
-            "unread_tokens": (prefill, self.batch.pending_tokens),
-        }
-
     def reserved_for(self, request: Request) -> int:
         """The tokens of its prompt that already count as used in the KV cache."""
         matched = self.cache.reserved.matched(request.ticket.blocks)
@@ -111,7 +102,7 @@ class Replica:
         self.released_sequences += request.sequences
         self.released_requests += request.runs_model
         self.cache.remove(request, prefilled)
-        self.cache.evict_down_to(self.capacity.cache_tokens)
+        self.cache.evictable.shrink_to(self.capacity.cache_tokens - self.cache.used_tokens)
 
     def lose_metrics(self) -> None:
         self.batch.lose_metrics()

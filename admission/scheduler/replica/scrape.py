@@ -2,6 +2,11 @@
 
 from typing import NamedTuple
 
+# Gauges are set after a step's finished requests have left, so a full engine shows only this much.
+FULL = 0.85
+# What the metrics show for this long is no accident of timing.
+SURE_SECONDS = 5.0
+
 
 class Scrape(NamedTuple):
     """A figure that the engine doesn't publish is 0, unless its type allows None."""
