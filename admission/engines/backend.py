@@ -86,7 +86,7 @@ class Backend(ABC):
             await asyncio.sleep(TICK_SECONDS)
             for scheduler in self.schedulers:
                 self.guarded(scheduler.tick)
-                for slo in (each for each in scheduler.active_slos if each.late >= OUT_OF_REACH):
+                for slo in (each for each in scheduler.slos.active if each.late >= OUT_OF_REACH):
                     self._tell_of(slo)
 
     def _tell_of(self, slo: SLOTracker) -> None:

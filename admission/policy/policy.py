@@ -73,6 +73,8 @@ class Tenant:
     # Its prompts are kept apart from others' in an engine's prefix cache.
     isolate_cache: bool = True
     target: SLO | None = None
+    # A request that would miss the target is refused, instead of being served late.
+    refuses_late: bool = False
     # This is the tenant as its flex requests see it.
     flex: bool = False
 
@@ -227,6 +229,7 @@ def _tenant(name: str, section: TenantSection, file: PolicyFile, has_rivals: boo
         user_limits=Limits(_without_lifted({**file.user_limits, **section.user_limits})),
         isolate_cache=section.isolate_cache,
         target=_target(section.target) if section.target else None,
+        refuses_late=section.when_late == "refuse",
     )
 
 

@@ -107,6 +107,7 @@ class TenantSection(_LimitedSection):
     weight: float = Field(default=1, ge=0.001, le=1e6)
     priority: int = 0
     target: TargetSection | None = None
+    when_late: Literal["serve", "refuse"] = "serve"
     preemptible: bool = False
     isolate_cache: bool = True
     models: Names | None = None

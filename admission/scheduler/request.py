@@ -30,6 +30,8 @@ class Request:
     # These are set once it starts.
     address: str | None = None
     light: bool = False
+    # Its tenant's SLO holds other requests back for it.
+    protected: bool = False
     cached_tokens: int = 0
     started_at: float = 0
     first_token_at: float = 0
@@ -54,6 +56,9 @@ class Request:
     def urgent_at(self) -> float:
         timeout = self.ticket.timeout_seconds
         return self.submitted_at + max(timeout - URGENT_SECONDS, timeout / 2)
+
+    def age_seconds(self, now: float) -> float:
+        return self.ticket.age_seconds + now - self.submitted_at
 
     @property
     def runs_model(self) -> bool:

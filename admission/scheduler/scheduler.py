@@ -17,7 +17,8 @@ from admission.scheduler.fairness.tenants import Tenants
 from admission.scheduler.fit.dispatch import Dispatch
 from admission.scheduler.fit.preemption import preempt
 from admission.scheduler.fit.slo_predictor import SLOPredictor
-from admission.scheduler.fit.slo_tracker import Context, SLOTracker
+from admission.scheduler.fit.slo_tracker import Context
+from admission.scheduler.fit.slos import SLOs
 from admission.scheduler.replica.concurrency_limit import Demand
 from admission.scheduler.replica.monitor import Monitor
 from admission.scheduler.replica.replica import Ceiling, Replica
@@ -30,6 +31,7 @@ from admission.scheduler.ticket import Event, FlowKey, Receipt, Refused, Started
 TICK_SECONDS = 0.05
 # Running requests are charged and forecast this often, or less where they or their flows are many.
 REVIEW_SECONDS = 0.2
+MAXWAIT = 0.5
 
 
 class Scheduler:
@@ -39,9 +41,7 @@ class Scheduler:
         self.flows, self.autoscaling = Flows(tenants), Autoscaling(self.model)
         self._ledger, self._sessions = Ledger(self.flows), Sessions(self.flows)
         self._up: dict[str, Replica] = {}
-        # The SLOs of all flows that have one, and those whose tenants are not quiet.
-        self._slos: dict[Flow, SLOTracker] = {}
-        self.active_slos: dict[SLOTracker, None] = {}
+        self.slos = SLOs(self.flows, self.model)
         self._requests: dict[Ticket, Request] = {}
         self._running: dict[Request, Replica] = {}
         # Between `release` and `finish`.
@@ -66,10 +66,7 @@ class Scheduler:
         reserves = any(each.reserves_max_tokens for each in self.replicas[:1])
         output = ticket.sequences * (ticket.max_tokens if reserves else request.expected_tokens)
         request.size = Capacity(ticket.sequences, ticket.prompt_tokens + round(output))
-        if flow.settings.slo:
-            slo = self._slos.get(flow) or self._slos.setdefault(flow, SLOTracker(flow))
-            slo.observe_arrival(now)
-            self.active_slos[slo] = None
+        self.slos.observe_arrival(flow, request)
         self.autoscaling.observe_arrival(ticket.flow, ticket.attempt == 1, now)
         self._sessions.recognize(request, self.replicas, now)
         self.flows.enqueue(request, now)
@@ -95,7 +92,7 @@ class Scheduler:
             receipt = Receipt(request.wait_reason, *self._stop(request, replica, now))
         else:
             self.flows.dequeue(request, now)
-        if slo := self._slos.get(flow):
+        if slo := self.slos.of.get(flow):
             slo.running.pop(request, None)
         self._released[request] = receipt, replica
         flow.count_demand(request, -1)
@@ -160,9 +157,13 @@ class Scheduler:
 
     def reload(self) -> None:
         """Call it when the tenants' settings have changed. They hold for requests in flight too."""
-        for flow in self.flows.by_key.values():
+        before = [each.settings for each in self.flows.every()]
+        for flow in self.flows.every():
             flow.settings = self.flows.tenants.settings_of(flow.key)
             self.flows.resume(flow, self.clock())
+        if before != [each.settings for each in self.flows.every()]:
+            for slo in self.slos.of.values():
+                slo.forget(self.clock())
         for request in self._requests.values():
             request.settings = self.flows.of(request).settings
         self._dispatch()
@@ -192,6 +193,24 @@ class Scheduler:
             self._scale_at = now + AUTOSCALING_SECONDS
             self.autoscaling.review(self.flows.by_key.values(), self._up.values(), now)
         self._dispatch()
+        for request in [
+            r for slo in self.slos.active for r in slo.flow.waiting if r.ticket.sheds_late
+        ]:
+            self._shed_if_late(request, now)
+
+    def _shed_if_late(self, request: Request, now: float) -> None:
+        flow = self.flows.of(request)
+        if request not in flow.waiting or not (slo := self.slos.of.get(flow)) or not self._up:
+            return
+        ttft, soonest = slo.slo.ttft_seconds, request.prompt_tokens * self.model.token_seconds
+        soonest = 0 if request.has_reservation else soonest
+        ttft = ttft if ttft < math.inf else 1.0
+        most = min(
+            ttft - soonest - TICK_SECONDS, ttft * MAXWAIT if slo.holds_back(request) else ttft
+        )
+        if request.age_seconds(now) >= most:
+            flow.add_load(request.ticket.user, soonest, now)
+            self.refuse(request.ticket, Refused.LATE)
 
     def refuse(self, ticket: Ticket, why: Refused) -> None:
         self.release(ticket)
@@ -214,7 +233,7 @@ class Scheduler:
         return reason in self._pass.reasons.values()
 
     def _context(self, now: float) -> Context:
-        return Context(now, self.active_slos, len(self._up) or 1)
+        return Context(now, self.slos.active, len(self._up) or 1)
 
     def _wake(self, tenant: str) -> None:
         for key in self.flows.by_key.keys() & {FlowKey(tenant), FlowKey(tenant, flex=True)}:
@@ -256,7 +275,7 @@ class Scheduler:
         self._running[request] = replica
         self._started_at_sum += now
         self._sessions.begin_turn(request, replica, now)
-        for slo in self.active_slos:
+        for slo in self.slos.active:
             slo.observe_start(request, replica, now)
         flow.held = flow.held.plus(request.size)
         self.flows.tenants.count(request, running=1)
@@ -283,10 +302,13 @@ class Scheduler:
 
     def _learn(self, request: Request, replica: Replica, usage: Usage, run_seconds: float) -> None:
         flow, batch, now = self.flows.of(request), replica.batch, self.clock()
-        if (slo := self._slos.get(flow)) and usage.on_time is False:
-            slo.learn(True, *SLOPredictor(slo, replica, self._context(now), ()).hopeless(request))
-        elif slo and usage.on_time:
-            slo.learn(False)
+        if (slo := self.slos.of.get(flow)) and usage.on_time is not None:
+            hopeless = False, False
+            if not usage.on_time:
+                predictor = SLOPredictor(slo, replica, self._context(now), ())
+                hopeless = predictor.hopeless(request)
+                request.protected &= predictor.tpot_seconds() < 1.3 * slo.slo.tpot_seconds
+            slo.learn(request, not usage.on_time, *hopeless)
         if usage.cached_tokens is not None:
             expected, hit = request.cached_tokens, min(usage.cached_tokens, request.prompt_tokens)
             seconds = batch.cost_seconds(abs(expected - hit), max(expected, hit))
@@ -321,9 +343,9 @@ class Scheduler:
         for flow in dict.fromkeys([*(each for _, each in groups), *(each for each, _ in heads)]):
             self.flows.update_share(flow, now)
         self.flows.shares.review(now)
-        self.active_slos = {each: None for each in self.active_slos if each.is_active(now)}
+        self.slos.review(len(self._up), now)
         for replica in self.replicas:
-            replica.ceiling = replica.ceiling if self.active_slos else Ceiling()
+            replica.ceiling = replica.ceiling if self.slos.active else Ceiling()
             if replica.forecasts_cache:
                 (cache := replica.cache).forecast()
                 cache.evictable.shrink_to(replica.capacity.cache_tokens - cache.used_tokens)

@@ -74,6 +74,8 @@ class Ticket:
     # How long its client has waited already, and how much longer the caller will wait.
     age_seconds: float = 0
     timeout_seconds: float = math.inf
+    # Its caller would rather have it refused than have it miss its tenant's SLO.
+    sheds_late: bool = False
 
 
 class Started(NamedTuple):
@@ -93,6 +95,8 @@ class Refused(Enum):
     # Its tenant's queue is full, and a teammate who has fewer requests waiting got its place.
     DISPLACED = auto()
     ENGINE_GONE = auto()
+    # It would be late, or make its tenant's running requests late.
+    LATE = auto()
 
 
 Event = Started | Preempted | Refused

@@ -8,6 +8,7 @@ scheduler learns of it only what a guard does, through a metrics page and the us
 import heapq
 import itertools
 import json
+import math
 import random
 from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass, field
@@ -195,7 +196,8 @@ class World:
         self.schedulers = [Scheduler(Tenants(), lambda: self.now) for _ in range(guards)]
         self.scheduler, self.has_metrics = self.schedulers[0], has_metrics
         self.reload(tenants)
-        self._names = {}
+        # Without a guard, a tenant's calls beyond its cap are refused at once.
+        self._names, self.caps, self.in_flight = {}, {}, Counter()
         self.calls, self.done = defaultdict(list), defaultdict(list)
         self.engine_seconds, self.preempted = Counter(), Counter()
         for _ in range(engines):
@@ -236,6 +238,10 @@ class World:
             call.began, call.priority = self.now, tenant.priority
             self.calls[call.tenant].append(call)
         if not self.guarded:
+            if self.in_flight[call.tenant] >= self.caps.get(call.tenant, math.inf):
+                call.refused_at = self.now
+                return None
+            self.in_flight[call.tenant] += 1
             engine = min(self.engines.values(), key=lambda e: len(e.running) + len(e.waiting))
             return self._send(call, engine)
         call.history.append(call.prompt)
@@ -245,9 +251,9 @@ class World:
         opening = name + call.history[0].to_bytes(4) if blocks else b""
         flow = tenant.flow._replace(flex=call.flex)
         sizes = call.prompt, call.n, call.max_tokens
-        call.ticket = Ticket(
-            flow, *sizes, call.user, blocks, opening, attempt=attempt, timeout_seconds=self.patience
-        )
+        more = {"attempt": attempt, "timeout_seconds": self.patience}
+        more["sheds_late"] = bool(tenant.target) and tenant.refuses_late and not call.flex
+        call.ticket = Ticket(flow, *sizes, call.user, blocks, opening, **more)
         call.scheduler, call.started = self.random.choice(self.schedulers), None
         if self.refuses:
             self.after(self.patience, self._give_up, call)
@@ -275,6 +281,7 @@ class World:
             target = None if call.flex else self.policy.tenant(call.tenant).target
             on_time = call.keeps(target) if target else None
             self._end_ticket(call, Usage(call.n * call.made, call.cached, on_time))
+        self.in_flight[call.tenant] -= 1
         self.done[call.tenant].append(call)
         if call.then:
             self.after(LATENCY, call.then)

@@ -59,7 +59,7 @@ def test_the_backlog_has_the_whole_engine_soon_after_chat_goes_quiet():
     world = people(day({"chat": wanting(25)} | BATCH), 20).run(50)
     world.engine_seconds.clear()
     assert world.run(10).engine_seconds["batch"] > 9.5
-    assert not world.scheduler.active_slos
+    assert not world.scheduler.slos.active
 
 
 def test_running_work_is_preempted_where_its_decoding_alone_is_too_slow():
@@ -84,5 +84,5 @@ def test_a_pace_that_is_out_of_reach_starves_nobody_and_first_tokens_stay_soon()
     world.engine_seconds.clear()
     assert world.run(60).engine_seconds["batch"] > 20
     assert world.first_tokens("chat")[-5] < 1
-    (slo,) = world.scheduler.active_slos
+    (slo,) = world.scheduler.slos.active
     assert "slower than its pace" in why_missed(slo)

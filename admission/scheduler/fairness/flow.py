@@ -9,6 +9,7 @@ from typing import NamedTuple
 from admission.scheduler.capacity import ZERO, WaitReason
 from admission.scheduler.decay import DecayingSum
 from admission.scheduler.fairness.fair_queue import FairQueue
+from admission.scheduler.fairness.load import Load
 from admission.scheduler.fairness.output_lengths import OutputLengths
 from admission.scheduler.fairness.tenants import add_or_drop
 from admission.scheduler.request import Request
@@ -20,6 +21,8 @@ RECENT_SECONDS, PEAK_SECONDS = 5.0, 30.0
 LOOKAHEAD = 8
 # So many users who have nothing in flight may keep their virtual times.
 IDLE_USERS = 1000
+# A user counts as one of its tenant's for this long after its last request.
+USER_SECONDS = 60.0
 
 by_age = attrgetter("submitted_at")
 
@@ -51,7 +54,9 @@ class Flow:
         self.user_sequences: Counter[str] = Counter()
         # The size of its running requests, and of those and the waiting ones together.
         self.held = self.demand = ZERO
-        self.light = True
+        self.light, self.load = True, Load()
+        # Under an SLO: the load of each recent user, and when that last changed, oldest first.
+        self._user_loads: OrderedDict[str, tuple[Load, float]] = OrderedDict()
         self.engine_seconds, self.ends = DecayingSum(RECENT_SECONDS), DecayingSum(RECENT_SECONDS)
         # The largest fraction of the capacity that it has lately asked for.
         self.peak = DecayingSum(PEAK_SECONDS)
@@ -68,12 +73,36 @@ class Flow:
         expected = self.lengths.expected(request.generated_tokens, request.quantile)
         request.expected_tokens = min(expected, request.ticket.max_tokens)
 
+    def add_load(self, user: str, seconds: float, now: float) -> None:
+        self.load.seconds.add(seconds, now)
+        if self.settings.slo:
+            load, _ = self._user_loads.pop(user, None) or (Load(), 0)
+            load.seconds.add(seconds, now)
+            self._user_loads[user] = load, now
+            if len(self._user_loads) > IDLE_USERS:
+                self._user_loads.popitem(last=False)
+
+    def user_peaks(self, token_seconds: float, now: float) -> dict[str, float]:
+        return {
+            user: load.per_second(token_seconds, now, peak=True)
+            for user, (load, at) in self._user_loads.items()
+            if now < at + USER_SECONDS or user in self.user_sequences
+        }
+
+    def _count_waiting(self, request: Request, times: int) -> None:
+        tokens = 0 if request.has_reservation else times * request.prompt_tokens
+        self.load.waiting_tokens += tokens
+        if known := self._user_loads.get(request.ticket.user):
+            known[0].waiting_tokens = max(0, known[0].waiting_tokens + tokens)
+
     def enter_lane(self, request: Request) -> None:
+        self._count_waiting(request, 1)
         self.lanes.setdefault(lane := Lane.of(request), OrderedDict())[request] = None
         if not lane.goes_first:
             self.users.join(request.ticket.user, request, lane)
 
     def leave_lane(self, request: Request) -> None:
+        self._count_waiting(request, -1)
         self.users.leave(request.ticket.user, request)
         del self.lanes[lane := Lane.of(request)][request]
         if not self.lanes[lane]:

@@ -36,6 +36,7 @@ class Flows:
         flow = self.of(request)
         flow.note_reason(flow.wait_reason if flow.waiting else WaitReason.TURN, now)
         flow.waiting[request] = None
+        flow.add_load(request.ticket.user, 0, now)
         flow.enter_lane(request)
         flow.count_demand(request, 1)
         self.tenants.count(request, waiting=1)

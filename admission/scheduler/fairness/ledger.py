@@ -31,8 +31,23 @@ class Ledger:
         """For some of a flow's running requests on one replica."""
         width = batch.decode_step().tokens
         slot_seconds = batch.model.seconds(Step(width)) / max(width, 1)
-        sums: dict[str, tuple[float, float]] = {}
+        # What each further sequence adds to a step, on average.
+        added_seconds = max(0, slot_seconds - batch.model.seconds(Step(1)) / max(width, 1))
+        sums: dict[str, tuple[float, float, float]] = {}
         for request in requests:
+            if last := self._entries.get(request):
+                each = added_seconds + batch.model.attention_seconds(
+                    request.prompt_tokens + request.generated_tokens
+                )
+                load = (
+                    request.sequences
+                    * max(0, request.generated_tokens - last.generated_tokens)
+                    * each
+                )
+            else:
+                load = batch.delay_seconds(
+                    request.prompt_tokens - request.cached_tokens, request.prompt_tokens
+                )
             tokens = min(request.remaining_tokens, self.horizon_tokens)
             context = request.prompt_tokens + request.generated_tokens + tokens / 2
             each = slot_seconds + batch.model.attention_seconds(context)
@@ -40,9 +55,10 @@ class Ledger:
             if pending := batch.pending_tokens_of(request):
                 advance += batch.cost_seconds(pending, request.prompt_tokens)
             service, advance = self._enter(flow, request, advance)
-            before = sums.get(request.ticket.user, (0, 0))
-            sums[request.ticket.user] = before[0] + service, before[1] + advance
-        for user, (service, advance) in sums.items():
+            before = sums.get(request.ticket.user, (0, 0, 0))
+            sums[request.ticket.user] = before[0] + service, before[1] + advance, before[2] + load
+        for user, (service, advance, load) in sums.items():
+            flow.add_load(user, load, now)
             self._charge(flow, user, service, advance, now)
 
     def close(self, request: Request, now: float) -> None:

@@ -24,7 +24,7 @@ class Shares:
         # These two are of all replicas and all flows together.
         self.capacity, self.engine_seconds = ZERO, DecayingSum(RECENT_SECONDS)
         # The priority and weight of each flow that has requests in flight, and their sums.
-        self._present: dict[Flow, tuple[int, float]] = {}
+        self.present: dict[Flow, tuple[int, float]] = {}
         self._weights: defaultdict[int, float] = defaultdict(float)
         # The last few light flows, what they have lately asked for beyond what they hold now, as a
         # fraction of the capacity, and their highest priority.
@@ -33,10 +33,10 @@ class Shares:
 
     def update(self, flow: Flow, now: float) -> None:
         """Call it when a flow's demand or settings have changed, and now and then for its time."""
-        if counted := self._present.pop(flow, None):
+        if counted := self.present.pop(flow, None):
             self._weights[counted[0]] -= counted[1]
         if flow.demand.sequences:
-            self._present[flow] = flow.settings.priority, flow.settings.weight
+            self.present[flow] = flow.settings.priority, flow.settings.weight
             self._weights[flow.settings.priority] += flow.settings.weight
         # A flow that is alone for now must still leave headroom for the next to come.
         share, asked = min(self.of(flow), 0.5), flow.demand.fraction_of(self.capacity)

@@ -7,7 +7,7 @@ from admission.scheduler.capacity import ZERO, WaitReason
 from admission.scheduler.fairness.flow import Flow, Lane
 from admission.scheduler.fairness.flows import Flows
 from admission.scheduler.fit.fit import check_fit
-from admission.scheduler.fit.slo_tracker import Context
+from admission.scheduler.fit.slo_tracker import Context, SLOTracker
 from admission.scheduler.replica.replica import Replica
 from admission.scheduler.request import Request
 
@@ -33,6 +33,7 @@ class Dispatch:
         self.reasons: dict[Flow, WaitReason] = {}
         # Follow-ups for which their home has no more KV cache.
         self.outgrown: list[Request] = []
+        self._held_by: dict[Request, SLOTracker] = {}
         self._tried: set[Lane] = set()
 
     def next(self) -> tuple[Request, Replica] | None:
@@ -88,6 +89,7 @@ class Dispatch:
         if not (misfit := check_fit(request, replica, access, self._context)):
             return None
         if misfit.slo:
+            self._held_by[request] = misfit.slo
             misfit.slo.held_back_at = self._now
         elif misfit.reason is WaitReason.ADAPTER:
             replica.lora.claim(request, self._now)
@@ -97,6 +99,13 @@ class Dispatch:
 
     def _may_pass(self, request: Request, blocked: Request) -> bool:
         flow, urgent = self._flows.of(request), self._now > blocked.urgent_at
+        # A request never waits behind one that is held back for its sake.
+        if (slo := self._held_by.get(blocked)) and slo.flow is flow and not slo.holds_back(request):
+            return (
+                request.settings.priority > blocked.settings.priority
+                or blocked.ticket.flow == flow.key
+                or not slo.standing.over_share
+            )
         if flow.light and flow is not self._flows.of(blocked):
             # A request that needs most of the capacity would never get it beside a steady trickle.
             starves = urgent and blocked.size.fraction_of(self._flows.shares.capacity) > 0.5

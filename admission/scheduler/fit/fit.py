@@ -44,9 +44,17 @@ def check_fit(
         running = (r for r in replica.running if is_below(r, ceiling.priority) and r not in victims)
         if sum(1 for _ in running) >= ceiling.requests:
             return Misfit(WaitReason.TARGET)
-    for slo in (each for each in context.slos if each.holds_back(request)):
-        if SLOPredictor(slo, replica, context, victims).is_endangered_by(request):
+    is_busy = len(replica.running) > len(victims)
+    for slo in context.slos:
+        # An idle replica takes even a request that will be late, or the model could never recover.
+        sheds = ticket.sheds_late and ticket.flow == slo.flow.key
+        if (sheds and not is_busy) or not ((held_back := slo.holds_back(request)) or sheds):
+            continue
+        predictor = SLOPredictor(slo, replica, context, victims)
+        if held_back and predictor.is_endangered_by(request):
             return Misfit(WaitReason.TARGET, slo)
+        if sheds and replica.batch.model.fitted and predictor.is_late(request):
+            return Misfit(WaitReason.TARGET)
     return None
 
 

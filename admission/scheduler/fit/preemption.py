@@ -36,11 +36,16 @@ def preempt(
     now, slots = context.now, int(min(flows.shares.capacity.sequences, 1024))
     for replica in up:
         replica.batch.advance(now)
-        for slo in (each for each in context.slos if each.running):
-            _abort(for_tpot(slo, replica, context))
+        for tracker in (each for each in context.slos if each.running):
+            _abort(for_tpot(tracker, replica, context))
     _abort(for_running_limits(flows))
     for flow, reason in last.reasons.items():
-        due_by, for_slo = now - PATIENCE_SECONDS.get(reason, math.inf), reason is WaitReason.TARGET
+        for_slo, patience = reason is WaitReason.TARGET, PATIENCE_SECONDS.get(reason, math.inf)
+        due_by = now - (
+            min(patience, slo.ttft_seconds / 5)
+            if for_slo and (slo := flow.settings.slo)
+            else patience
+        )
         due = (each for each in islice(flow.waiting, slots) if each.submitted_at < due_by)
         if not (waiting := list(filter(flows.may_start, due))[: 1 if for_slo else None]):
             continue

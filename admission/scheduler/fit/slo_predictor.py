@@ -7,7 +7,13 @@ without slack is late only if it ends before it has caught up.
 import math
 from collections.abc import Collection
 
-from admission.scheduler.fit.slo_tracker import MINIMUM_SHARE, OUT_OF_REACH, Context, SLOTracker
+from admission.scheduler.fit.slo_tracker import (
+    MARGIN,
+    MINIMUM_SHARE,
+    OUT_OF_REACH,
+    Context,
+    SLOTracker,
+)
 from admission.scheduler.replica.replica import Replica
 from admission.scheduler.replica.step_model import Step
 from admission.scheduler.request import Request
@@ -18,6 +24,7 @@ HOLD_SECONDS = 1.0
 RESERVE_SECONDS = 0.05
 # Where a TPOT is out of reach anyway, other work may slow its streams by this factor.
 LEEWAY = 2.0
+SPAN, NEW = 2.0, False
 
 
 class SLOPredictor:
@@ -28,35 +35,73 @@ class SLOPredictor:
     ) -> None:
         self._tracker, self._replica, self._batch = tracker, replica, replica.batch
         self._now = now = context.now
-        self._arrival_rate = tracker.arrivals.per_second(now) / context.replicas
-        prefill_fraction = tracker.prefill_seconds.per_second(now) / context.replicas
-        self._decode_fraction = max(1 - prefill_fraction, MINIMUM_SHARE)
+        self._arrival_rate = tracker.starts.per_second(now) / context.replicas
+        self._prefill_fraction, self._held_fraction = (
+            each.sustained(now) / context.replicas
+            for each in (tracker.prefill_seconds, tracker.held_prefill_seconds)
+        )
+        self._replicas = context.replicas
         self._held_back = [r for r in replica.running if tracker.holds_back(r) and r not in victims]
         self._step = self._batch.decode_step(after_prefills=True).plus(victims, -1)
         # What is admitted now is still there when the outputs have grown.
         gone = sum(each.sequences * each.remaining_tokens for each in victims)
         self._growth_tokens = max(0, replica.cache.growth_tokens - gone)
         self._alone_seconds = self._tpot_of(self._step.plus(self._held_back, -1))
-        self.max_tpot_seconds = tracker.slo.tpot_seconds
-        if tracker.too_slow > OUT_OF_REACH:
-            self.max_tpot_seconds = max(self.max_tpot_seconds, LEEWAY * self._alone_seconds)
+        self.max_tpot_seconds = wanted = tracker.slo.tpot_seconds
+        if tracker.too_slow > OUT_OF_REACH and self._alone_seconds > (1 - MARGIN) * wanted:
+            self.max_tpot_seconds = max(wanted, LEEWAY * self._alone_seconds)
+        self._free_slots = (
+            replica.capacity.sequences
+            + replica.unexplored_sequences
+            - replica.sequences
+            + sum(r.sequences for r in victims)
+        )
 
     def tpot_seconds(self, request: Request | None = None) -> float:
         """As it is now, or with one more request once the outputs have grown."""
+        if not request:
+            return self._tpot_of(self._step)
+        size = request.sequences * (request.prompt_tokens + request.expected_tokens / 2)
         tokens, context, _ = self._step
-        if request:
-            size = request.sequences * (request.prompt_tokens + request.expected_tokens / 2)
-            tokens, context = tokens + request.sequences, context + self._growth_tokens + size
-        return self._tpot_of(Step(tokens, context))
+        step = Step(tokens + request.sequences, context + self._growth_tokens + size)
+        return self._tpot_of(step, own=request.ticket.flow == self._tracker.flow.key)
 
     def is_endangered_by(self, request: Request) -> bool:
         """A flow that has nothing running gets its minimum share, whatever the prefill's risk."""
         tracker, flow = self._tracker, request.ticket.flow
         due_at = max(self._replica.minimum_share_at, request.submitted_at + HOLD_SECONDS)
         starves = self._now > due_at and all(r.ticket.flow != flow for r in self._held_back)
-        if self.tpot_seconds(request) > (1 - tracker.margin) * self.max_tpot_seconds:
+        too_slow = self.tpot_seconds(request) > (1 - tracker.margin) * self.max_tpot_seconds
+        if too_slow or self._takes_last_slots(request):
             return not starves or bool(self._held_back)
         return not starves and self._late_chance(request) > tracker.risk
+
+    def is_late(self, request: Request) -> bool:
+        """Whether one of the SLO's own requests would miss it, if it started now."""
+        slo, batch = self._tracker.slo, self._batch
+        too_slow = request.ticket.max_tokens > 1 and self.tpot_seconds(request) > slo.tpot_seconds
+        return (
+            too_slow
+            or request.age_seconds(self._now) + self.ttft_seconds(request) > slo.ttft_seconds
+        )
+
+    def ttft_seconds(self, request: Request) -> float:
+        batch, tokens = self._batch, request.prompt_tokens - self._replica.cached(request)
+        steps = batch.steps_to_prefill(tokens) + 1
+        beside = sum(
+            batch.delay_seconds(min(p.tokens_left, steps * p.tokens_per_step), p.depth)
+            for p in batch.prefills
+        )
+        own = batch.delay_seconds(tokens, request.prompt_tokens)
+        return own + beside + steps * batch.model.seconds(self._step)
+
+    def _takes_last_slots(self, request: Request) -> bool:
+        """Slots that can't be preempted must be left free for as many as the SLO has lately had."""
+        flow, capacity = self._tracker.flow, self._replica.capacity.sequences
+        if request.settings.preemptible or request.ticket.flow == flow.key or capacity == math.inf:
+            return False
+        wanted = flow.peak.at(self._now) * capacity - flow.held.sequences / self._replicas
+        return self._free_slots - request.sequences < min(wanted + 1, capacity // 2)
 
     def hopeless(self, request: Request) -> tuple[bool, bool]:
         """Whether a request would miss its TTFT, and its TPOT, even without the held-back work."""
@@ -76,10 +121,19 @@ class SLOPredictor:
         harm = sum(self._harm(each, ahead, seconds, gain) for each in streams)
         step_seconds = batch.model.seconds(batch.longest_step(request, cached))
         newcomers = self._late_newcomers(step_seconds, ahead + seconds, gain)
-        return harm / (seconds * max(self._arrival_rate, 1e-3)) + newcomers
+        span = seconds + min(
+            self._now - max(self._replica.held_back_started_at, request.submitted_at), SPAN
+        )
+        return (
+            harm / (span * max(self._arrival_rate, 1e-3)) + newcomers * seconds / span
+            if NEW
+            else harm / (span * max(self._arrival_rate, 1e-3)) + newcomers
+        )
 
-    def _tpot_of(self, step: Step) -> float:
-        return self._batch.model.seconds(step) / self._decode_fraction
+    def _tpot_of(self, step: Step, own: bool = False) -> float:
+        """Each of the SLO's own prefills that it holds back is tested by itself."""
+        prefill_fraction = self._prefill_fraction + (0 if own else self._held_fraction)
+        return self._batch.model.seconds(step) / max(1 - prefill_fraction, MINIMUM_SHARE)
 
     def _harm(self, stream: Request, ahead: float, seconds: float, gain: float) -> float:
         """By how much so many more seconds of prefill raise the chance that a stream is late."""
@@ -89,7 +143,7 @@ class SLOPredictor:
             # It will wait for the prefills beside it, as far as their chunks keep up with its own.
             own = batch.delay_seconds(pending, stream.prompt_tokens)
             beside = min(ahead + seconds - own, own * len(batch.prefills))
-            waited = self._now - stream.submitted_at + stream.ticket.age_seconds
+            waited = stream.age_seconds(self._now)
             soonest = waited + own + batch.steps_to_prefill(pending) * self._alone_seconds
             if 0 < tracker.slo.ttft_seconds - soonest < beside + RESERVE_SECONDS:
                 return 1

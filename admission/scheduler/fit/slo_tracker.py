@@ -1,20 +1,20 @@
-"""What the scheduler learns about each tenant's SLO while it serves it."""
+"""One tenant's SLO: whom it holds back, and what the scheduler learns while it serves it."""
 
 import math
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from typing import NamedTuple
 
-from admission.scheduler.decay import DecayingSum
+from admission.scheduler.decay import DecayingSum, RecentRate
 from admission.scheduler.fairness.flow import Flow
 from admission.scheduler.replica.replica import Replica
 from admission.scheduler.request import Request
-from admission.scheduler.ticket import SLO
+from admission.scheduler.ticket import SLO, FlowKey
 
 # The fraction of an SLO's requests that we aim to let be late. The manual promises at most 5%.
 LATE = 0.025
-# An SLO holds other requests back until its tenant has been quiet for so long.
-QUIET_SECONDS = 20.0
+# An SLO stays in force for so many of its tenant's usual gaps between requests, within limits.
+QUIET_GAPS, QUIET_SECONDS, MAX_QUIET_SECONDS = 8, 20.0, 120.0
 # The risk at first, and its limits. Each late request takes a GAIN of it away.
 INITIAL_RISK, MIN_RISK, MAX_RISK, GAIN = 0.04, 0.002, 1.0, 0.25
 # For bursts and the model's errors, steps stay this far under the TPOT at the initial risk.
@@ -27,22 +27,40 @@ OUT_OF_REACH = 0.2
 RECORD = 50
 
 
+class Standing(NamedTuple):
+    """How an SLO's flow stands among the flows of its priority, and its users among themselves."""
+
+    over_share: bool = False
+    # The other flows that have an SLO and must give way to this one.
+    heavier_flows: Set[FlowKey] = frozenset()
+    # Its users who are over their share, and whether it has others who are not.
+    heavy_users: Set[str] = frozenset()
+    has_light_users: bool = False
+    # It is overloaded by so many users that none stands out.
+    crowded: bool = False
+
+
 class SLOTracker:
     def __init__(self, flow: Flow) -> None:
-        self.flow = flow
+        self.flow, self.standing = flow, Standing()
+        self.asked_at = self.held_back_at = self._sheds_at = self._surge_at = -math.inf
+        self._gap_seconds, self._sheds = 5.0, False
+        # All its requests, and those that it protects.
+        self.arrivals, self.starts = DecayingSum(QUIET_SECONDS), DecayingSum(QUIET_SECONDS)
+        self.running: dict[Request, None] = {}
+        # The time for the prefills that it can't hold back, and for its own that it has held back.
+        self.prefill_seconds, self.held_prefill_seconds = RecentRate(), RecentRate()
+        # The prefill time and the uncached tokens of each of its last prompts.
+        self.prompts: deque[tuple[float, float]] = deque(maxlen=32)
+        self.forget(-math.inf)
+
+    def forget(self, now: float) -> None:
         # The chance of being late that a request may be put to by another's prefill.
-        self.risk = INITIAL_RISK
+        self.risk, self._surge_at = INITIAL_RISK, now
         # The fractions of its recent requests that were late, and that would have missed the TTFT
         # or the TPOT even without the work that the SLO holds back. At first, a few were on time.
         self.late = self.too_long = self.too_slow = 0.0
         self._judged = RECORD // 4
-        self.asked_at = self.held_back_at = -math.inf
-        self.arrivals = DecayingSum(QUIET_SECONDS)
-        # The time for the prefills that it can't hold back, such as its own.
-        self.prefill_seconds = DecayingSum(QUIET_SECONDS)
-        # The prefill time and the uncached tokens of each of its last prompts.
-        self.prompts: deque[tuple[float, float]] = deque(maxlen=32)
-        self.running: dict[Request, None] = {}
 
     @property
     def slo(self) -> SLO:
@@ -53,33 +71,63 @@ class SLOTracker:
         return MARGIN * math.sqrt(INITIAL_RISK / self.risk)
 
     def is_active(self, now: float) -> bool:
-        is_quiet = not self.running and now > self.asked_at + QUIET_SECONDS
-        return bool(self.flow.settings.slo) and not is_quiet
+        seconds = min(max(QUIET_SECONDS, QUIET_GAPS * self._gap_seconds), MAX_QUIET_SECONDS)
+        return bool(self.flow.settings.slo and (self.running or now < self.asked_at + seconds))
 
     def holds_back(self, request: Request) -> bool:
-        return request.settings.priority < self.flow.settings.priority
+        ticket, own, standing = request.ticket, self.flow.settings.priority, self.standing
+        if request.settings.priority != own:
+            return request.settings.priority < own
+        if ticket.flow != self.flow.key:
+            # A flow that sheds its excess runs only what is within its share.
+            has_claim = self._sheds or not standing.over_share
+            return has_claim and (not request.settings.slo or ticket.flow in standing.heavier_flows)
+        if standing.crowded:
+            return ticket.sheds_late
+        return ticket.user in standing.heavy_users and (
+            ticket.sheds_late or standing.has_light_users
+        )
 
-    def observe_arrival(self, now: float) -> None:
-        self.asked_at = now
+    def stand(self, standing: Standing, now: float) -> None:
+        """A surge makes requests late before it is noticed, which says nothing about the risk."""
+        before, self.standing = self.standing, standing
+        self._sheds = now < self._sheds_at + QUIET_SECONDS
+        begins = standing.heavier_flows - before.heavier_flows or (
+            standing.heavy_users and not before.heavy_users
+        )
+        if begins or (standing.over_share and not (self._sheds or standing.has_light_users)):
+            self._surge_at = now
+
+    def observe_arrival(self, request: Request) -> None:
+        now = request.submitted_at
+        if (gap := now - self.asked_at) < MAX_QUIET_SECONDS:
+            self._gap_seconds += (gap - self._gap_seconds) / 8
+        self.asked_at, self._sheds_at = now, now if request.ticket.sheds_late else self._sheds_at
         self.arrivals.add(1, now)
 
     def observe_start(self, request: Request, replica: Replica, now: float) -> None:
         """For any flow's request."""
         uncached = request.prompt_tokens - request.cached_tokens
         seconds = replica.batch.delay_seconds(uncached, request.prompt_tokens)
-        if self.holds_back(request):
-            replica.minimum_share_at = max(replica.minimum_share_at, now + seconds / MINIMUM_SHARE)
-            return
-        self.prefill_seconds.add(seconds, now)
-        if request.ticket.flow == self.flow.key:
+        held_back, own = self.holds_back(request), request.ticket.flow == self.flow.key
+        if own and (request.ticket.sheds_late or not held_back):
+            self.starts.add(1, now)
             self.prompts.append((seconds, uncached))
-            self.running[request] = None
+            self.running[request], request.protected = None, True
+            (self.held_prefill_seconds if held_back else self.prefill_seconds).add(seconds, now)
+        elif held_back:
+            replica.minimum_share_at = max(replica.minimum_share_at, now + seconds / MINIMUM_SHARE)
+        else:
+            self.prefill_seconds.add(seconds, now)
+        replica.held_back_started_at = now if held_back else replica.held_back_started_at
 
-    def learn(self, late: bool, too_long: bool = False, too_slow: bool = False) -> None:
+    def learn(self, request: Request, late: bool, too_long: bool, too_slow: bool) -> None:
         self._judged = min(self._judged + 1, RECORD)
         self.late += (late - self.late) / self._judged
         self.too_long += (too_long - self.too_long) / self._judged
         self.too_slow += (too_slow - self.too_slow) / self._judged
+        if not request.protected or request.submitted_at < self._surge_at + SURGE_SECONDS:
+            return
         # Holding others back can't help these, so where they are many they don't count.
         excused = (too_long or too_slow) and self.too_long + self.too_slow > 3 * LATE
         # Allow more late requests while the other work is throttled hard.
@@ -88,6 +136,9 @@ class SLOTracker:
         # What is seen while nobody is held back says nothing of the risk that would be right.
         learns = self.asked_at < self.held_back_at + QUIET_SECONDS and self.too_slow < OUT_OF_REACH
         self.risk = min(max(risk, MIN_RISK), MAX_RISK) if learns else INITIAL_RISK
+
+
+SURGE_SECONDS = 2.0
 
 
 class Context(NamedTuple):

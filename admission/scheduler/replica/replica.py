@@ -47,8 +47,9 @@ class Replica:
         self.batch, self.cache = RunningBatch(model), KVCache()
         self.lora, self.tokenizer = LoraSlots(), TokenizerQueue()
         self.sequences = self.released_sequences = self.released_requests = 0
-        # These two govern the requests that an SLO holds back.
-        self.minimum_share_at, self.ceiling = -math.inf, Ceiling()
+        # These govern the requests that an SLO holds back.
+        self.minimum_share_at = self.held_back_started_at = -math.inf
+        self.ceiling = Ceiling()
 
     @property
     def used(self) -> Capacity:
