@@ -24,7 +24,7 @@ class RecentRate:
     """A rate over two windows, so that it can tell a burst from a lasting load."""
 
     def __init__(self) -> None:
-        self._long, self._short = DecayingSum(15.0), DecayingSum(2.0)
+        self._long, self._short = DecayingSum(12.0), DecayingSum(2.5)
         self.window_seconds = self._long.half_life_seconds / math.log(2)
 
     def add(self, amount: float, now: float) -> None:
@@ -33,7 +33,7 @@ class RecentRate:
 
     def sustained(self, now: float) -> float:
         """It is slow to rise, and forgets a surge within seconds of its end."""
-        return min(self._long.per_second(now), 3 * self._short.per_second(now))
+        return min(self._long.per_second(now), 1.5 * self._short.per_second(now))
 
     def peak(self, now: float) -> float:
         return max(self.sustained(now), self._short.per_second(now))

@@ -320,7 +320,9 @@ class Scheduler:
             if not replica.has_metrics and now >= self._learn_at:
                 # Without metrics, a request's duration is all that there is to learn from.
                 self._learn_at, request.generated_tokens = now + TICK_SECONDS, tokens / 2
-                self.model.learn([(tokens, batch.decode_step().plus([request]))], run_seconds)
+                # It includes the prefill and the network, which are most of a short output's.
+                step = batch.decode_step().plus([request])
+                self.model.learn([(tokens, step)], run_seconds, noise=1 / tokens)
 
     def _review(self, now: float) -> None:
         heads = [(self.flows.of(each), each) for each in self.flows.heads(now)]

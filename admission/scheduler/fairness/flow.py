@@ -82,11 +82,12 @@ class Flow:
             if len(self._user_loads) > IDLE_USERS:
                 self._user_loads.popitem(last=False)
 
-    def user_peaks(self, token_seconds: float, now: float) -> dict[str, float]:
+    def user_loads(self, now: float) -> dict[str, Load]:
+        recent = (
+            (user, load, now < at + USER_SECONDS) for user, (load, at) in self._user_loads.items()
+        )
         return {
-            user: load.per_second(token_seconds, now, peak=True)
-            for user, (load, at) in self._user_loads.items()
-            if now < at + USER_SECONDS or user in self.user_sequences
+            user: load for user, load, lately in recent if lately or user in self.user_sequences
         }
 
     def _count_waiting(self, request: Request, times: int) -> None:

@@ -105,7 +105,7 @@ def for_tpot(slo: SLOTracker, replica: Replica, context: Context) -> list[Reques
     candidates = in_victim_order(filter(slo.holds_back, replica.running))[:-1]
     if not candidates or (best := predict(set(candidates))).tpot_seconds() > best.max_tpot_seconds:
         return []
-    limit = max(best.tpot_seconds(), (1 - slo.margin / 2) * best.max_tpot_seconds)
+    limit = max(best.tpot_seconds(), (1 - best.margin / 2) * best.max_tpot_seconds)
     return fewest(candidates, lambda gone: predict(gone).tpot_seconds() <= limit) or []
 
 

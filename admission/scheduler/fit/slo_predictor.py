@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection
 
 from admission.scheduler.fit.slo_tracker import (
-    MARGIN,
+    REACHABLE,
     MINIMUM_SHARE,
     OUT_OF_REACH,
     Context,
@@ -24,7 +24,7 @@ HOLD_SECONDS = 1.0
 RESERVE_SECONDS = 0.05
 # Where a TPOT is out of reach anyway, other work may slow its streams by this factor.
 LEEWAY = 2.0
-SPAN, NEW = 2.0, False
+SPAN, NEW, POW = 2.0, True, 0.5
 
 
 class SLOPredictor:
@@ -40,6 +40,7 @@ class SLOPredictor:
             each.sustained(now) / context.replicas
             for each in (tracker.prefill_seconds, tracker.held_prefill_seconds)
         )
+        self.margin = tracker.margin(replica.batch.model)
         self._replicas = context.replicas
         self._held_back = [r for r in replica.running if tracker.holds_back(r) and r not in victims]
         self._step = self._batch.decode_step(after_prefills=True).plus(victims, -1)
@@ -48,7 +49,7 @@ class SLOPredictor:
         self._growth_tokens = max(0, replica.cache.growth_tokens - gone)
         self._alone_seconds = self._tpot_of(self._step.plus(self._held_back, -1))
         self.max_tpot_seconds = wanted = tracker.slo.tpot_seconds
-        if tracker.too_slow > OUT_OF_REACH and self._alone_seconds > (1 - MARGIN) * wanted:
+        if tracker.too_slow > OUT_OF_REACH and REACHABLE * self._alone_seconds > wanted:
             self.max_tpot_seconds = max(wanted, LEEWAY * self._alone_seconds)
         self._free_slots = (
             replica.capacity.sequences
@@ -71,7 +72,7 @@ class SLOPredictor:
         tracker, flow = self._tracker, request.ticket.flow
         due_at = max(self._replica.minimum_share_at, request.submitted_at + HOLD_SECONDS)
         starves = self._now > due_at and all(r.ticket.flow != flow for r in self._held_back)
-        too_slow = self.tpot_seconds(request) > (1 - tracker.margin) * self.max_tpot_seconds
+        too_slow = self.tpot_seconds(request) > (1 - self.margin) * self.max_tpot_seconds
         if too_slow or self._takes_last_slots(request):
             return not starves or bool(self._held_back)
         return not starves and self._late_chance(request) > tracker.risk
@@ -114,6 +115,13 @@ class SLOPredictor:
         """The chance that a request of the SLO is late for this one's prefill, while that lasts."""
         batch, cached = self._batch, self._replica.cached(request)
         seconds = batch.delay_seconds(request.prompt_tokens - cached, request.prompt_tokens)
+        if (
+            request.ticket.sheds_late
+            and request.ticket.flow == self._tracker.flow.key
+            and self._tracker.prompts
+        ):
+            mean = sum(each for each, _ in self._tracker.prompts) / len(self._tracker.prompts)
+            seconds = mean * (seconds / mean) ** POW
         ahead = sum(batch.delay_seconds(each.tokens_left, each.depth) for each in batch.prefills)
         # The slack that a stream gains with each token.
         gain = self.max_tpot_seconds - self.tpot_seconds(request)
@@ -152,7 +160,7 @@ class SLOPredictor:
             return 0
         else:
             # Our count of its tokens may be a little high, and its client sees them a little late.
-            earned = generated * self.max_tpot_seconds * (1 - tracker.margin / 4)
+            earned = generated * self.max_tpot_seconds * (1 - self.margin / 4)
             debt = self._now - stream.first_token_at - earned + ahead
         debt, survival = debt + RESERVE_SECONDS, tracker.flow.lengths.survival
         # The lengths at which it has caught up, without this prefill and with it.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from admission.scheduler.decay import DecayingSum, RecentRate
 from admission.scheduler.fairness.flow import Flow
 from admission.scheduler.replica.replica import Replica
+from admission.scheduler.replica.step_model import StepModel
 from admission.scheduler.request import Request
 from admission.scheduler.ticket import SLO, FlowKey
 
@@ -17,12 +18,16 @@ LATE = 0.025
 QUIET_GAPS, QUIET_SECONDS, MAX_QUIET_SECONDS = 8, 20.0, 120.0
 # The risk at first, and its limits. Each late request takes a GAIN of it away.
 INITIAL_RISK, MIN_RISK, MAX_RISK, GAIN = 0.04, 0.002, 1.0, 0.25
-# For bursts and the model's errors, steps stay this far under the TPOT at the initial risk.
-MARGIN = 0.15
+# Until its first late request, the risk rises quickly, up to this many times the initial one.
+START_UP = 3
+# At the initial risk, steps stay this far under the TPOT for bursts, plus the step model's error.
+BURST_MARGIN = 0.07
 # The work that an SLO holds back still gets this fraction of a replica's time.
 MINIMUM_SHARE = 0.05
 # A TPOT is out of reach once this fraction of its requests would miss it without any other work.
 OUT_OF_REACH = 0.2
+# A TPOT that is this factor above what the engine takes is within reach.
+REACHABLE = 1.2
 # The requests that the record of misses covers.
 RECORD = 50
 
@@ -56,7 +61,7 @@ class SLOTracker:
 
     def forget(self, now: float) -> None:
         # The chance of being late that a request may be put to by another's prefill.
-        self.risk, self._surge_at = INITIAL_RISK, now
+        self.risk, self._surge_at, self._starts_up = INITIAL_RISK, now, True
         # The fractions of its recent requests that were late, and that would have missed the TTFT
         # or the TPOT even without the work that the SLO holds back. At first, a few were on time.
         self.late = self.too_long = self.too_slow = 0.0
@@ -66,9 +71,9 @@ class SLOTracker:
     def slo(self) -> SLO:
         return self.flow.settings.slo or SLO()
 
-    @property
-    def margin(self) -> float:
-        return MARGIN * math.sqrt(INITIAL_RISK / self.risk)
+    def margin(self, model: StepModel) -> float:
+        """The fraction of the TPOT that steps must stay under it."""
+        return (BURST_MARGIN + model.error) * math.sqrt(INITIAL_RISK / self.risk)
 
     def is_active(self, now: float) -> bool:
         seconds = min(max(QUIET_SECONDS, QUIET_GAPS * self._gap_seconds), MAX_QUIET_SECONDS)
@@ -117,7 +122,7 @@ class SLOTracker:
             (self.held_prefill_seconds if held_back else self.prefill_seconds).add(seconds, now)
         elif held_back:
             replica.minimum_share_at = max(replica.minimum_share_at, now + seconds / MINIMUM_SHARE)
-        else:
+        elif request.settings.slo or request.settings.priority > self.flow.settings.priority:
             self.prefill_seconds.add(seconds, now)
         replica.held_back_started_at = now if held_back else replica.held_back_started_at
 
@@ -132,6 +137,8 @@ class SLOTracker:
         excused = (too_long or too_slow) and self.too_long + self.too_slow > 3 * LATE
         # Allow more late requests while the other work is throttled hard.
         aim = LATE * max(1, INITIAL_RISK / self.risk) ** 0.25
+        self._starts_up &= not late and self.risk < START_UP * INITIAL_RISK
+        aim *= 2 * START_UP if self._starts_up else 1
         risk = self.risk * math.exp(GAIN * (aim - (late and not excused)))
         # What is seen while nobody is held back says nothing of the risk that would be right.
         learns = self.asked_at < self.held_back_at + QUIET_SECONDS and self.too_slow < OUT_OF_REACH
