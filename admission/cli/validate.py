@@ -1,5 +1,6 @@
 """`admission validate`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -8,8 +9,20 @@ from admission.accounts.keys import KeySource
 from admission.cli.options import FILE, sampler_option, setting
 from admission.engines import External, Sampler
 from admission.policy.policy import OTHER, read_policy, tenants_of
+from admission.policy.schema import TargetSection
 from admission.process.errors import SetupError
 from admission.server.guard import vet_for_envoy
+
+# Past these, a number was probably written in another unit.
+SLOWEST_PACE, FASTEST_PACE, LATEST_FIRST_TOKEN = 1, 1000, 100
+
+
+def _doubts(target: TargetSection) -> Iterator[str]:
+    if (pace := target.tokens_per_second) and not SLOWEST_PACE <= pace <= FASTEST_PACE:
+        unit, meant = ("seconds a token", 1 / pace) if pace < 1 else ("tokens a minute", pace / 60)
+        yield f"tokens_per_second is {pace:g}. If you meant {unit}, write {meant:.4g}."
+    if (first := target.first_token_seconds) and first >= LATEST_FIRST_TOKEN:
+        yield f"first_token_seconds is {first:g}. If you meant milliseconds, write {first / 1e3:g}."
 
 
 @click.command()
@@ -20,7 +33,8 @@ from admission.server.guard import vet_for_envoy
 def validate(policy: Path, keys: Path | None, engine: tuple[str, ...], sampler: str) -> None:
     """Check a policy, as in CI. It asks no engine, and opens none of the files that it names.
 
-    Prints every error with its line, and then exits with 2.
+    Prints every error with its line, and then exits with 2. A target that looks like a slip gets
+    a warning, and stays valid.
     """
     kind = External if sampler == "none" else Sampler
     try:
@@ -29,6 +43,9 @@ def validate(policy: Path, keys: Path | None, engine: tuple[str, ...], sampler: 
             vet_for_envoy(tenants_of(file), file.engines)
     except SetupError as error:
         raise SetupError(f"Bad policy {policy}: {error}") from error
+    for name, section in file.tenants.items():
+        for doubt in _doubts(section.target) if section.target else ():
+            click.echo(f"Warning: tenants.{name}.target.{doubt}", err=True)
     tenants = {*file.tenants, OTHER}
     every = KeySource(keys).current.values() if keys else ()
     if lost := [k for k in every if k.tenant not in tenants and not (k.gateway or k.expired)]:
