@@ -235,6 +235,22 @@ class Request(NamedTuple):
     # For a stream that would come without usage: the `stream_options` that ask for it.
     asking_usage: Mapping[str, Any] | None = None
 
+    @property
+    def suits_any_model(self) -> bool:
+        """Flex can wait, a stored response is on one engine, and scores differ between models."""
+        params, delivery = self.params, self.delivery
+        scores = params.prompt_logprobs is not None or (params.echo and params.logprobs is not None)
+        return self.purpose is Purpose.GENERATE and not (
+            delivery.flex or delivery.continues or scores
+        )
+
+    @property
+    def has_token_ids(self) -> bool:
+        params = self.params
+        lists = params.stop_token_ids, params.allowed_token_ids, params.bad_token_sequences
+        others = params.logit_bias, params.logprob_token_ids, self.other_prompts
+        return any((*lists, *others)) or any(isinstance(p, Tokens | Embedded) for p in self.prompts)
+
     def largest(self, name: str) -> int:
         """The most that any engine takes a parameter to be, or 0 if it is unset."""
         most: int = max(0, getattr(self.params, name) or 0)

@@ -45,6 +45,9 @@ class Lease:
     waited_for: WaitReason | None = None
     # Its model's, under the policy that admitted it.
     price: Price = FREE
+    # Set on a fallback: the model that the request named, and the bound that refused it there.
+    fallback_from: str = ""
+    fallback_reason: str = ""
     settled: bool = False
 
     @property
@@ -70,7 +73,10 @@ class Lease:
                 self.refused = event
         self.on_event()
 
-    def new_ticket(self, engine: str, pinned: str | None, timeout_seconds: float) -> Ticket:
+    def new_ticket(
+        self, engine: str, pinned: str | None, timeout_seconds: float, sheds: bool, returns: bool
+    ) -> Ticket:
+        """One that `returns` from a fallback has been counted as an arrival already."""
         measured, cost = self.measured, self.measured.cost
         return Ticket(
             self.tenant.flow,
@@ -84,9 +90,11 @@ class Lease:
             engine,
             pinned,
             measured.adapter,
-            self.caller.attempt,
+            max(self.caller.attempt, 1 + returns),
             time.time() - self.arrived_at,
             timeout_seconds,
+            # What runs no model is not held to the target.
+            sheds and bool(self.tenant.target and cost.ceiling),
         )
 
     def timing(self, first_at: float | None, last_at: float) -> Timing:

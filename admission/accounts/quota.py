@@ -136,9 +136,14 @@ class Quotas:
             found |= Findings(allowances={quota.bound: quota.allowance(level)})
         return list(found.allowances.values())
 
+    async def catch_up(self) -> None:
+        """Returns once the leases that have been settled so far have their refunds."""
+        if self._in_flight:
+            await asyncio.wait(self._in_flight)
+
     async def flush(self) -> None:
         while self._in_flight:
-            await asyncio.wait(self._in_flight)
+            await self.catch_up()
 
     async def _reserve(
         self, quotas: list[Quota], cost: Cost, settles: bool

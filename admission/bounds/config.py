@@ -73,6 +73,8 @@ class ValidationConfig(NamedTuple):
     priority: int = 0
     isolates_cache: bool = True
     cache_secret: str = ""
+    # The model that the request is judged for and sent to, in place of the one that it names.
+    fallback: str = ""
 
     @property
     def marks_responses(self) -> bool:

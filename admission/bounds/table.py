@@ -144,6 +144,8 @@ TABLE = (
          "cost", least=1e-6, most=1e15, whole=False),
     Rule(pb.BOUND_COST_PER_MONTH, "The same for a month's cost.",
          "cost", least=1e-6, most=1e15, whole=False),
+    Rule(pb.BOUND_TARGET, "With when_late: refuse, it can meet its tenant's target, and makes none "
+         "of that tenant's running requests late."),
 )
 # fmt: on
 
@@ -167,6 +169,8 @@ GUARD_ONLY = {
 # In a guard nothing waits, unless the policy has an engine or a running_requests.
 OF_WAITING = {pb.BOUND_QUEUED_REQUESTS, pb.BOUND_QUEUE_SECONDS}
 # These refuse for want of an engine's room.
-OF_ROOM = {*OF_WAITING, pb.BOUND_ENGINE}
+OF_ROOM = {*OF_WAITING, pb.BOUND_ENGINE, pb.BOUND_TARGET}
+# What these would refuse goes to its model's fallback.
+OF_FALLBACK = (pb.BOUND_TARGET, pb.BOUND_ENGINE, pb.BOUND_QUEUE_SECONDS)
 # These depend on other requests and on the time, so a log of bodies can't be judged by them.
 OF_TRAFFIC = {*OF_USERS, *OF_WAITING, pb.BOUND_QUEUED_BYTES}

@@ -68,6 +68,9 @@ class Summary(NamedTuple):
     least_tokens: int
     user: str
     flex: bool
+    # Another model could answer it, though only with the same tokenizer if it has token ids.
+    may_fall_back: bool
+    has_token_ids: bool
 
 
 class Measured(NamedTuple):
@@ -123,6 +126,9 @@ class Validation:
             self._least,
             request.user,
             request.delivery.flex,
+            # An adapter is a model of its own, unless the policy lists it under its base.
+            request.suits_any_model and config.models.is_among(request.model, [name]),
+            request.has_token_ids,
         )
 
     def likely_tokens(self) -> int:
@@ -140,6 +146,8 @@ def screen(submission: Submission, config: ValidationConfig) -> tuple[Findings, 
     decoding, request = judge(_decode(submission, config), config.limits, config.observes)
     if not request:
         return decoding, None
+    if config.fallback:
+        request = request._replace(model=config.fallback)
     model = config.models.find(request.model)
     limits = config.limits_for(model, request.purpose)
     screening, screened = judge(_screen(request, model, limits, config), limits, config.observes)
@@ -210,10 +218,11 @@ def _price_text_alone(screened: Screened) -> Checks[Measured]:
 
 
 def _renaming(request: Request, config: ValidationConfig) -> list[Change]:
-    if (served := config.models.for_engine(request.model)) == request.model:
+    if (served := config.models.for_engine(request.model)) == request.model and not config.fallback:
         return []
     told = pb.Adjustment(field="model", kind=pb.ADJUSTMENT_KIND_FILLED_IN)
-    told.message = "model is now its engine's name for it."
+    name = "its fallback" if config.fallback else "its engine's name for it"
+    told.message = f"model is now {name}."
     return [Change(told, {"model": served})]
 
 

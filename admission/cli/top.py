@@ -69,11 +69,12 @@ def _tenants(now: Scrape, then: Totals) -> Iterator[Row]:
         for name in ("first_token_seconds", "token_seconds")
     )
     kept = ratio(rise("on_time"), rise("target_requests_total"))
-    running, waiting, share, soon, quick = (
+    running, waiting, share, soon, quick, over, users = (
         now.by(name, "tenant")
         for name in (
             *("running_requests", "queued_requests", "engine_time_share"),
             *("target_first_token_seconds", "target_token_seconds"),
+            *("over_share", "users_over_share"),
         )
     )
     reasons, budgets = dict[str, str](), dict[str, float]()
@@ -87,6 +88,8 @@ def _tenants(now: Scrape, then: Totals) -> Iterator[Row]:
             budgets[key[0]] = max(budgets.get(key[0], 0), spent.get(key, 0) / limit)
     for name in sorted({*running, *waiting, *first}, key=lambda t: (-share.get(t, 0), t)):
         target = _shown(soon.get(name), "{:g} s"), _shown(_pace(quick.get(name)), "{:g}/s")
+        heavy = ["tenant"] * bool(over.get(name))
+        heavy += [f"{n:g} user{'s' * (n > 1)}"] if (n := users.get(name)) else []
         yield {
             "tenant": name,
             "running": running.get(name, 0),
@@ -97,6 +100,7 @@ def _tenants(now: Scrape, then: Totals) -> Iterator[Row]:
             "pace": _shown(_pace(each.get(name)), "{:.0f}/s"),
             "target": ", ".join(part for part in target if part != "-") or "-",
             "on_time": _shown(kept.get(name), "{:.0%}"),
+            "over_share": ", ".join(heavy) or "-",
             "budget": _shown(budgets.get(name), "{:.0%} spent"),
         }
 

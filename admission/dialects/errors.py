@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from admission.bounds.findings import is_spent_budget, show
+from admission.bounds.findings import is_spent_budget, printable, show
 from admission.bounds.statuses import status_of
 from admission.bounds.table import BUDGETS, NAMES, RULES
 from admission.v1 import verdict_pb2 as pb
 
 MAX_VIOLATIONS = 8
-QUEUE_HEADER = "x-queue-seconds"
+QUEUE_HEADER, MODEL_HEADER = "x-queue-seconds", "x-admission-model"
 OPENAI_TYPES = {
     401: "authentication_error",
     429: "rate_limit_error",
@@ -103,6 +103,8 @@ def usage_report(used: dict[str, Any], allowances: Iterable[pb.Allowance]) -> Ht
 
 def verdict_headers(verdict: pb.Admission | pb.Refusal) -> dict[str, str]:
     headers = {QUEUE_HEADER: f"{verdict.queue_seconds:.3f}"}
+    if isinstance(verdict, pb.Admission) and verdict.fallback_model:
+        headers[MODEL_HEADER] = printable(verdict.fallback_model)
     for each in verdict.allowances:
         minutes, rest = divmod(each.full_after.ToMilliseconds(), 60_000)
         period = f"-{BUDGETS[each.bound]}" if each.bound in BUDGETS else ""

@@ -5,7 +5,15 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from typing import ClassVar
 
 from cachetools import TTLCache
@@ -22,8 +30,10 @@ from admission.policy.documents import Mistake
 from admission.policy.policy import Policy, Tenant
 from admission.policy.schema import PolicyFile
 from admission.scheduler.capacity import Capacity
+from admission.scheduler.fairness.flow import Flow
 from admission.scheduler.fairness.tenants import Tenants
 from admission.scheduler.fit.slo_tracker import OUT_OF_REACH, SLOTracker
+from admission.scheduler.fit.slos import SLOs
 from admission.scheduler.scheduler import TICK_SECONDS, Scheduler
 from admission.v1 import verdict_pb2 as pb
 
@@ -31,6 +41,7 @@ log = logging.getLogger(__name__)
 
 # A fault that comes with every tick is logged this often, and a target that is missed this often.
 LOG_SECONDS, TARGET_LOG_SECONDS = 10.0, 300.0
+MOST_NAMES = 5
 
 
 def as_limits(room: Capacity) -> dict[Bound, float]:
@@ -39,7 +50,27 @@ def as_limits(room: Capacity) -> dict[Bound, float]:
     return {bound: limit for bound, limit in limits.items() if limit < math.inf}
 
 
-def why_missed(slo: SLOTracker) -> str:
+def users_over_share(slo: SLOTracker) -> Collection[str]:
+    """Where all of a tenant's users are over their share, it is the tenant that is."""
+    standing = slo.standing
+    return standing.heavy_users if standing.has_light_users else ()
+
+
+def _named(names: Collection[str]) -> str:
+    """A user's name is a caller's text, so it is quoted with escapes."""
+    more = f" and {len(names) - MOST_NAMES} more" * (len(names) > MOST_NAMES)
+    return ", ".join(map(repr, sorted(names)[:MOST_NAMES])) + more
+
+
+def why_missed(slo: SLOTracker, over_share: Iterable[Flow] = ()) -> str:
+    own, standing = slo.flow, slo.standing
+    equals = {e.key for e in over_share if e.settings.priority == own.settings.priority}
+    if users := users_over_share(slo):
+        return f"users of its own are over their share: {_named(users)}"
+    if standing.over_share:
+        return "it asks for more than its share of the engine"
+    if others := {key.tenant for key in equals.union(standing.heavier_flows) - {own.key}}:
+        return f"tenants of its priority are over their share: {_named(others)}"
     if slo.too_slow > slo.late / 2:
         return "the engine is slower than its pace, even without the work of lower priority"
     if slo.too_long > slo.late / 2:
@@ -58,7 +89,8 @@ class Backend(ABC):
         self.tenants = Tenants()
         self.draining = False
         self.scheduler_faults, self._logged_at = 0, -math.inf
-        self._told: MutableMapping[str, None] = TTLCache(math.inf, TARGET_LOG_SECONDS)
+        self._told: MutableMapping[tuple[str, ...], None] = TTLCache(math.inf, TARGET_LOG_SECONDS)
+        self.on_tick: Callable[[], None] = lambda: None
         # It is replaced and never changed, since a scrape reads it on another thread.
         self.schedulers: Sequence[Scheduler] = ()
 
@@ -81,19 +113,37 @@ class Backend(ABC):
         """Where a request for the model of this name waits."""
         return self.schedulers[0]
 
+    def is_down(self, model: str) -> bool:
+        """No replica of its engine is up."""
+        return False
+
     async def run(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            for scheduler in self.schedulers:
-                self.guarded(scheduler.tick)
-                for slo in (each for each in scheduler.slos.active if each.late >= OUT_OF_REACH):
-                    self._tell_of(slo)
+            self.tick()
 
-    def _tell_of(self, slo: SLOTracker) -> None:
-        if (tenant := slo.flow.key.tenant) not in self._told:
-            self._told[tenant] = None
-            says = "The target of tenant %r is missed for %.0f%% of its recent requests: %s."
-            log.warning(says, tenant, 100 * slo.late, why_missed(slo))
+    def tick(self) -> None:
+        self.guarded(self.on_tick)
+        for scheduler in self.schedulers:
+            self.guarded(scheduler.tick)
+            self._tell_of(scheduler.slos)
+
+    def _tell_of(self, slos: SLOs) -> None:
+        for tenant in (each.key.tenant for each in slos.over_share):
+            if self._is_news("share", tenant):
+                log.warning("Tenant %r asks for more than its share of the engine.", tenant)
+        for slo in slos.active:
+            tenant = slo.flow.key.tenant
+            if (users := users_over_share(slo)) and self._is_news("users", tenant):
+                log.warning("Users of tenant %r are over their share: %s.", tenant, _named(users))
+            if slo.late >= OUT_OF_REACH and self._is_news("missed", tenant):
+                says = "The target of tenant %r is missed for %.0f%% of its recent requests: %s."
+                log.warning(says, tenant, 100 * slo.late, why_missed(slo, slos.over_share))
+
+    def _is_news(self, *subject: str) -> bool:
+        if is_new := subject not in self._told:
+            self._told[subject] = None
+        return is_new
 
     def guarded(self, work: Callable[[], None]) -> None:
         """A fault in the scheduler must not end the process, and every stream with it."""

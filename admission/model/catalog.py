@@ -37,6 +37,10 @@ class Catalog:
         """Whether one of the others is a name of the same model."""
         return name in others or self._identity(name) in map(self._identity, others)
 
+    def share_token_ids(self, *names: str) -> bool:
+        """It goes by their tokenizers' sizes, which models of different families hardly share."""
+        return len({m and m.tokenizer and m.tokenizer.size for m in map(self.find, names)}) == 1
+
     def for_engine(self, name: str) -> str:
         """The name as its engine must be sent it.
 

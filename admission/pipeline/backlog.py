@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from admission.accounts.lease import Lease
@@ -19,9 +19,15 @@ from admission.v1 import verdict_pb2 as pb
 DEADLINE_MARGIN = 0.05
 # An estimate outside this range says more about the estimate than about the queue.
 SOONEST_RETRY, LATEST_RETRY = 0.05, 60.0
+# A queue that sheds is always short, so the time in which it drains says little about a surge.
+LATE_RETRY = 1.0
 # For all tenants together, unless the policy gives one of them more than half of it.
 POOL_BYTES = 2 * DEFAULTS[pb.BOUND_QUEUED_BYTES]
 
+WOULD_BE_LATE = (
+    "Too much work is ahead of this request: it would miss its tenant's latency target, or make "
+    "that tenant's running requests miss it. It costs nothing. Try again."
+)
 SAYS = {
     pb.BOUND_QUEUED_BYTES: "{observed} bytes of this tenant's requests would wait",
     pb.BOUND_QUEUED_REQUESTS: "{observed} of this tenant's requests would wait",
@@ -50,6 +56,9 @@ class Backlog:
         self._all_bytes = 0
         self.pool_bytes: float = POOL_BYTES
         self._last_stay = 0.0
+        # The waiting requests that could go to another model, each with its test for when to go.
+        self._may_leave: dict[Lease, Callable[[], bool]] = {}
+        backend.on_tick = lambda: self._let_leave([*self._may_leave])
 
     def configure(self, policy: Policy) -> None:
         self.pool_bytes = max(POOL_BYTES, 2 * policy.largest(pb.BOUND_QUEUED_BYTES))
@@ -108,17 +117,29 @@ class Backlog:
                 return self._judge(tenant, bound, waiting)
         return NOTHING
 
-    async def wait_to_start(self, lease: Lease, ticket: Ticket) -> Findings:
+    async def wait_to_start(
+        self, lease: Lease, ticket: Ticket, should_leave: Callable[[], bool] | None = None
+    ) -> Findings:
         """If this refuses nothing and the lease has not started, its engine is gone."""
         tenant, woken, findings = lease.tenant, asyncio.Event(), NOTHING
         scheduler = self._backend.scheduler(lease.measured.model)
         lease.scheduler, lease.ticket, lease.on_event = scheduler, ticket, woken.set
+        # Even a request that leaves at once is submitted, so that it counts as demand.
         scheduler.submit(ticket, lease.hear)
-        if not woken.is_set() and tenant.takes_turns:
-            if not lease.caller.runs_again:
-                findings = self._judge_queue(lease, scheduler)
-            if not findings.violations:
-                findings |= await self._wait(tenant, ticket, scheduler, woken)
+        try:
+            if should_leave:
+                self._may_leave[lease] = should_leave
+                self._let_leave([lease])
+            if not woken.is_set() and tenant.takes_turns:
+                if not lease.caller.runs_again:
+                    findings = self._judge_queue(lease, scheduler)
+                if not findings.violations:
+                    findings |= await self._wait(tenant, ticket, scheduler, woken)
+        finally:
+            self._may_leave.pop(lease, None)
+        if lease.refused is Refused.LATE:
+            found = violation(pb.REASON_OVERLOADED, pb.BOUND_TARGET, "", WOULD_BE_LATE)
+            findings |= refusing(found, self._retry_after(tenant, LATE_RETRY))
         if lease.refused is Refused.DISPLACED:
             waiting = tenant.limits.of(pb.BOUND_QUEUED_REQUESTS) + 1
             findings |= self._judge(tenant, pb.BOUND_QUEUED_REQUESTS, waiting)
@@ -128,6 +149,12 @@ class Backlog:
         running = self.tenants.running[tenant.name]
         observed = self._judge(tenant, pb.BOUND_RUNNING_REQUESTS, running)
         return findings | observed._replace(violations={}, retry_after=None)
+
+    def _let_leave(self, leases: list[Lease]) -> None:
+        for lease in leases:
+            waits = not (lease.started or lease.refused)
+            if waits and lease.scheduler and lease.ticket and self._may_leave[lease]():
+                lease.scheduler.refuse(lease.ticket, Refused.ENGINE_GONE)
 
     def _judge_queue(self, lease: Lease, scheduler: Scheduler) -> Findings:
         tenant, bound, flow = lease.tenant, pb.BOUND_QUEUED_REQUESTS, lease.tenant.flow

@@ -6,6 +6,7 @@ key -> dialect -> screen -> measure -> budget, quota -> fair queue -> engine -> 
 import asyncio
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -24,8 +25,9 @@ from admission.engines import Backend
 from admission.judging.executor import Executor, Unjudged
 from admission.judging.judges import Judges
 from admission.pipeline.backlog import Backlog, crowded_out, patience_of
+from admission.pipeline.fallback import Itinerary
 from admission.pipeline.settlement import Settlement
-from admission.policy.policy import FREE, Policy, Tenant
+from admission.policy.policy import FREE, Tenant
 from admission.policy.source import PolicySource
 from admission.request import Purpose
 from admission.scheduler.capacity import ZERO, Capacity
@@ -51,9 +53,8 @@ class _Outdated(Exception):
 class _Decision:
     """What the stages have found so far. A violation ends the road, unless the tenant observes."""
 
-    def __init__(self, caller: Caller, policy: Policy) -> None:
-        self.policy, tenant = policy, policy.tenant(caller.tenant)
-        self.lease = Lease(tenant, UNMEASURED, caller, arrived_at=time.time())
+    def __init__(self, lease: Lease, itinerary: Itinerary) -> None:
+        self.lease, self.itinerary, self.policy = lease, itinerary, itinerary.policy
         self.findings = NOTHING
         # What its budgets had for it when it was last measured.
         self.funds: dict[Budget, Funds] = {}
@@ -87,22 +88,28 @@ class Pipeline:
         return self.settlement.metrics
 
     async def admit(self, caller: Caller, submission: Submission) -> Lease | pb.Refusal:
-        waited = 0.0
+        # A request keeps the policy that it arrived under, unless it has to be judged again.
+        lease, policy = self._new_lease(caller), self.policies.current
+        itinerary, again = Itinerary(policy, self.backend.is_down), False
         while True:
-            # A request keeps the policy that it arrived under, unless that becomes outdated.
-            decision = _Decision(caller, self.policies.current)
-            decision.lease.queue_seconds = waited
-            may_wait = caller.wants is Want.LEASE and decision.policy.engines
+            decision = _Decision(lease, itinerary)
+            may_wait = caller.wants is Want.LEASE and (policy.engines or policy.fallbacks)
             # Only this frame keeps the copy, so a request that runs holds no body.
             spare = submission.copy() if may_wait else submission
-            try:
-                return await self._decide(submission, decision)
-            except _Outdated:
-                submission, waited = spare, decision.lease.queue_seconds
-                # Its quotas get back what it had taken.
-                await asyncio.sleep(0)
+            with suppress(_Outdated):
+                await self._decide(submission, decision, again)
+                if verdict := itinerary.after(lease, decision.findings):
+                    return self._conclude(*verdict)
+            if self.policies.current is not policy:
+                itinerary = Itinerary(policy := self.policies.current, self.backend.is_down)
+            submission, lease, again = spare, self._new_lease(caller), True
+            lease.arrived_at = decision.lease.arrived_at
+            lease.queue_seconds = decision.lease.queue_seconds
 
-    async def _decide(self, submission: Submission, decision: _Decision) -> Lease | pb.Refusal:
+    def _new_lease(self, caller: Caller) -> Lease:
+        return Lease(self.tenant(caller), UNMEASURED, caller, arrived_at=time.time())
+
+    async def _decide(self, submission: Submission, decision: _Decision, again: bool) -> None:
         policy, caller, tenant = decision.policy, decision.lease.caller, decision.lease.tenant
         config = self.backend.config(policy, tenant, caller.tenant)
         if caller.waits:
@@ -110,26 +117,29 @@ class Pipeline:
             config = config._replace(
                 settles=True, hides_usage=caller.through_envoy, hashes_prefixes=hashes
             )
+        if (itinerary := decision.itinerary).fallback:
+            config = config._replace(fallback=itinerary.fallback)
+            decision.lease.fallback_from = itinerary.own_model
+            decision.lease.fallback_reason = NAMES[itinerary.left_for[-1]]
         try:
+            if again:
+                # Its quotas get back what its last try had taken.
+                await self.settlement.quotas.catch_up()
             await self._travel(submission, config, decision)
         except _Refused:
             self.settlement.settle(decision.lease, Outcome(Ending.REFUSED))
         except BaseException as error:
-            again = isinstance(error, _Outdated)
-            ending = self.settlement.cancelled_as
-            self.settlement.settle(decision.lease, Outcome(ending, runs_again=again))
+            outdated, ending = isinstance(error, _Outdated), self.settlement.cancelled_as
+            self.settlement.settle(decision.lease, Outcome(ending, runs_again=outdated))
             left = isinstance(error, asyncio.CancelledError) and ending is Ending.NEVER_RAN
             if left and caller.waits:
                 self.metrics.abandoned.labels(tenant.name).inc()
                 self._trace(decision.lease, None)
             raise
-        return self._conclude(decision)
 
     def turn_away(self, caller: Caller, findings: Findings) -> pb.Refusal:
         """For a request that is not even received."""
-        decision = _Decision(caller, self.policies.current)
-        decision.findings = findings
-        refusal = self._conclude(decision)
+        refusal = self._conclude(self._new_lease(caller), findings)
         assert isinstance(refusal, pb.Refusal)
         return refusal
 
@@ -153,7 +163,7 @@ class Pipeline:
     def log_unjudged(self, caller: Caller, ending: str) -> None:
         """The line of a request that gets no verdict."""
         if request_log := self.settlement.request_log:
-            request_log.write(_Decision(caller, self.policies.current).lease, ending)
+            request_log.write(self._new_lease(caller), ending)
 
     def tenant(self, caller: Caller) -> Tenant:
         return self.policies.current.tenant(caller.tenant)
@@ -164,7 +174,7 @@ class Pipeline:
 
     def restore(self, caller: Caller, measured: Measured, seconds_run: float) -> Lease:
         """The lease of a late report. The guard that held it has counted it in its share."""
-        lease = _Decision(caller, self.policies.current).lease
+        lease = self._new_lease(caller)
         lease.measured, lease.arrived_at = measured, time.time() - seconds_run
         lease.tenant = lease.tenant.for_flex if measured.delivery.flex else lease.tenant
         tokens = self.backend.scheduler(measured.model).tokens_in(seconds_run)
@@ -214,6 +224,8 @@ class Pipeline:
         ):
             return False
         lease.measured = UNMEASURED._replace(model=summary.model, user=summary.user)
+        if caller.wants is Want.LEASE:
+            decision.itinerary.plan(summary, config)
         if summary.flex:
             lease.tenant = lease.tenant.for_flex
         if caller.runs_again:
@@ -288,11 +300,14 @@ class Pipeline:
         room = Capacity(cost.sequences, cost.tokens)
         decision.enforce(self.backend.turns_away(caller.wants, model, room))
         pinned = await self.backend.replica_for(lease)
-        ticket = lease.new_ticket(self.backend.engine_of(model), pinned, patience_of(lease))
+        itinerary, engine = decision.itinerary, self.backend.engine_of(model)
+        sheds = lease.tenant.refuses_late or itinerary.has_way_out_if_late
+        ticket = lease.new_ticket(engine, pinned, patience_of(lease), sheds, itinerary.has_returned)
         began = time.monotonic()
         earlier = self.settlement.earlier_wait(caller.request_id) if caller.runs_again else 0
+        leaves = itinerary.should_leave if itinerary.allowed else None
         try:
-            decision.add(await self.backlog.wait_to_start(lease, ticket))
+            decision.add(await self.backlog.wait_to_start(lease, ticket, leaves))
         finally:
             self.metrics.count_wait(lease.tenant.name, model, waited := time.monotonic() - began)
             lease.queue_seconds += earlier + waited
@@ -305,8 +320,7 @@ class Pipeline:
         if not runs:
             decision.enforce(self.backend.gone())
 
-    def _conclude(self, decision: _Decision) -> Lease | pb.Refusal:
-        findings, lease = decision.findings, decision.lease
+    def _conclude(self, lease: Lease, findings: Findings) -> Lease | pb.Refusal:
         caller, tenant, request_log = lease.caller, lease.tenant.name, self.settlement.request_log
         if not caller.runs_again or findings.violations:
             self.metrics.count(caller.rpc, tenant, findings)
@@ -342,6 +356,11 @@ class Pipeline:
             allowances=allowances,
             queue_seconds=waited,
         )
+        if lease.fallback_from:
+            lease.admission.fallback_model = model = lease.measured.model
+            self.metrics.fallbacks.labels(
+                tenant, lease.fallback_from, model, lease.fallback_reason
+            ).inc()
         # Any other request gets its line when it is settled.
         if request_log and not lease.will_be_settled:
             request_log.write(lease, "admitted")

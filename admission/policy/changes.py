@@ -30,6 +30,7 @@ def describe_change(old: Policy, new: Policy) -> str:
         ("Engines", old.engines, new.engines),
         ("Served names", old.served_as, new.served_as),
         ("Prices", old.prices, new.prices),
+        ("Fallbacks", old.fallbacks, new.fallbacks),
     ):
         touched[f"{what} changed"] = [
             name or "default"
@@ -55,6 +56,7 @@ def _settings(tenant: Tenant) -> dict[str, object]:
         "cached_token_price": tenant.cached_token_price,
         "target first_token_seconds": target.ttft_seconds,
         "target tokens_per_second": round(1 / target.tpot_seconds, 6) or None,
+        "when_late": "refuse" if tenant.refuses_late else "serve",
         "preemptible": str(tenant.preemptible).lower(),
         "isolate_cache": str(tenant.isolate_cache).lower(),
         "mode": "observe" if tenant.observes else "enforce",

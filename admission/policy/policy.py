@@ -119,6 +119,8 @@ class Policy:
     prices: Mapping[str, Price]
     digest: str
     adapters: frozenset[str] = frozenset()
+    # For each model that has a fallback: that one, then its own, and so on.
+    fallbacks: Mapping[str, Sequence[str]] = field(default_factory=dict)
     facts: Facts = field(default_factory=dict)
 
     def entry(self, model: str) -> object:
@@ -149,6 +151,11 @@ def read_policy(
         for alias in (n for n in section.other_names if owners.setdefault(n, name) != name):
             key = "aliases" if alias in section.aliases else "adapters"
             mistakes.append((("models", name, key), f"the name {alias} is used twice"))
+        place, chain = ("models", name, "fallback"), file.fallbacks_of(name)
+        if section.fallback not in (None, *file.models):
+            mistakes.append((place, f"must be a key of models, and {section.fallback!r} is none"))
+        elif name in chain:
+            mistakes.append((place, f"leads in a circle: {' to '.join([name, *chain])}"))
     if mistakes:
         raise explained(PolicyFile, mistakes, content)
     return file
@@ -170,7 +177,8 @@ def build_policy(
     tenants = tenants_of(file)
     for name, tenant in tenants.items():
         if (file.tenants.get(name, UNLISTED).mode or file.mode) == "observe":
-            tenants[name] = replace(kind.observing(tenant), takes_turns=file.mode != "observe")
+            turns = file.mode != "observe"
+            tenants[name] = replace(kind.observing(tenant), takes_turns=turns, refuses_late=False)
     return Policy(
         tenants,
         models,
@@ -180,6 +188,7 @@ def build_policy(
         {name: _price(each.price) for name, each in file.models.items() if each.price},
         hashlib.sha256(content).hexdigest()[:12],
         frozenset(name for each in file.models.values() for name in each.adapters),
+        {name: file.fallbacks_of(name) for name, each in file.models.items() if each.fallback},
     )
 
 

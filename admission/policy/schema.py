@@ -107,11 +107,19 @@ class TenantSection(_LimitedSection):
     weight: float = Field(default=1, ge=0.001, le=1e6)
     priority: int = 0
     target: TargetSection | None = None
-    when_late: Literal["serve", "refuse"] = "serve"
+    when_late: Annotated[Literal["serve", "refuse"], ANY_CASE] = "serve"
     preemptible: bool = False
     isolate_cache: bool = True
     models: Names | None = None
     mode: Mode | None = None
+
+    @field_validator("when_late")
+    @classmethod
+    def _has_a_target(cls, when_late: str, info: ValidationInfo) -> str:
+        # A target that has a mistake of its own is missing from the data.
+        if when_late == "refuse" and not info.data.get("target", True):
+            raise ValueError("refuse needs a target, which says when a request is late")
+        return when_late
 
 
 def _origins(given: Any) -> tuple[str, ...]:
@@ -212,6 +220,7 @@ class ModelSection(Section):
         default=None, ge=2
     )
     price: PriceSection | None = None
+    fallback: str | None = None
     engine: EngineSection | None = None
 
     @property
@@ -236,6 +245,16 @@ class PolicyFile(_LimitedSection):
     def names_taken(self) -> set[str | None]:
         """Every name that an entry of `models` goes by."""
         return {n for key, m in self.models.items() for n in (key, m.served_as, *m.other_names)}
+
+    def fallbacks_of(self, name: str) -> list[str]:
+        """Its fallback, that one's fallback and so on, until they end or come round."""
+        found: list[str] = []
+        while name in self.models and (name := self.models[name].fallback or "") not in (
+            "",
+            *found,
+        ):
+            found.append(name)
+        return found
 
     def places_of(self, bounds: Collection[Bound]) -> Iterator[Place]:
         """Wherever it enforces one of these."""

@@ -15,7 +15,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from admission.accounts.bill import Bill, Ending
 from admission.accounts.totals import TRILLION
 from admission.bounds.findings import Findings
-from admission.bounds.table import NAMES, OF_ROOM, TABLE
+from admission.bounds.table import NAMES, OF_FALLBACK, OF_ROOM, TABLE
 from admission.model import Catalog
 from admission.policy.policy import OTHER, Policy, Tenant
 
@@ -86,6 +86,9 @@ class Metrics:
         self.engine_refusals = counter(
             "engine_refusals", "Refusals for want of an engine's room.", "engine", "bound"
         )
+        self.fallbacks = counter(
+            "fallbacks", "Requests that a fallback took.", "tenant", "model", "fallback", "reason"
+        )
         self.cost = counter("usage_cost", "What the tokens cost.", "tenant", "model")
         self.audited = counter(
             "audited",
@@ -137,6 +140,7 @@ class Metrics:
     async def follow(self, policy: Policy, catalog: Catalog, engines: Collection[str]) -> None:
         models = {*_model_names(catalog), UNKNOWN_MODEL}
         self._in_force = {"tenant": policy.tenants, "model": models, "engine": engines}
+        self._in_force["fallback"] = models
         self._reloaded.set()
         await asyncio.to_thread(self._start_series, policy, catalog, engines)
 
@@ -181,6 +185,8 @@ class Metrics:
         for tenant, model in (*pairs, *product(tenants, [UNKNOWN_MODEL])):
             self.count_bill(tenant, model, Bill(Ending.NEVER_RAN))
             self._waits.labels(tenant, model)
+            for fallback, bound in product(policy.fallbacks.get(model, ()), OF_FALLBACK):
+                self.fallbacks.labels(tenant, model, fallback, NAMES[bound])
         for tenant in tenants:
             self.abandoned.labels(tenant)
             self.preempted.labels(tenant)

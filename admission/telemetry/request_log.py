@@ -85,6 +85,8 @@ class RequestLog:
                 "path": lease.caller.path or None,
                 "status": status or None,
                 "model": lease.measured.model or None,
+                "fallback_from": lease.fallback_from or None,
+                "fallback_reason": lease.fallback_reason or None,
                 "flex": lease.tenant.flex,
                 "replica": lease.address or None,
                 "waited_for": lease.receipt.wait_reason or lease.waited_for,

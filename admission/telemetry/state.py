@@ -13,6 +13,7 @@ from admission.accounts.keys import KeySource
 from admission.accounts.shared_buckets import SharedBuckets
 from admission.bounds.table import NAMES, RULES
 from admission.engines import Backend
+from admission.engines.backend import users_over_share
 from admission.policy.policy import OTHER, Policy
 from admission.policy.source import PolicySource
 from admission.process.gauges import gauge, gauge_by
@@ -86,6 +87,7 @@ class StateCollector(Collector):
         yield from _targets(policy)
         yield from self._waits(for_budget)
         yield self._oldest_leases()
+        yield from self._over_share()
 
     def _budgets(self) -> Iterator[Metric]:
         known = self.budgets.record.known_tenants()
@@ -107,6 +109,17 @@ class StateCollector(Collector):
                 ages[name] = max(ages.get(name, 0), scheduler.clock() - started_at)
         meaning = "How long the tenant's oldest running request has held its room."
         return gauge_by("tenant", "oldest_lease_seconds", meaning, ages)
+
+    def _over_share(self) -> Iterator[Metric]:
+        tenants = dict.fromkeys(with_series(self.policies.current.tenants), 0)
+        users = defaultdict[str, set[str]](set, {name: set() for name in tenants})
+        for slos in (each.slos for each in self.backend.schedulers):
+            tenants |= {flow.key.tenant: 1 for flow in slos.over_share}
+            for slo in slos.active:
+                users[slo.flow.key.tenant].update(users_over_share(slo))
+        yield gauge_by("tenant", "over_share", "1 while it asks for more than its share.", tenants)
+        counts = {tenant: len(names) for tenant, names in users.items()}
+        yield gauge_by("tenant", "users_over_share", "Its users who are over theirs.", counts)
 
     def _waits(self, for_budget: Mapping[str, int]) -> Iterator[Metric]:
         requests, seconds = Counter[tuple[str, str]](), defaultdict[tuple[str, str], float](float)

@@ -148,6 +148,7 @@ class _BoundEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Bound.ValueType
     BOUND_TOKENS_PER_MONTH: _Bound.ValueType  # 91
     BOUND_COST_PER_DAY: _Bound.ValueType  # 92
     BOUND_COST_PER_MONTH: _Bound.ValueType  # 93
+    BOUND_TARGET: _Bound.ValueType  # 94
 
 class Bound(_Bound, metaclass=_BoundEnumTypeWrapper):
     """The rule that was broken. Lower-cased and without its prefix, each name is
@@ -215,6 +216,7 @@ BOUND_TOKENS_PER_DAY: Bound.ValueType  # 90
 BOUND_TOKENS_PER_MONTH: Bound.ValueType  # 91
 BOUND_COST_PER_DAY: Bound.ValueType  # 92
 BOUND_COST_PER_MONTH: Bound.ValueType  # 93
+BOUND_TARGET: Bound.ValueType  # 94
 Global___Bound: _TypeAlias = Bound  # noqa: Y015
 
 @_typing.final
@@ -226,8 +228,13 @@ class Admission(_message.Message):
     AUDITED_FIELD_NUMBER: _builtins.int
     ALLOWANCES_FIELD_NUMBER: _builtins.int
     QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
+    FALLBACK_MODEL_FIELD_NUMBER: _builtins.int
     queue_seconds: _builtins.float
     """How long it waited for room."""
+    fallback_model: _builtins.str
+    """Set where a fallback runs it in place of the model that it named. This is the policy's name
+    for the fallback. The adjusted request has the engine's.
+    """
     @_builtins.property
     def cost(self) -> Global___Cost: ...
     @_builtins.property
@@ -250,10 +257,11 @@ class Admission(_message.Message):
         audited: _abc.Iterable[Global___Violation] | None = ...,
         allowances: _abc.Iterable[Global___Allowance] | None = ...,
         queue_seconds: _builtins.float = ...,
+        fallback_model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adjustments", b"adjustments", "allowances", b"allowances", "audited", b"audited", "cost", b"cost", "queue_seconds", b"queue_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adjustments", b"adjustments", "allowances", b"allowances", "audited", b"audited", "cost", b"cost", "fallback_model", b"fallback_model", "queue_seconds", b"queue_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

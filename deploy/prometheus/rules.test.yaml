@@ -221,3 +221,25 @@ tests:
             exp_annotations:
               summary: Under 95% of the requests of missed meet its latency target.
               runbook: docs/deployment.md#admissiontargetmissed
+
+  - name: a missed target names who is over their share, in its own namespace
+    interval: 1m
+    input_series:
+      - {series: 'admission_target_requests_total{namespace="a", tenant="chat", outcome="refused"}', values: 0+10x30}
+      - {series: 'admission_over_share{namespace="a", tenant="chat"}', values: 0x30}
+      - {series: 'admission_over_share{namespace="a", tenant="search"}', values: 1x20 0x9}
+      - {series: 'admission_over_share{namespace="a", tenant="agents"}', values: 1x30}
+      - {series: 'admission_over_share{namespace="b", tenant="elsewhere"}', values: 1x30}
+      - {series: 'admission_users_over_share{namespace="a", tenant="chat"}', values: 2x30}
+      - {series: 'admission_users_over_share{namespace="a", tenant="search"}', values: 7x30}
+    alert_rule_test:
+      - alertname: AdmissionTargetMissed
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, tenant: chat}
+            exp_annotations:
+              summary: >-
+                Under 95% of the requests of chat meet its latency target.
+                Tenant agents is over its share. Tenant search is over its share.
+                Users of chat who are over their share: 2. The log names them.
+              runbook: docs/deployment.md#admissiontargetmissed

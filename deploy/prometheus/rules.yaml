@@ -30,7 +30,12 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Under 95% of the requests of {{ $labels.tenant }} meet its latency target.
+          summary: >-
+            Under 95% of the requests of {{ $labels.tenant }} meet its latency target.
+            {{- range printf "max by (tenant) (max_over_time(admission_over_share{namespace=%q}[10m])) > 0" $labels.namespace | query | sortByLabel "tenant" }}
+            Tenant {{ .Labels.tenant }} is over its share.{{ end }}
+            {{- range printf "max(max_over_time(admission_users_over_share{namespace=%q, tenant=%q}[10m])) > 0" $labels.namespace $labels.tenant | query }}
+            Users of {{ $labels.tenant }} who are over their share: {{ .Value }}. The log names them.{{ end }}
           runbook: docs/deployment.md#admissiontargetmissed
       - alert: AdmissionSamplerDown
         # One that keeps crashing is up too often for the first half to hold.

@@ -238,6 +238,8 @@ def test_no_bound_lacks_a_test():
         "judging_seconds",
         # And tests/system/test_fleet.py this one.
         "engine",
+        # And tests/pipeline/test_late.py this one.
+        "target",
         # And test_changing_fleet.py these, which differ only in their period.
         *("cost_per_day", "cost_per_month"),
         # And test_accounts.py and test_safe_defaults.py there have these.

@@ -14,7 +14,6 @@ import pytest
 
 from admission.accounts.bill import Bill, Ending
 from admission.accounts.caller import Caller
-from admission.pipeline.road import _Decision
 from admission.process import logs
 from admission.telemetry import request_log
 from admission.telemetry.request_log import RequestLog
@@ -24,7 +23,7 @@ from tests.support.processes import eventually
 
 @pytest.fixture
 async def lease(smol):
-    return _Decision(Caller("Check", ""), Bench(smol, guard=True).pipeline.policies.current).lease
+    return Bench(smol, guard=True).pipeline._new_lease(Caller("Check", ""))
 
 
 @pytest.fixture

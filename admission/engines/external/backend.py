@@ -161,6 +161,11 @@ class External(Backend):
     def scheduler(self, model: str) -> Scheduler:
         return self._pool(model).scheduler
 
+    def is_down(self, model: str) -> bool:
+        """Replicas that a reload has brought are not down before they have been checked."""
+        pool, engine = self._pool(model), self.engine_of(model)
+        return pool.known.is_set() and not any(r.serves(engine) for r in pool.scheduler.replicas)
+
     def config(self, policy: Policy, tenant: Tenant, owner: str = "") -> ValidationConfig:
         limits = tenant.limits
         if limits.known_models_only is None and self._all_listed:
