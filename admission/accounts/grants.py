@@ -67,6 +67,6 @@ def answer(claim: Claim, left: int, others: Collection[Grant], guards: int, now:
     headroom = left // (2 * guards) if claim.wants_headroom and not rivals else 0
     # Two guards that each held a part of what they need would wait for each other.
     offered = 0 if rivals and needed > free else min(needed + headroom, free)
-    amount = max(claim.keep, claim.reserved, offered)
+    amount = max(min(claim.keep, left), claim.reserved, offered)
     grant = Grant(amount, max(0, needed - amount), claim.urgent_at)
     return Answer(grant, headroom, max(0, ungranted - amount) // guards, bool(rivals))

@@ -193,7 +193,7 @@ class UsageRecord:
         self, store: "UsageStore", payers: set[Payer], claims: Mapping[str, Claim]
     ) -> None:
         await self._write_batch(store)
-        if not (payers or self.reservations.has_grants):
+        if self.up and not (payers or self.reservations.has_grants):
             return
         day, now = self.today(), time.time()
         if not self.up:

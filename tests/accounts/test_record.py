@@ -15,8 +15,9 @@ from click.testing import CliRunner
 
 from admission.accounts import record as record_module
 from admission.accounts.budget import Budget
+from admission.accounts.caller import NAME_CHARACTERS
 from admission.accounts.record import UsageRecord
-from admission.accounts.store import UsageStore, versions
+from admission.accounts.store import Name, UsageStore, versions
 from admission.accounts.totals import Payer, StoreError, Totals, UsageKey
 from admission.cli.usage import usage as usage_command
 from admission.process.errors import SetupError
@@ -132,7 +133,9 @@ async def test_a_users_name_stays_text_in_a_spreadsheet(place):
 
 @pytest.mark.parametrize("encoding", ["LATIN1", "WIN1252", "SQL_ASCII", "UTF8"])
 async def test_any_name_is_stored_and_read_back_in_any_encoding(postgresql, encoding):
-    names = ["李雷", "Zoë", "🐳", "UTF-8''%E6%9D%8E", "50%"]
+    # The longest names must fit in a row of PostgreSQL's index, and these don't compress.
+    long = "".join(map(chr, random.Random(0).sample(range(0x10000, 0x110000), NAME_CHARACTERS)))
+    names = ["李雷", "Zoë", "🐳", "UTF-8''%E6%9D%8E", "50%", long, Name.PREFIX + long[7:]]
     record = record_in(place := postgresql.new_database(encoding=encoding))
     for name in names:
         record.add("研究", name, "模型", ONE)

@@ -12,7 +12,7 @@ from admission.accounts import record, reservations
 from admission.accounts.bill import Ending, Outcome
 from admission.accounts.lease import Lease
 from admission.accounts.store import UsageStore
-from admission.accounts.totals import StoreError
+from admission.accounts.totals import StoreError, Totals, UsageKey
 from admission.v1 import verdict_pb2 as pb
 from tests.support.pipelines import Bench
 
@@ -156,3 +156,32 @@ async def test_an_idle_users_grant_is_given_back_and_forgotten(start, monkeypatc
     with guard.record.store._transaction() as connection:
         assert not connection.exec_driver_sql("SELECT * FROM admission_grants").all()
     assert not guard.record.reservations.has_grants
+
+
+async def test_a_guard_that_started_in_an_outage_asks_the_store_once_it_is_back(start, monkeypatch):
+    first = await start(5000, "user_limits")
+    await use(first, 8000)
+    await first.record.sync()
+    with monkeypatch.context() as patch:
+        patch.setattr(UsageStore, "prepare", Mock(side_effect=StoreError("down")))
+        second = await start(5000, "user_limits")
+    await second.record.sync()
+    assert second.record.up
+    assert await use(second, 90) == "REASON_QUOTA_EXHAUSTED"
+
+
+async def test_a_grant_that_is_more_than_is_left_does_not_keep_the_store_busy(start):
+    guard = await start(10_000)
+    guard.visiting.cancel()
+    await guard.acquire(asking(990))
+    await guard.record.sync()
+    # Another guard has billed a request whose tokens were estimated too low.
+    key = UsageKey(guard.record.today(), guard.record.budgets[0].payer.tenant, "", "m")
+    guard.record.store.write("other", 1, {key: Totals(prompt_tokens=8500)})
+    await guard.record.sync()
+    waiting = await guard.begin(guard.acquire(asking(4000)))
+    for _ in range(3):
+        guard.record.reservations.wants_store.clear()
+        await guard.record.sync()
+    assert not (waiting.done() or guard.record.reservations.wants_store.is_set())
+    waiting.cancel()
