@@ -24,11 +24,11 @@ from benchmarks.simulated.loads import MODEL, Run
 from tests.support.gateway import OwnEnvoy
 from tests.support.postgresql import PostgreSQL
 from tests.support.processes import run
-from tests.support.upstream import Upstream
+from tests.support.upstream import PROMPT_TOKENS, Upstream
 
 ACCOUNTS = ("--keys", "keys", "--usage-store", "usage", "--request-log", "log")
 TENANTS = {"tenants": {"team": {}}}
-BUDGET = 20_000
+BUDGET = 200_000
 
 
 def overhead(folder: str, headers: dict[str, str]) -> None:
@@ -71,16 +71,28 @@ def ask_until_refused(headers: dict[str, str], guard: OwnEnvoy) -> list[tuple[fl
     return replies
 
 
-def overshoot(folder: str, headers: dict[str, str], store: str, engine_url: str) -> None:
+def shared_budget(folder: str, headers: dict[str, str], store: str, engine_url: str) -> None:
+    def spend(guard: OwnEnvoy) -> int:
+        """Half of the replies take all of their max_tokens."""
+        spent = 0
+        for _ in range(1000):
+            most = random.choice([50, 700, 3000, 8000])
+            body = {"model": "m", "prompt": [5] * PROMPT_TOKENS, "max_tokens": most}
+            script = {"x-tokens": random.choice(["all", "1"])}
+            reply = guard.post("/v1/completions", body, headers=headers | script)
+            if reply.status != 200:
+                assert "retry before then is useless" in reply.json["error"]["message"], reply
+                break
+            spent += PROMPT_TOKENS + reply.json["usage"]["completion_tokens"]
+        return spent
+
     tenants = {"team": {"limits": {"tokens_per_month": BUDGET}}}
     policy = {"tenants": tenants, "engine": {"url": engine_url}}
     start = partial(OwnEnvoy, policy, "--keys", "keys", "--usage-store", store, cwd=folder)
-    with ThreadPoolExecutor(8) as pool, start() as one, start() as other:
-        began = time.monotonic()
-        replies = list(chain(*pool.map(partial(ask_until_refused, headers), 4 * [one, other])))
-    spent, seconds = sum(tokens for _, tokens in replies), max(replies)[0] - began
-    work = "Seconds of traffic by which two guards overshoot a budget"
-    report(work, f"{spent} tokens of {BUDGET}", seconds * (spent - BUDGET) / spent, at_most=2)
+    with ThreadPoolExecutor(32) as pool, start() as one, start() as other:
+        spent = sum(pool.map(spend, 16 * [one, other]))
+    work = "The part of one budget that 32 callers get from two guards"
+    report(work, f"{spent} tokens of {BUDGET}", spent / BUDGET, at_most=1)
 
 
 def loss(folder: str, headers: dict[str, str], store: str, engine_url: str) -> None:
@@ -138,9 +150,10 @@ def main(port: int | None, requests: int) -> None:
         key = run("admission", "keys", "add", "team", "--keys", "keys", cwd=folder).stdout
         headers = {"x-api-key": key.strip()}
         overhead(folder, headers)
-        with PostgreSQL() as server, Upstream(model="m") as engine:
+        engine = Upstream(model="m", context=8192, seconds_per_token=2e-5)
+        with PostgreSQL() as server, engine:
             for _ in range(3):
-                overshoot(folder, headers, server.new_database(), engine.url)
+                shared_budget(folder, headers, server.new_database(), engine.url)
                 loss(folder, headers, server.new_database(), engine.url)
         if port:
             truth(folder, headers, port, requests)

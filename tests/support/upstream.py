@@ -3,7 +3,8 @@ and records what reaches it.
 
 Request headers script a reply:
 
-    x-tokens   how many tokens it makes. Without it they are "first" and "second"
+    x-tokens   how many tokens it makes. Without it they are "first" and "second".
+               "all" makes the request's max_tokens
     x-word     what each is, as JSON. The default is " river"
     x-echo     JSON that the reply repeats before its usage, as Responses repeats tools
     x-seconds  how long a stream waits before its first event
@@ -56,9 +57,10 @@ class Upstream:
         root=SMOL,
         certificate=None,
         adapters=(),
+        context=1000,
     ):
         """With a `model`, it answers a guard's own questions and keeps no record of them."""
-        self._model = model and {"id": model, "root": root, "max_model_len": 1000}
+        self._model = model and {"id": model, "root": root, "max_model_len": context}
         self.healthy, self.stored, self.adapters = True, set(), list(adapters)
         # It answers every POST with 500.
         self.broken = False
@@ -153,6 +155,8 @@ class Upstream:
 
     async def _generate(self, request, writer):
         script, compact = request.headers, request.body[-999:].replace(b" ", b"")
+        if script.get("x-tokens") == "all":
+            script = script | {"x-tokens": json.loads(request.body)["max_tokens"]}
         words = (
             [json.loads(script.get("x-word", '" river"'))] * int(script["x-tokens"])
             if "x-tokens" in script
