@@ -114,7 +114,7 @@ class App:
             cleanup.push_async_callback(parts.flush)
             cleanup.callback(reports.give_up_all, alone=settings.own_envoy)
             await server.start()
-            cleanup.push_async_callback(server.stop, FLUSH_SECONDS)
+            cleanup.push_async_callback(_stop, server, [e for e in services if e is not reports])
             if listener and self._parts.sampler:
                 services.append(await self._serve_http(listener, frontend, cleanup))
             self._heartbeat, self._pipeline = time.monotonic(), pipeline
@@ -233,6 +233,14 @@ class _Signals:
     def _receive(self, number: int) -> None:
         self.at_once = number == signal.SIGINT or self.asked.is_set()
         self.asked.set()
+
+
+async def _stop(server: grpc.aio.Server, services: list[Service]) -> None:
+    """gRPC returns before the calls that it has cut have ended, and so before their log lines."""
+    await server.stop(FLUSH_SECONDS)
+    until = time.monotonic() + FLUSH_SECONDS
+    while any(each.busy for each in services) and time.monotonic() < until:
+        await asyncio.sleep(0.01)
 
 
 def _bound(address: str, listener: socket.socket) -> str:
