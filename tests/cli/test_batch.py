@@ -5,6 +5,7 @@ import json
 import signal
 import sys
 from contextlib import closing
+from functools import partial
 
 import pytest
 from aiohttp import test_utils, web
@@ -55,8 +56,10 @@ class Engine:
     async def command(self, output):
         arguments = "batch", self.input, "--output", output, "--base-url", self.url
         pipes = dict.fromkeys(("stdout", "stderr"), asyncio.subprocess.PIPE)
+        # A shell's background job ignores SIGINT, and so would the command.
+        heeds = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         return await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "admission", *arguments, **pipes
+            sys.executable, "-m", "admission", *arguments, **pipes, preexec_fn=heeds
         )
 
     @property

@@ -226,7 +226,7 @@ def test_the_printed_configuration_is_the_one_that_runs(fleet):
         for each in (running, printed)
     )
     assert own.pop("access_log")
-    assert "ratelimit" in other["http_filters"].pop(-2)["name"]
+    assert "ratelimit" in other["http_filters"].pop(0)["name"]
     # Only its own can be given a CA by a reload.
     assert "engines.yaml" in str(running["static_resources"]["clusters"].pop(3))
     assert "verify_certificate_hash" in str(printed["static_resources"]["clusters"].pop(3))
