@@ -21,7 +21,7 @@ spec:
             runbook: docs/deployment.md#admissiontenantrefused
         - alert: AdmissionOverloaded
           expr: |
-            sum by (namespace) (rate(admission_refusals_total{bound=~"queued_requests|queued_bytes|queue_seconds|judging_seconds"}[5m]))
+            sum by (namespace) (rate(admission_refusals_total{bound=~"queued_requests|queued_bytes|queue_seconds|judging_seconds|target"}[5m]))
               / sum by (namespace) (rate(admission_requests_total[5m])) > 0.01
           for: 15m
           labels: {severity: warning}
