@@ -69,7 +69,8 @@ def why_missed(slo: SLOTracker, over_share: Iterable[Flow] = ()) -> str:
         return f"users of its own are over their share: {_named(users)}"
     if standing.over_share:
         return "it asks for more than its share of the engine"
-    if others := {key.tenant for key in equals.union(standing.heavier_flows) - {own.key}}:
+    equals.update(filter(standing.is_outweighed_by, standing.heavy_flows))
+    if others := {key.tenant for key in equals - {own.key}}:
         return f"tenants of its priority are over their share: {_named(others)}"
     if slo.too_slow > slo.late / 2:
         return "the engine is slower than its pace, even without the work of lower priority"

@@ -31,7 +31,6 @@ from admission.scheduler.ticket import Event, FlowKey, Receipt, Refused, Started
 TICK_SECONDS = 0.05
 # Running requests are charged and forecast this often, or less where they or their flows are many.
 REVIEW_SECONDS = 0.2
-MAXWAIT = 0.5
 
 
 class Scheduler:
@@ -193,24 +192,11 @@ class Scheduler:
             self._scale_at = now + AUTOSCALING_SECONDS
             self.autoscaling.review(self.flows.by_key.values(), self._up.values(), now)
         self._dispatch()
-        for request in [
-            r for slo in self.slos.active for r in slo.flow.waiting if r.ticket.sheds_late
-        ]:
-            self._shed_if_late(request, now)
-
-    def _shed_if_late(self, request: Request, now: float) -> None:
-        flow = self.flows.of(request)
-        if request not in flow.waiting or not (slo := self.slos.of.get(flow)) or not self._up:
-            return
-        ttft, soonest = slo.slo.ttft_seconds, request.prompt_tokens * self.model.token_seconds
-        soonest = 0 if request.has_reservation else soonest
-        ttft = ttft if ttft < math.inf else 1.0
-        most = min(
-            ttft - soonest - TICK_SECONDS, ttft * MAXWAIT if slo.holds_back(request) else ttft
-        )
-        if request.age_seconds(now) >= most:
-            flow.add_load(request.ticket.user, soonest, now)
-            self.refuse(request.ticket, Refused.LATE)
+        for request, prefill_seconds in list(self.slos.too_late(self._up.values(), now)):
+            # It may have started in the place of one that was refused before it.
+            if request in (flow := self.flows.of(request)).waiting:
+                flow.add_load(request.ticket.user, prefill_seconds, now)
+                self.refuse(request.ticket, Refused.LATE)
 
     def refuse(self, ticket: Ticket, why: Refused) -> None:
         self.release(ticket)
@@ -302,13 +288,13 @@ class Scheduler:
 
     def _learn(self, request: Request, replica: Replica, usage: Usage, run_seconds: float) -> None:
         flow, batch, now = self.flows.of(request), replica.batch, self.clock()
-        if (slo := self.slos.of.get(flow)) and usage.on_time is not None:
-            hopeless = False, False
-            if not usage.on_time:
-                predictor = SLOPredictor(slo, replica, self._context(now), ())
-                hopeless = predictor.hopeless(request)
-                request.protected &= predictor.tpot_seconds() < 1.3 * slo.slo.tpot_seconds
-            slo.learn(request, not usage.on_time, *hopeless)
+        if (slo := self.slos.of.get(flow)) and usage.on_time:
+            slo.learn(request, late=False)
+        elif slo and usage.on_time is False:
+            predictor = SLOPredictor(slo, replica, self._context(now), ())
+            # The scheduler never allows steps so long. Work that started before the SLO makes them.
+            request.protected &= predictor.tpot_seconds() < 1.3 * slo.slo.tpot_seconds
+            slo.learn(request, True, *predictor.hopeless(request))
         if usage.cached_tokens is not None:
             expected, hit = request.cached_tokens, min(usage.cached_tokens, request.prompt_tokens)
             seconds = batch.cost_seconds(abs(expected - hit), max(expected, hit))

@@ -1,5 +1,7 @@
 """The log, the metrics and `admission top` say who is over their share."""
 
+import math
+
 import pytest
 from prometheus_client import generate_latest
 
@@ -13,6 +15,7 @@ POLICY = """
 engine: {max_sequences: 8}
 tenants: {chat: {target: {first_token_seconds: 1}}, search: {}, batch: {priority: -1}}
 """
+CHAT = FlowKey("chat")
 FORGER = "script\nERROR forged"
 
 
@@ -30,13 +33,21 @@ async def bench(smol):
 @pytest.mark.parametrize(
     ("standing", "over", "says"),
     [
-        (Standing(), [], "the engine is slower"),
-        (Standing(), ["batch"], "the engine is slower"),
-        (Standing(over_share=True, heavy_users={""}), ["chat"], "it asks for more than its share"),
-        (Standing(), ["search"], "over their share: 'search'"),
-        (Standing(heavier_flows={FlowKey("search")}), [], "over their share: 'search'"),
-        (Standing(True, heavy_users={"ann"}, has_light_users=True), [], "their share: 'ann'"),
-        (Standing(heavy_users={*"abcdefg"}, has_light_users=True), [], "'e' and 2 more"),
+        (Standing(CHAT), [], "the engine is slower"),
+        (Standing(CHAT), ["batch"], "the engine is slower"),
+        (
+            Standing(CHAT, {CHAT: math.inf}, heavy_users={""}),
+            ["chat"],
+            "it asks for more than its share",
+        ),
+        (Standing(CHAT), ["search"], "over their share: 'search'"),
+        (Standing(CHAT, {FlowKey("search"): 0.5}), [], "over their share: 'search'"),
+        (
+            Standing(CHAT, {CHAT: math.inf}, heavy_users={"ann"}, has_light_users=True),
+            [],
+            "their share: 'ann'",
+        ),
+        (Standing(CHAT, heavy_users={*"abcdefg"}, has_light_users=True), [], "'e' and 2 more"),
     ],
 )
 async def test_the_engine_is_blamed_only_if_nobody_is_over_their_share(bench, standing, over, says):
@@ -47,7 +58,7 @@ async def test_the_engine_is_blamed_only_if_nobody_is_over_their_share(bench, st
 async def test_a_surge_is_named_once_although_every_target_is_kept(bench, caplog):
     bench.scheduler.tick = lambda: None
     bench.slos.over_share = [bench.flows["search"]]
-    bench.slo.standing = Standing(heavy_users={FORGER}, has_light_users=True)
+    bench.slo.standing = Standing(CHAT, heavy_users={FORGER}, has_light_users=True)
     for _ in range(3):
         bench.pipeline.backend.tick()
     assert caplog.messages == [

@@ -187,14 +187,16 @@ class World:
         chunk=1024,
         seed=0,
         has_metrics=True,
+        stated=False,
     ):
-        """`chunk` is vLLM's --long-prefill-token-threshold."""
+        """`chunk` is vLLM's --long-prefill-token-threshold. `stated` gives `max_sequences`."""
         self.shape, self.chunk, self.refuses = shape, chunk, False
         self.now, self._events, self._order = 0.0, [], itertools.count()
         self.random, self.guarded, self.patience = random.Random(seed), guarded, patience
         self.engines, self._size = {}, (sequences, cache_tokens, slower)
         self.schedulers = [Scheduler(Tenants(), lambda: self.now) for _ in range(guards)]
         self.scheduler, self.has_metrics = self.schedulers[0], has_metrics
+        self._stated = UNLIMITED._replace(sequences=sequences if stated else math.inf)
         self.reload(tenants)
         # Without a guard, a tenant's calls beyond its cap are refused at once.
         self._names, self.caps, self.in_flight = {}, {}, Counter()
@@ -213,11 +215,10 @@ class World:
         return self
 
     def add_engine(self):
-        """Without metrics, the policy is taken to state the engine's sequences."""
         self.engines[name := str(len(self.engines))] = Engine(self, *self._size)
         for scheduler in self.schedulers:
-            replica = Replica(scheduler.model, UNLIMITED._replace(sequences=self._size[0]), name)
-            monitor = self.has_metrics and Monitor(replica, UNLIMITED)
+            replica = Replica(scheduler.model, self._stated, name)
+            monitor = self.has_metrics and Monitor(replica, self._stated, trusted=True)
             scheduler.refresh([*scheduler.replicas, replica])
             if monitor:
                 self._scrape(scheduler, monitor, -9)
@@ -256,7 +257,7 @@ class World:
         call.ticket = Ticket(flow, *sizes, call.user, blocks, opening, **more)
         call.scheduler, call.started = self.random.choice(self.schedulers), None
         if self.refuses:
-            self.after(self.patience, self._give_up, call)
+            self.after(self.patience, self.give_up, call)
         return call.scheduler.submit(call.ticket, partial(self.after, 0, self._hear, call))
 
     def remove_engine(self):
@@ -267,7 +268,7 @@ class World:
     def flow(self, tenant):
         return self.scheduler.flows.by_key[tenant, False]
 
-    def _give_up(self, call):
+    def give_up(self, call):
         if call.ticket and not call.started:
             self._end_ticket(call)
             call.refused_at = self.now
@@ -301,9 +302,11 @@ class World:
             call.started, call.started_at, call.priority = event, self.now, -event.engine_priority
             self._send(call, self.engines[event.address])
         elif not isinstance(event, Preempted):
-            self._give_up(call)
+            self.give_up(call)
         elif call.made < call.output:
-            self.engines[call.started.address].abort(call)
+            (engine := self.engines[call.started.address]).abort(call)
+            # As in vLLM, what it had computed of its prompt stays in the prefix cache.
+            engine.cache[id(call.history)] = min(call.computed, call.prompt - 1), call.history
             attempt = call.ticket.attempt
             self._end_ticket(call)
             self.preempted[call.tenant] += 1

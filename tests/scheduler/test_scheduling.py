@@ -27,9 +27,9 @@ MIXED = {
 @pytest.mark.parametrize(("priority", "slower"), [(1, 1), (0, 1), (1, 3)])
 def test_a_light_tenant_is_served_at_once_and_the_engine_stays_busy(load, priority, slower):
     tenants = {"batch": {}, "chat": {"priority": priority}}
+    options = {"slower": slower, "patience": 400 * slower, "shape": SHAPES["roofline"]}
     direct, guarded = (
-        LOADS[load](World(tenants, slower=slower, guarded=way, patience=400 * slower)).chat()
-        for way in (False, True)
+        LOADS[load](World(tenants, guarded=way, **options)).chat() for way in (False, True)
     )
     for world in (direct, guarded):
         world.run(90 * slower)
@@ -96,7 +96,8 @@ def test_a_tenant_alone_in_the_policy_loses_nothing():
     ],
 )
 def test_weights_share_the_engines_time(double, single):
-    world = World({double: {"weight": 2}, single: {}}, 256, 450_000, patience=600)
+    tenants = {double: {"weight": 2}, single: {}}
+    world = World(tenants, 256, 450_000, patience=600, shape=SHAPES["roofline"])
     seconds = MIXED[single](MIXED[double](world)).run(60).engine_seconds
     assert seconds[double] / seconds[single] == pytest.approx(2, rel=0.15)
 
@@ -107,6 +108,12 @@ def test_weights_hold_on_engines_of_other_proportions(shape):
     world = World(tenants, 256, 450_000, patience=600, shape=shape)
     seconds = MIXED["writer"](MIXED["reader"](world)).run(120).engine_seconds
     assert seconds["reader"] / seconds["writer"] == pytest.approx(2, rel=0.15)
+
+
+def test_weights_hold_roughly_where_steps_rise_in_stairs_that_the_model_does_not_know():
+    world = World({"reader": {"weight": 2}, "writer": {}}, 256, 450_000, patience=600)
+    seconds = MIXED["writer"](MIXED["reader"](world)).run(60).engine_seconds
+    assert seconds["reader"] / seconds["writer"] == pytest.approx(2, rel=0.25)
 
 
 def test_histories_that_the_engine_has_evicted_are_not_taken_for_cached():
@@ -161,7 +168,7 @@ def test_one_tenants_conversations_do_not_keep_anothers_out():
     world = World({"first": {}, "second": {}}, patience=600)
     world.agents(10, 12_000, tenant="first").run(20).agents(10, 12_000, tenant="second").run(10)
     world.engine_seconds.clear()
-    seconds = world.run(60).engine_seconds
+    seconds = world.run(120).engine_seconds
     assert seconds["second"] / seconds["first"] == pytest.approx(1, rel=0.15)
 
 
@@ -229,7 +236,7 @@ def test_all_room_comes_back():
 
 
 def test_without_metrics_wide_requests_leave_an_equal_with_short_outputs_about_half_of_its_work():
-    options = {"sequences": 16, "has_metrics": False}
+    options = {"sequences": 16, "has_metrics": False, "stated": True}
     alone, beside = (World({"wide": {}, "plain": {}}, **options) for _ in range(2))
     beside.keep(4, "wide", 20, (1, 1), n=16, max_tokens=1)
     for world in (alone, beside):

@@ -21,8 +21,6 @@ RECENT_SECONDS, PEAK_SECONDS = 5.0, 30.0
 LOOKAHEAD = 8
 # So many users who have nothing in flight may keep their virtual times.
 IDLE_USERS = 1000
-# A user counts as one of its tenant's for this long after its last request.
-USER_SECONDS = 60.0
 
 by_age = attrgetter("submitted_at")
 
@@ -47,7 +45,8 @@ class Lane(NamedTuple):
 class Flow:
     def __init__(self, key: FlowKey, settings: TenantSettings) -> None:
         self.key, self.settings, self.lengths = key, settings, OutputLengths()
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        # Each with the tokens that it is expected to prefill.
+        self.waiting: OrderedDict[Request, int] = OrderedDict()
         self.lanes: dict[Lane, OrderedDict[Request, None]] = {}
         self.users: FairQueue[str, Request] = FairQueue()
         # Each user's sequences, waiting and running.
@@ -55,13 +54,17 @@ class Flow:
         # The size of its running requests, and of those and the waiting ones together.
         self.held = self.demand = ZERO
         self.light, self.load = True, Load()
-        # Under an SLO: the load of each recent user, and when that last changed, oldest first.
-        self._user_loads: OrderedDict[str, tuple[Load, float]] = OrderedDict()
+        # These are kept only under an SLO. The user who was last active comes last.
+        self.user_loads: OrderedDict[str, Load] = OrderedDict()
         self.engine_seconds, self.ends = DecayingSum(RECENT_SECONDS), DecayingSum(RECENT_SECONDS)
         # The largest fraction of the capacity that it has lately asked for.
         self.peak = DecayingSum(PEAK_SECONDS)
         self.wait_reason, self._reason_since = WaitReason.TURN, 0.0
         self._waited_seconds: defaultdict[WaitReason, float] = defaultdict(float)
+
+    @property
+    def weight(self) -> float:
+        return self.settings.weight
 
     def count_demand(self, request: Request, times: int) -> None:
         add_or_drop(self.user_sequences, request.ticket.user, times * request.sequences)
@@ -73,37 +76,21 @@ class Flow:
         expected = self.lengths.expected(request.generated_tokens, request.quantile)
         request.expected_tokens = min(expected, request.ticket.max_tokens)
 
-    def add_load(self, user: str, seconds: float, now: float) -> None:
-        self.load.seconds.add(seconds, now)
+    def add_load(self, user: str, seconds: float, now: float, waiting_tokens: int = 0) -> None:
+        self.load.add(seconds, waiting_tokens, now)
         if self.settings.slo:
-            load, _ = self._user_loads.pop(user, None) or (Load(), 0)
-            load.seconds.add(seconds, now)
-            self._user_loads[user] = load, now
-            if len(self._user_loads) > IDLE_USERS:
-                self._user_loads.popitem(last=False)
-
-    def user_loads(self, now: float) -> dict[str, Load]:
-        recent = (
-            (user, load, now < at + USER_SECONDS) for user, (load, at) in self._user_loads.items()
-        )
-        return {
-            user: load for user, load, lately in recent if lately or user in self.user_sequences
-        }
-
-    def _count_waiting(self, request: Request, times: int) -> None:
-        tokens = 0 if request.has_reservation else times * request.prompt_tokens
-        self.load.waiting_tokens += tokens
-        if known := self._user_loads.get(request.ticket.user):
-            known[0].waiting_tokens = max(0, known[0].waiting_tokens + tokens)
+            load = self.user_loads[user] = self.user_loads.get(user) or Load()
+            self.user_loads.move_to_end(user)
+            load.add(seconds, waiting_tokens, now)
+            if len(self.user_loads) > IDLE_USERS:
+                self.user_loads.popitem(last=False)
 
     def enter_lane(self, request: Request) -> None:
-        self._count_waiting(request, 1)
         self.lanes.setdefault(lane := Lane.of(request), OrderedDict())[request] = None
         if not lane.goes_first:
             self.users.join(request.ticket.user, request, lane)
 
     def leave_lane(self, request: Request) -> None:
-        self._count_waiting(request, -1)
         self.users.leave(request.ticket.user, request)
         del self.lanes[lane := Lane.of(request)][request]
         if not self.lanes[lane]:

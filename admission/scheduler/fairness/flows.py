@@ -35,8 +35,8 @@ class Flows:
     def enqueue(self, request: Request, now: float) -> None:
         flow = self.of(request)
         flow.note_reason(flow.wait_reason if flow.waiting else WaitReason.TURN, now)
-        flow.waiting[request] = None
-        flow.add_load(request.ticket.user, 0, now)
+        tokens = flow.waiting[request] = 0 if request.has_reservation else request.prompt_tokens
+        flow.add_load(request.ticket.user, 0, now, tokens)
         flow.enter_lane(request)
         flow.count_demand(request, 1)
         self.tenants.count(request, waiting=1)
@@ -45,7 +45,7 @@ class Flows:
     def dequeue(self, request: Request, now: float) -> None:
         flow = self.of(request)
         flow.note_reason(flow.wait_reason, now)
-        del flow.waiting[request]
+        flow.add_load(request.ticket.user, 0, now, -flow.waiting.pop(request))
         flow.leave_lane(request)
         self.tenants.count(request, waiting=-1)
         if not flow.waiting:
@@ -58,7 +58,7 @@ class Flows:
     def resume(self, flow: Flow, now: float) -> None:
         self.update_share(flow, now)
         if flow.waiting:
-            self.order.join(flow, None, 0, flow.settings.weight, flow.settings.priority)
+            self.order.join(flow, None, 0, flow.weight, flow.settings.priority)
 
     def suspend_those_at_limit(self, wake: Callable[[str], None], now: float) -> None:
         """Such a flow comes back as an idle one does, without credit for the time between."""

@@ -6,6 +6,7 @@ compared by all that they have begun, and a tenant that only prefills by what ha
 """
 
 import math
+from operator import add
 from typing import NamedTuple
 
 from admission.scheduler.fairness.flow import Flow
@@ -33,33 +34,24 @@ class Ledger:
         slot_seconds = batch.model.seconds(Step(width)) / max(width, 1)
         # What each further sequence adds to a step, on average.
         added_seconds = max(0, slot_seconds - batch.model.seconds(Step(1)) / max(width, 1))
-        sums: dict[str, tuple[float, float, float]] = {}
+        sums: dict[str, tuple[float, ...]] = {}
         for request in requests:
+            prompt, generated = request.prompt_tokens, request.generated_tokens
             if last := self._entries.get(request):
-                each = added_seconds + batch.model.attention_seconds(
-                    request.prompt_tokens + request.generated_tokens
-                )
-                load = (
-                    request.sequences
-                    * max(0, request.generated_tokens - last.generated_tokens)
-                    * each
-                )
+                decoded = request.sequences * max(0, generated - last.generated_tokens)
+                load = decoded * (added_seconds + batch.model.attention_seconds(prompt + generated))
             else:
-                load = batch.delay_seconds(
-                    request.prompt_tokens - request.cached_tokens, request.prompt_tokens
-                )
+                load = batch.delay_seconds(prompt - request.cached_tokens, prompt)
             tokens = min(request.remaining_tokens, self.horizon_tokens)
-            context = request.prompt_tokens + request.generated_tokens + tokens / 2
-            each = slot_seconds + batch.model.attention_seconds(context)
+            each = slot_seconds + batch.model.attention_seconds(prompt + generated + tokens / 2)
             advance = request.sequences * tokens * each
             if pending := batch.pending_tokens_of(request):
-                advance += batch.cost_seconds(pending, request.prompt_tokens)
-            service, advance = self._enter(flow, request, advance)
-            before = sums.get(request.ticket.user, (0, 0, 0))
-            sums[request.ticket.user] = before[0] + service, before[1] + advance, before[2] + load
+                advance += batch.cost_seconds(pending, prompt)
+            amounts, user = (*self._enter(flow, request, advance), load), request.ticket.user
+            sums[user] = tuple(map(add, sums.get(user, (0, 0, 0)), amounts))
         for user, (service, advance, load) in sums.items():
-            flow.add_load(user, load, now)
             self._charge(flow, user, service, advance, now)
+            flow.add_load(user, load, now)
 
     def close(self, request: Request, now: float) -> None:
         flow = self._flows.of(request)

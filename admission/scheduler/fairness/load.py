@@ -12,14 +12,18 @@ from admission.scheduler.decay import RecentRate
 
 class Load:
     def __init__(self) -> None:
-        self.seconds = RecentRate()
+        self.seconds, self.changed_at = RecentRate(), -math.inf
         # The prompt tokens of its requests that wait.
         self.waiting_tokens = 0
 
-    def per_second(self, token_seconds: float, now: float, peak: bool = False) -> float:
-        """With `peak`, a burst of a second or two counts as if it went on."""
+    def add(self, seconds: float, waiting_tokens: int, now: float) -> None:
+        self.seconds.add(seconds, now)
+        self.waiting_tokens, self.changed_at = max(0, self.waiting_tokens + waiting_tokens), now
+
+    def per_second(self, token_seconds: float, now: float) -> tuple[float, float]:
+        """The sustained load, and the peak, in which a burst counts as if it went on."""
         waiting = self.waiting_tokens * token_seconds / self.seconds.window_seconds
-        return (self.seconds.peak(now) if peak else self.seconds.sustained(now)) + waiting
+        return self.seconds.sustained(now) + waiting, self.seconds.peak(now) + waiting
 
 
 def fair_level(loads: Collection[tuple[float, float]], capacity: float) -> float:

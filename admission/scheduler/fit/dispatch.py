@@ -99,13 +99,11 @@ class Dispatch:
 
     def _may_pass(self, request: Request, blocked: Request) -> bool:
         flow, urgent = self._flows.of(request), self._now > blocked.urgent_at
-        # A request never waits behind one that is held back for its sake.
         if (slo := self._held_by.get(blocked)) and slo.flow is flow and not slo.holds_back(request):
-            return (
-                request.settings.priority > blocked.settings.priority
-                or blocked.ticket.flow == flow.key
-                or not slo.standing.over_share
-            )
+            # It need not wait behind a request that is held back for its sake, unless that is an
+            # equal's whose turn it is, and this flow has had more than its share.
+            is_equal = blocked.settings.priority == flow.settings.priority
+            return not (is_equal and slo.standing.over_share and blocked not in flow.waiting)
         if flow.light and flow is not self._flows.of(blocked):
             # A request that needs most of the capacity would never get it beside a steady trickle.
             starves = urgent and blocked.size.fraction_of(self._flows.shares.capacity) > 0.5

@@ -53,7 +53,7 @@ def check_fit(
         predictor = SLOPredictor(slo, replica, context, victims)
         if held_back and predictor.is_endangered_by(request):
             return Misfit(WaitReason.TARGET, slo)
-        if sheds and replica.batch.model.fitted and predictor.is_late(request):
+        if sheds and replica.batch.model.fitted and predictor.would_be_late(request):
             return Misfit(WaitReason.TARGET)
     return None
 

@@ -36,17 +36,14 @@ def preempt(
     now, slots = context.now, int(min(flows.shares.capacity.sequences, 1024))
     for replica in up:
         replica.batch.advance(now)
-        for tracker in (each for each in context.slos if each.running):
+        for tracker in (each for each in context.slos if each.running or each.flow.waiting):
             _abort(for_tpot(tracker, replica, context))
     _abort(for_running_limits(flows))
     for flow, reason in last.reasons.items():
         for_slo, patience = reason is WaitReason.TARGET, PATIENCE_SECONDS.get(reason, math.inf)
-        due_by = now - (
-            min(patience, slo.ttft_seconds / 5)
-            if for_slo and (slo := flow.settings.slo)
-            else patience
-        )
-        due = (each for each in islice(flow.waiting, slots) if each.submitted_at < due_by)
+        if for_slo and (slo := flow.settings.slo):
+            patience = min(patience, slo.ttft_seconds / 5)
+        due = (each for each in islice(flow.waiting, slots) if each.submitted_at < now - patience)
         if not (waiting := list(filter(flows.may_start, due))[: 1 if for_slo else None]):
             continue
         claims, claimants = Claims(flow, flows, sessions.paused, context), []
@@ -103,7 +100,12 @@ def for_tpot(slo: SLOTracker, replica: Replica, context: Context) -> list[Reques
     predict = partial(SLOPredictor, slo, replica, context)
     # One request is left running, as the minimum share.
     candidates = in_victim_order(filter(slo.holds_back, replica.running))[:-1]
-    if not candidates or (best := predict(set(candidates))).tpot_seconds() > best.max_tpot_seconds:
+    if not candidates:
+        return []
+    best, left = predict(set(candidates)), replica.sequences - sum(r.sequences for r in candidates)
+    # Only a model that has seen so small a batch can tell that even this would be in vain.
+    is_sure = replica.batch.model.fewest_tokens <= 2 * left
+    if is_sure and best.tpot_seconds() > best.max_tpot_seconds:
         return []
     limit = max(best.tpot_seconds(), (1 - best.margin / 2) * best.max_tpot_seconds)
     return fewest(candidates, lambda gone: predict(gone).tpot_seconds() <= limit) or []

@@ -6,14 +6,9 @@ without slack is late only if it ends before it has caught up.
 
 import math
 from collections.abc import Collection
+from statistics import fmean
 
-from admission.scheduler.fit.slo_tracker import (
-    REACHABLE,
-    MINIMUM_SHARE,
-    OUT_OF_REACH,
-    Context,
-    SLOTracker,
-)
+from admission.scheduler.fit.slo_tracker import OUT_OF_REACH, REACHABLE, Context, SLOTracker
 from admission.scheduler.replica.replica import Replica
 from admission.scheduler.replica.step_model import Step
 from admission.scheduler.request import Request
@@ -24,7 +19,8 @@ HOLD_SECONDS = 1.0
 RESERVE_SECONDS = 0.05
 # Where a TPOT is out of reach anyway, other work may slow its streams by this factor.
 LEEWAY = 2.0
-SPAN, NEW, POW = 2.0, True, 0.5
+# The risk that a request leaves unused while it waits is saved up for at most this long.
+SAVING_SECONDS = 2.0
 
 
 class SLOPredictor:
@@ -34,75 +30,46 @@ class SLOPredictor:
         self, tracker: SLOTracker, replica: Replica, context: Context, victims: Collection[Request]
     ) -> None:
         self._tracker, self._replica, self._batch = tracker, replica, replica.batch
-        self._now = now = context.now
-        self._arrival_rate = tracker.starts.per_second(now) / context.replicas
-        self._prefill_fraction, self._held_fraction = (
-            each.sustained(now) / context.replicas
-            for each in (tracker.prefill_seconds, tracker.held_prefill_seconds)
-        )
-        self.margin = tracker.margin(replica.batch.model)
-        self._replicas = context.replicas
+        self._now, self._replicas, self._victims = context.now, context.replicas, victims
+        self._prefill_fraction = tracker.prefill_seconds.sustained(self._now) / self._replicas
         self._held_back = [r for r in replica.running if tracker.holds_back(r) and r not in victims]
         self._step = self._batch.decode_step(after_prefills=True).plus(victims, -1)
-        # What is admitted now is still there when the outputs have grown.
-        gone = sum(each.sequences * each.remaining_tokens for each in victims)
-        self._growth_tokens = max(0, replica.cache.growth_tokens - gone)
         self._alone_seconds = self._tpot_of(self._step.plus(self._held_back, -1))
+        self.margin = tracker.margin(replica.batch.model)
         self.max_tpot_seconds = wanted = tracker.slo.tpot_seconds
         if tracker.too_slow > OUT_OF_REACH and REACHABLE * self._alone_seconds > wanted:
             self.max_tpot_seconds = max(wanted, LEEWAY * self._alone_seconds)
-        self._free_slots = (
-            replica.capacity.sequences
-            + replica.unexplored_sequences
-            - replica.sequences
-            + sum(r.sequences for r in victims)
-        )
 
     def tpot_seconds(self, request: Request | None = None) -> float:
-        """As it is now, or with one more request once the outputs have grown."""
+        """As it is now, or with one more request once all the outputs have grown."""
         if not request:
             return self._tpot_of(self._step)
-        size = request.sequences * (request.prompt_tokens + request.expected_tokens / 2)
-        tokens, context, _ = self._step
-        step = Step(tokens + request.sequences, context + self._growth_tokens + size)
-        return self._tpot_of(step, own=request.ticket.flow == self._tracker.flow.key)
+        gone = sum(each.sequences * each.remaining_tokens for each in self._victims)
+        context = self._step.context_tokens + max(0, self._replica.cache.growth_tokens - gone)
+        context += request.sequences * (request.prompt_tokens + request.expected_tokens / 2)
+        step = Step(self._step.tokens + request.sequences, context)
+        return self._tpot_of(step, self._is_own(request))
 
     def is_endangered_by(self, request: Request) -> bool:
         """A flow that has nothing running gets its minimum share, whatever the prefill's risk."""
-        tracker, flow = self._tracker, request.ticket.flow
+        flow = request.ticket.flow
         due_at = max(self._replica.minimum_share_at, request.submitted_at + HOLD_SECONDS)
         starves = self._now > due_at and all(r.ticket.flow != flow for r in self._held_back)
         too_slow = self.tpot_seconds(request) > (1 - self.margin) * self.max_tpot_seconds
         if too_slow or self._takes_last_slots(request):
             return not starves or bool(self._held_back)
-        return not starves and self._late_chance(request) > tracker.risk
+        return not starves and self._late_chance(request) > self._tracker.risk
 
-    def is_late(self, request: Request) -> bool:
-        """Whether one of the SLO's own requests would miss it, if it started now."""
+    def would_be_late(self, request: Request) -> bool:
+        """For one of the SLO's own requests, if it started now."""
         slo, batch = self._tracker.slo, self._batch
-        too_slow = request.ticket.max_tokens > 1 and self.tpot_seconds(request) > slo.tpot_seconds
-        return (
-            too_slow
-            or request.age_seconds(self._now) + self.ttft_seconds(request) > slo.ttft_seconds
-        )
-
-    def ttft_seconds(self, request: Request) -> float:
-        batch, tokens = self._batch, request.prompt_tokens - self._replica.cached(request)
+        tokens = request.prompt_tokens - self._replica.cached(request)
         steps = batch.steps_to_prefill(tokens) + 1
-        beside = sum(
-            batch.delay_seconds(min(p.tokens_left, steps * p.tokens_per_step), p.depth)
-            for p in batch.prefills
-        )
-        own = batch.delay_seconds(tokens, request.prompt_tokens)
-        return own + beside + steps * batch.model.seconds(self._step)
-
-    def _takes_last_slots(self, request: Request) -> bool:
-        """Slots that can't be preempted must be left free for as many as the SLO has lately had."""
-        flow, capacity = self._tracker.flow, self._replica.capacity.sequences
-        if request.settings.preemptible or request.ticket.flow == flow.key or capacity == math.inf:
-            return False
-        wanted = flow.peak.at(self._now) * capacity - flow.held.sequences / self._replicas
-        return self._free_slots - request.sequences < min(wanted + 1, capacity // 2)
+        beside = [(min(p.tokens_left, steps * p.tokens_per_step), p.depth) for p in batch.prefills]
+        ttft = request.age_seconds(self._now) + steps * batch.model.seconds(self._step)
+        ttft += sum(batch.delay_seconds(*e) for e in (*beside, (tokens, request.prompt_tokens)))
+        too_slow = request.ticket.max_tokens > 1 and self.tpot_seconds(request) > slo.tpot_seconds
+        return too_slow or ttft > slo.ttft_seconds
 
     def hopeless(self, request: Request) -> tuple[bool, bool]:
         """Whether a request would miss its TTFT, and its TPOT, even without the held-back work."""
@@ -111,37 +78,42 @@ class SLOPredictor:
         ttft += (self._batch.steps_to_prefill(tokens) + 1) * self._alone_seconds
         return ttft > slo.ttft_seconds, self._alone_seconds > slo.tpot_seconds
 
+    def _is_own(self, request: Request) -> bool:
+        return request.ticket.flow == self._tracker.flow.key
+
+    def _tpot_of(self, step: Step, for_own: bool = False) -> float:
+        """Each of the SLO's own prefills that it holds back is tested by itself when it comes."""
+        held = 0 if for_own else self._tracker.held_prefill_seconds.sustained(self._now)
+        decode_fraction = 1 - self._prefill_fraction - held / self._replicas
+        return self._batch.model.seconds(step) / max(decode_fraction, 0.05)
+
+    def _takes_last_slots(self, request: Request) -> bool:
+        """What can't be preempted must leave as many slots free as the SLO has lately needed."""
+        flow, replica = self._tracker.flow, self._replica
+        slots = replica.capacity.sequences + replica.unexplored_sequences
+        if request.settings.preemptible or self._is_own(request) or slots == math.inf:
+            return False
+        used = replica.sequences + request.sequences - sum(r.sequences for r in self._victims)
+        wanted = flow.peak.at(self._now) * slots - flow.held.sequences / self._replicas
+        return slots - used < min(wanted + 1, slots // 2)
+
     def _late_chance(self, request: Request) -> float:
-        """The chance that a request of the SLO is late for this one's prefill, while that lasts."""
-        batch, cached = self._batch, self._replica.cached(request)
+        """The fraction of the SLO's requests that prefills such as this one would make late."""
+        tracker, batch, cached = self._tracker, self._batch, self._replica.cached(request)
         seconds = batch.delay_seconds(request.prompt_tokens - cached, request.prompt_tokens)
-        if (
-            request.ticket.sheds_late
-            and request.ticket.flow == self._tracker.flow.key
-            and self._tracker.prompts
-        ):
-            mean = sum(each for each, _ in self._tracker.prompts) / len(self._tracker.prompts)
-            seconds = mean * (seconds / mean) ** POW
+        if request.ticket.sheds_late and self._is_own(request) and tracker.prompts:
+            # By its true size, an overload would shed nearly every long prompt.
+            seconds = math.sqrt(seconds * fmean(each for each, _ in tracker.prompts))
         ahead = sum(batch.delay_seconds(each.tokens_left, each.depth) for each in batch.prefills)
         # The slack that a stream gains with each token.
         gain = self.max_tpot_seconds - self.tpot_seconds(request)
-        streams = (each for each in self._tracker.running if each in self._replica.running)
+        streams = (each for each in tracker.running if each in self._replica.running)
         harm = sum(self._harm(each, ahead, seconds, gain) for each in streams)
         step_seconds = batch.model.seconds(batch.longest_step(request, cached))
         newcomers = self._late_newcomers(step_seconds, ahead + seconds, gain)
-        span = seconds + min(
-            self._now - max(self._replica.held_back_started_at, request.submitted_at), SPAN
-        )
-        return (
-            harm / (span * max(self._arrival_rate, 1e-3)) + newcomers * seconds / span
-            if NEW
-            else harm / (span * max(self._arrival_rate, 1e-3)) + newcomers
-        )
-
-    def _tpot_of(self, step: Step, own: bool = False) -> float:
-        """Each of the SLO's own prefills that it holds back is tested by itself."""
-        prefill_fraction = self._prefill_fraction + (0 if own else self._held_fraction)
-        return self._batch.model.seconds(step) / max(1 - prefill_fraction, MINIMUM_SHARE)
+        rate = max(tracker.starts.per_second(self._now) / self._replicas, 1e-3)
+        saved = self._now - max(self._replica.held_back_started_at, request.submitted_at)
+        return (harm / rate + newcomers * seconds) / (seconds + min(saved, SAVING_SECONDS))
 
     def _harm(self, stream: Request, ahead: float, seconds: float, gain: float) -> float:
         """By how much so many more seconds of prefill raise the chance that a stream is late."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Collection, Set
+from collections.abc import Collection, Mapping, Set
 from typing import NamedTuple
 
 from admission.scheduler.decay import DecayingSum, RecentRate
@@ -13,13 +13,13 @@ from admission.scheduler.request import Request
 from admission.scheduler.ticket import SLO, FlowKey
 
 # The fraction of an SLO's requests that we aim to let be late. The manual promises at most 5%.
-LATE = 0.025
+LATE = 0.02
 # An SLO stays in force for so many of its tenant's usual gaps between requests, within limits.
 QUIET_GAPS, QUIET_SECONDS, MAX_QUIET_SECONDS = 8, 20.0, 120.0
 # The risk at first, and its limits. Each late request takes a GAIN of it away.
 INITIAL_RISK, MIN_RISK, MAX_RISK, GAIN = 0.04, 0.002, 1.0, 0.25
 # Until its first late request, the risk rises quickly, up to this many times the initial one.
-START_UP = 3
+START_UP = 2
 # At the initial risk, steps stay this far under the TPOT for bursts, plus the step model's error.
 BURST_MARGIN = 0.07
 # The work that an SLO holds back still gets this fraction of a replica's time.
@@ -28,6 +28,8 @@ MINIMUM_SHARE = 0.05
 OUT_OF_REACH = 0.2
 # A TPOT that is this factor above what the engine takes is within reach.
 REACHABLE = 1.2
+# What a surge or a reload has begun takes about this long to leave the batch.
+SURGE_SECONDS = 5.0
 # The requests that the record of misses covers.
 RECORD = 50
 
@@ -35,21 +37,32 @@ RECORD = 50
 class Standing(NamedTuple):
     """How an SLO's flow stands among the flows of its priority, and its users among themselves."""
 
-    over_share: bool = False
-    # The other flows that have an SLO and must give way to this one.
-    heavier_flows: Set[FlowKey] = frozenset()
-    # Its users who are over their share, and whether it has others who are not.
+    key: FlowKey
+    # The flows with an SLO that are near their share, with their loads over their weights. That is
+    # infinite for those that are over their share.
+    heavy_flows: Mapping[FlowKey, float] = {}
+    # Its users who are near their share or over it, and whether it has others who are not.
     heavy_users: Set[str] = frozenset()
     has_light_users: bool = False
     # It is overloaded by so many users that none stands out.
     crowded: bool = False
+    # Its peak load is beyond its share, though its sustained load may not be yet.
+    surging: bool = False
+
+    @property
+    def over_share(self) -> bool:
+        return self.heavy_flows.get(self.key) == math.inf
+
+    def is_outweighed_by(self, other: FlowKey) -> bool:
+        load = self.heavy_flows.get(other, 0)
+        return load == math.inf or load > self.heavy_flows.get(self.key, 0)
 
 
 class SLOTracker:
     def __init__(self, flow: Flow) -> None:
-        self.flow, self.standing = flow, Standing()
-        self.asked_at = self.held_back_at = self._sheds_at = self._surge_at = -math.inf
-        self._gap_seconds, self._sheds = 5.0, False
+        self.flow, self.standing = flow, Standing(flow.key)
+        self.asked_at = self.held_back_at = self._sheds_at = -math.inf
+        self._gap_seconds = 5.0
         # All its requests, and those that it protects.
         self.arrivals, self.starts = DecayingSum(QUIET_SECONDS), DecayingSum(QUIET_SECONDS)
         self.running: dict[Request, None] = {}
@@ -60,8 +73,10 @@ class SLOTracker:
         self.forget(-math.inf)
 
     def forget(self, now: float) -> None:
-        # The chance of being late that a request may be put to by another's prefill.
-        self.risk, self._surge_at, self._starts_up = INITIAL_RISK, now, True
+        # The chance of being late that its requests may be put to by the prefills that it lets in.
+        self.risk, self._starts_up = INITIAL_RISK, True
+        # Requests that were submitted before this time say nothing about the risk.
+        self._learns_from = now + SURGE_SECONDS
         # The fractions of its recent requests that were late, and that would have missed the TTFT
         # or the TPOT even without the work that the SLO holds back. At first, a few were on time.
         self.late = self.too_long = self.too_slow = 0.0
@@ -79,29 +94,31 @@ class SLOTracker:
         seconds = min(max(QUIET_SECONDS, QUIET_GAPS * self._gap_seconds), MAX_QUIET_SECONDS)
         return bool(self.flow.settings.slo and (self.running or now < self.asked_at + seconds))
 
+    @property
+    def sheds(self) -> bool:
+        """Its recent requests would rather be refused than be late."""
+        return self.asked_at - self._sheds_at < MAX_QUIET_SECONDS
+
     def holds_back(self, request: Request) -> bool:
+        """README.md gives these rules under "Whom an SLO holds back"."""
         ticket, own, standing = request.ticket, self.flow.settings.priority, self.standing
         if request.settings.priority != own:
             return request.settings.priority < own
         if ticket.flow != self.flow.key:
-            # A flow that sheds its excess runs only what is within its share.
-            has_claim = self._sheds or not standing.over_share
-            return has_claim and (not request.settings.slo or ticket.flow in standing.heavier_flows)
+            gives_way = not request.settings.slo or standing.is_outweighed_by(ticket.flow)
+            return gives_way and (self.sheds or not standing.over_share)
         if standing.crowded:
             return ticket.sheds_late
-        return ticket.user in standing.heavy_users and (
-            ticket.sheds_late or standing.has_light_users
-        )
+        is_heavy = ticket.user in standing.heavy_users
+        return is_heavy and (ticket.sheds_late or standing.has_light_users)
 
     def stand(self, standing: Standing, now: float) -> None:
-        """A surge makes requests late before it is noticed, which says nothing about the risk."""
+        """A surge makes some requests late before it is noticed, whatever the risk is."""
         before, self.standing = self.standing, standing
-        self._sheds = now < self._sheds_at + QUIET_SECONDS
-        begins = standing.heavier_flows - before.heavier_flows or (
-            standing.heavy_users and not before.heavy_users
-        )
-        if begins or (standing.over_share and not (self._sheds or standing.has_light_users)):
-            self._surge_at = now
+        begins = len(standing.heavy_flows) > len(before.heavy_flows)
+        begins |= bool(standing.heavy_users and not before.heavy_users)
+        if begins or (standing.surging and not (self.sheds or standing.has_light_users)):
+            self._learns_from = now + SURGE_SECONDS
 
     def observe_arrival(self, request: Request) -> None:
         now = request.submitted_at
@@ -122,30 +139,30 @@ class SLOTracker:
             (self.held_prefill_seconds if held_back else self.prefill_seconds).add(seconds, now)
         elif held_back:
             replica.minimum_share_at = max(replica.minimum_share_at, now + seconds / MINIMUM_SHARE)
+        # An equal without an SLO is held back again as soon as this flow is within its share.
         elif request.settings.slo or request.settings.priority > self.flow.settings.priority:
             self.prefill_seconds.add(seconds, now)
         replica.held_back_started_at = now if held_back else replica.held_back_started_at
 
-    def learn(self, request: Request, late: bool, too_long: bool, too_slow: bool) -> None:
+    def learn(
+        self, request: Request, late: bool, too_long: bool = False, too_slow: bool = False
+    ) -> None:
         self._judged = min(self._judged + 1, RECORD)
         self.late += (late - self.late) / self._judged
         self.too_long += (too_long - self.too_long) / self._judged
         self.too_slow += (too_slow - self.too_slow) / self._judged
-        if not request.protected or request.submitted_at < self._surge_at + SURGE_SECONDS:
+        if not request.protected or request.submitted_at < self._learns_from:
             return
         # Holding others back can't help these, so where they are many they don't count.
         excused = (too_long or too_slow) and self.too_long + self.too_slow > 3 * LATE
         # Allow more late requests while the other work is throttled hard.
         aim = LATE * max(1, INITIAL_RISK / self.risk) ** 0.25
         self._starts_up &= not late and self.risk < START_UP * INITIAL_RISK
-        aim *= 2 * START_UP if self._starts_up else 1
+        aim *= 5 if self._starts_up else 1
         risk = self.risk * math.exp(GAIN * (aim - (late and not excused)))
         # What is seen while nobody is held back says nothing of the risk that would be right.
         learns = self.asked_at < self.held_back_at + QUIET_SECONDS and self.too_slow < OUT_OF_REACH
         self.risk = min(max(risk, MIN_RISK), MAX_RISK) if learns else INITIAL_RISK
-
-
-SURGE_SECONDS = 2.0
 
 
 class Context(NamedTuple):

@@ -1,20 +1,26 @@
-"""All the SLOs of one engine, and whom each holds against. README.md gives the rules."""
+"""All the SLOs of one engine: who is over their share, and which requests must be shed."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
 
 from admission.scheduler.fairness.flow import Flow
 from admission.scheduler.fairness.flows import Flows
 from admission.scheduler.fairness.load import fair_level
 from admission.scheduler.fit.slo_tracker import REACHABLE, SLOTracker, Standing
+from admission.scheduler.replica.replica import Replica
 from admission.scheduler.replica.step_model import Step, StepModel
 from admission.scheduler.request import Request
+from admission.scheduler.ticket import FlowKey
 
 # Arrivals are uneven, so SLOs begin to be missed at about this fraction of the capacity.
 SAFE_UTILIZATION = 0.7
 # A load is only an estimate, so a flow is over its share only if it exceeds that by this factor.
 TOLERANCE = 1.25
+# A user counts as one of its tenant's for this long after its last request.
+USER_SECONDS = 60.0
+# The TTFT that stands in for a missing one, in deciding when a request has waited too long.
+USUAL_TTFT_SECONDS = 1.0
 
 
 class SLOs:
@@ -22,83 +28,85 @@ class SLOs:
         self._flows, self._model = flows, model
         self.of: dict[Flow, SLOTracker] = {}
         # These two are replaced and never changed, since our own metrics read them.
-        self.active: Collection[SLOTracker] = ()
+        self.active: dict[SLOTracker, None] = {}
         self.over_share: Collection[Flow] = ()
 
     def observe_arrival(self, flow: Flow, request: Request) -> None:
         if flow.settings.slo:
             slo = self.of.get(flow) or self.of.setdefault(flow, SLOTracker(flow))
             slo.observe_arrival(request)
-            self.active = self.active if slo in self.active else dict.fromkeys([*self.active, slo])
+            self.active = self.active if slo in self.active else self.active | {slo: None}
+
+    def too_late(self, up: Collection[Replica], now: float) -> Iterator[tuple[Request, float]]:
+        """The waiting requests to shed, each with the time that its prefill would have taken."""
+        for slo in (each for each in self.active if each.sheds and up):
+            ttft = USUAL_TTFT_SECONDS if slo.slo.ttft_seconds == math.inf else slo.slo.ttft_seconds
+            for request in (each for each in slo.flow.waiting if each.ticket.sheds_late):
+                uncached = request.prompt_tokens - max(each.cached(request) for each in up)
+                prefill = uncached * self._model.token_seconds
+                # If a whole overload waited until its last moment, only short prompts would start.
+                patience = min(ttft / 2 if slo.holds_back(request) else 0.9 * ttft, ttft - prefill)
+                if request.age_seconds(now) >= patience:
+                    yield request, prefill
 
     def review(self, replicas: int, now: float) -> None:
         """Share the engine out, one priority after another."""
         self.active = active = {each: None for each in self.active if each.is_active(now)}
         flows = self._flows.shares.present | {each.flow: () for each in active} if active else {}
+        fixed_seconds, taken, tpot_seconds = self._model.seconds(Step(1)), 0.0, math.inf
         over_share: list[Flow] = []
-        fixed_seconds = self._model.seconds(Step(1))
-        taken, tpot_seconds = 0.0, math.inf
-        for _, group in groupby(sorted(flows, key=_rank), _rank):
-            equals = list(group)
-            slos = [self.of[each] for each in equals if self.of.get(each) in self.active]
-            tpots = (each.slo.tpot_seconds for each in slos)
+        for _, equals in groupby(sorted(flows, key=_rank), _rank):
+            loads = {each: each.load.per_second(self._model.token_seconds, now) for each in equals}
+            slos = [self.of[each] for each in loads if self.of.get(each) in active]
+            tpots = (s.slo.tpot_seconds for s in slos)
             tpot_seconds = min([tpot_seconds, *(t for t in tpots if t > REACHABLE * fixed_seconds)])
-            # The part of each step that is left beside its fixed time, at the strictest TPOT.
-            capacity = replicas * (1 - fixed_seconds / tpot_seconds)
-            loads = {each: self._load(each, capacity, now) for each in equals}
-            level = fair_level([(n, f.settings.weight) for f, n in loads.items()], capacity - taken)
-            level *= TOLERANCE
-            over = {each for each in equals if loads[each] > each.settings.weight * level}
-            self._review_equals(slos, over, level, capacity - taken, now)
+            # It is the part of each step that is left beside its fixed time, at the strictest TPOT.
+            whole = replicas * (1 - fixed_seconds / tpot_seconds)
+            lasting = {f: max(load, whole * self._slot_load(f)) for f, (load, _) in loads.items()}
+            level = TOLERANCE * _level(lasting, whole - taken)
+            over = {flow: None for flow, load in lasting.items() if load > flow.weight * level}
+            # A surge must be caught before it shows as a sustained load, so the peaks count too.
+            peaks = {each.flow: loads[each.flow][1] for each in slos}
+            safe_level = min(level, _level(peaks, SAFE_UTILIZATION * (whole - taken)))
+            heavy = {f.key: n / f.weight for f, n in peaks.items() if n > f.weight * safe_level}
+            heavy |= {flow.key: math.inf for flow in peaks if flow in over}
+            for slo in slos:
+                slo.stand(self._standing(slo, heavy, level, safe_level, now), now)
             over_share += over if slos else ()
-            taken += sum(loads.values())
+            taken += sum(lasting.values())
         self.over_share = over_share
 
-    def _load(self, flow: Flow, capacity: float, now: float) -> float:
+    def _slot_load(self, flow: Flow) -> float:
         """On a small engine, slots run out before time does."""
-        slots = (
-            (len(flow.waiting) > 1)
-            * flow.demand.sequences
-            / max(self._flows.shares.capacity.sequences, 1)
-        )
-        return max(flow.load.per_second(self._model.token_seconds, now), slots * capacity)
+        slots = max(self._flows.shares.capacity.sequences, 1)
+        return flow.demand.sequences / slots if len(flow.waiting) > 1 else 0
 
-    def _review_equals(
-        self, slos: list[SLOTracker], over: set[Flow], level: float, capacity: float, now: float
-    ) -> None:
-        """A surge must be caught before it shows as a lasting load, so this goes by the peaks."""
-        token_seconds = self._model.token_seconds
-        peaks = {s.flow: s.flow.load.per_second(token_seconds, now, peak=True) for s in slos}
-        weighted = [(peak, flow.settings.weight) for flow, peak in peaks.items()]
-        safe_level = fair_level(weighted, SAFE_UTILIZATION * capacity)
-        pressures = {flow: peak / flow.settings.weight for flow, peak in peaks.items()}
-        heavy = [each for each in peaks if each in over or pressures[each] > safe_level]
-        for slo in slos:
-            flow = slo.flow
-            heavier = {f.key for f in heavy if f in over or pressures[f] > pressures[flow]}
-            loads = flow.user_loads(now)
-            users = {u: each.per_second(token_seconds, now, peak=True) for u, each in loads.items()}
-            lasting = {u: each.per_second(token_seconds, now) for u, each in loads.items()}
-            user_level = fair_level(
-                [(each, 1) for each in users.values()],
-                flow.settings.weight * min(level, safe_level),
-            )
-            full_level = fair_level(
-                [(each, 1) for each in lasting.values()], flow.settings.weight * level
-            )
-            least = max(user_level, max(users.values(), default=0) / 2)
-            heavy_users = {
-                user for user, peak in users.items() if peak > least or lasting[user] > full_level
-            }
-            is_crowd = (
-                len(users) > 1
-                and user_level < max(users.values())
-                and user_level * slo.arrivals.at(now) < 2 * peaks[flow]
-            )
-            has_light = len(heavy_users) < len(users) and not is_crowd
-            others = heavier - {flow.key}
-            slo.stand(Standing(flow in over, others, heavy_users, has_light, is_crowd), now)
+    def _standing(
+        self, slo: SLOTracker, heavy: Mapping[FlowKey, float], level: float, safe: float, now: float
+    ) -> Standing:
+        """Its users divide the flow's share as the flows divide the engine."""
+        flow, token_seconds = slo.flow, self._model.token_seconds
+        loads = {
+            user: load.per_second(token_seconds, now)
+            for user, load in flow.user_loads.items()
+            if now < load.changed_at + USER_SECONDS or user in flow.user_sequences
+        }
+        full = fair_level([(lasting, 1) for lasting, _ in loads.values()], flow.weight * level)
+        safe = fair_level([(peak, 1) for _, peak in loads.values()], flow.weight * safe)
+        highest = max((peak for _, peak in loads.values()), default=0)
+        # A user's burst is not held against it while a teammate's is far larger.
+        users = {u for u, (n, peak) in loads.items() if n > full or peak > max(safe, highest / 2)}
+        # Where a user's share is less than two requests, no user stands out from the crowd.
+        peak = flow.load.per_second(token_seconds, now)[1]
+        crowded = len(loads) > 1 and safe < min(highest, 2 * peak / max(slo.arrivals.at(now), 1))
+        has_light_users = len(users) < len(loads) and not crowded
+        surging = heavy.get(flow.key, 0) > level / TOLERANCE
+        return Standing(flow.key, heavy, users, has_light_users, crowded, surging)
 
 
 def _rank(flow: Flow) -> int:
     return -flow.settings.priority
+
+
+def _level(loads: Mapping[Flow, float], capacity: float) -> float:
+    return fair_level([(load, flow.weight) for flow, load in loads.items()], capacity)

@@ -69,8 +69,8 @@ class StepModel:
         self.rates = PRIOR
         # It has seen the engine at all.
         self.fitted = False
-        # The relative error of its recent predictions.
-        self.error = NOISE
+        # The relative error of its recent predictions, and the smallest step that it has seen.
+        self.error, self.fewest_tokens = NOISE, math.inf
         # The engine's times over the prior's, and its latest ones over what the rates give.
         self._scale = self._correction = 1.0
         # The normal equations of all observations, each row with its right-hand side at its end.
@@ -93,10 +93,10 @@ class StepModel:
             return
         # With the right rates, these terms add up to 1.
         terms = [sum(count * _terms(step)[i] for count, step in steps) / seconds for i in _EACH]
+        self.fewest_tokens = min(self.fewest_tokens, max(steps)[1].tokens)
         if self.fitted:
-            self.error += (
-                min(abs(self._correction * _dot(self.rates, terms) - 1), 0.25) - self.error
-            ) / 10
+            error = abs(self._correction * _dot(self.rates, terms) - 1)
+            self.error += (min(error, 0.25) - self.error) / 10
         self._scale *= (self._scale * _dot(PRIOR, terms)) ** (-0.1 if self.fitted else -1)
         # A stall, or a sample that went wrong, is far from the fit and so weighs little.
         miss = _dot(self.rates, terms) - 1 if self.fitted else 0
