@@ -1,6 +1,5 @@
 """The concurrency limit against a simulated engine, whose metrics may lag."""
 
-import math
 import random
 from collections import deque
 from statistics import mean
@@ -65,7 +64,7 @@ def test_without_metrics_an_unexplored_engine_is_not_throttled_and_a_known_one_i
     for made in (1, 2, 3):
         known.observe(Scrape(3, 1, decode_tokens=made), Demand(4), 0)
     for limit in (unexplored, known):
-        limit.lose_metrics(math.inf)
+        limit.lose_metrics()
     assert (unexplored.slots, known.slots) == (USUAL / 4, 4)
 
 
@@ -82,7 +81,19 @@ def test_an_engine_that_refuses_is_full_at_what_it_ran():
 
 def test_a_guess_ends_when_the_metrics_are_back():
     limit = ConcurrencyLimit()
-    limit.lose_metrics(math.inf)
+    limit.lose_metrics()
     assert limit.slots == 64
     limit.regain_metrics(9)
     assert limit.slots == 9
+
+
+@pytest.mark.parametrize(
+    ("running", "slots"),
+    [([13, 14], 18), ([16, 16], 16), ([0, 1], 16), ([13, 17], 16)],
+    ids=["short requests", "long requests", "leases that are not sent", "a larger engine"],
+)
+def test_requests_on_their_way_in_or_out_take_none_of_a_stated_number_of_slots(running, slots):
+    limit = ConcurrencyLimit(16, stated=16)
+    for second in range(40):
+        limit.observe(Scrape(running[second % 2], 0, 0, second), Demand(16, short=False), second)
+    assert limit.slots == slots

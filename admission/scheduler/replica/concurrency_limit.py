@@ -38,8 +38,10 @@ class Demand(NamedTuple):
 
 
 class ConcurrencyLimit:
-    def __init__(self, sequences: float = INITIAL) -> None:
-        self._limit, self._max_running = sequences, 0.0
+    def __init__(self, sequences: float = INITIAL, stated: float = math.inf) -> None:
+        self._limit, self._stated, self._max_running = sequences, stated, 0.0
+        # While we are at the limit: the mean of our sequences that are on their way in or out.
+        self._in_transit = 0.0
         self.growing = self._seen_full = self._engine_refuses = False
         self._last: Scrape | None = None
         # When the engine began to queue, and the most that has run since.
@@ -53,7 +55,7 @@ class ConcurrencyLimit:
 
     @property
     def unexplored_sequences(self) -> float:
-        return 0 if self._seen_full else max(0, USUAL - self._limit)
+        return 0 if self._seen_full else max(0, min(USUAL, self._stated) - self._limit)
 
     @property
     def other_sequences(self) -> float:
@@ -63,10 +65,13 @@ class ConcurrencyLimit:
     @property
     def slots(self) -> int:
         """The sequences that this guard may have in the engine."""
+        slots = min(self._limit, self._stated)
+        headroom = self._demand.leaves_headroom and MIN_HEADROOM * slots >= 1
         # A freed slot stays empty for a step or two, unless a request already waits in the engine.
-        headroom = self._demand.leaves_headroom and MIN_HEADROOM * self._limit >= 1
-        overfills = self._seen_full and not (headroom or self._engine_refuses)
-        slots = self._limit + (math.ceil(self._limit / 100) if overfills else 0)
+        # If the engine has run more than is stated, the operator wants it kept below its own limit.
+        if not (headroom or self._engine_refuses or self._max_running > self._stated):
+            spare = math.ceil(slots / 100) if self._seen_full and slots < self._stated else 0
+            slots += max(spare, min(self._in_transit, slots / 4))
         if others := self.other_sequences:
             # A guard that runs more sequences than the others backs off, so that they even out.
             ours = self._demand.sequences
@@ -90,6 +95,8 @@ class ConcurrencyLimit:
         self._not_ours.append(max(0, asked - demand.sequences) * slots / max(asked, slots))
         weight, self._observed_at = min(1, (now - self._observed_at) / SURE_SECONDS), now
         self._others += weight * (min(self._not_ours) - self._others)
+        if demand.sequences >= min(self._limit, self._stated) and asked > demand.sequences / 2:
+            self._in_transit += (max(0, demand.sequences - asked) - self._in_transit) / 8
         # In a stall the engine takes no more, though it is asked for more than it has ever run.
         if scrape.running > self._max_running or asked <= self._max_running:
             self._stalls = 0
@@ -103,7 +110,7 @@ class ConcurrencyLimit:
             self._observe_queue(scrape, now)
             return
         self._queued, before = None, self._limit
-        if has_space and self.unexplored_sequences:
+        if has_space and not self._seen_full and self._limit < USUAL:
             # Whatever overshoots the engine's limit must run before any headroom comes back.
             self._limit = max(before, min(int(AHEAD * scrape.running) + INITIAL, USUAL))
         if self.growing and self._limit == before:
@@ -118,11 +125,11 @@ class ConcurrencyLimit:
             self._engine_refuses = True
             self._settle_on(max(self._max_running, sequences), now)
 
-    def lose_metrics(self, stated: float) -> None:
+    def lose_metrics(self) -> None:
         """The last limit that the engine confirmed is the best that is known."""
-        self.growing = False
+        self.growing, self._in_transit = False, 0
         if not self._seen_full:
-            self._limit = max(self._limit, stated if stated < math.inf else USUAL / 4)
+            self._limit = max(self._limit, self._stated if self._stated < math.inf else USUAL / 4)
 
     def regain_metrics(self, sequences: float) -> None:
         """Drop the guess of `lose_metrics`, which a guard makes if it starts before its engine."""

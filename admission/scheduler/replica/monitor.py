@@ -15,11 +15,11 @@ SHARED_SECONDS = 60.0
 
 class Monitor:
     def __init__(self, replica: Replica, stated: Capacity, trusted: bool = False) -> None:
-        """The capacity never exceeds the `stated` one, and starts there if that is `trusted`."""
+        """The `stated` capacity is the largest, and the first too if it is `trusted`."""
         self.replica, self._stated = replica, stated
         known = trusted and stated.sequences < math.inf
         start = stated.sequences if known else max(INITIAL, replica.sequences)
-        self.limit = ConcurrencyLimit(start)
+        self.limit = ConcurrencyLimit(start, stated.sequences)
         self._last: Scrape | None = None
         self._lost, self._shared_until = False, -math.inf
         # The cache's published size, and recent sums of what the engine used and what we counted.
@@ -68,7 +68,7 @@ class Monitor:
         self._resize()
 
     def lose_metrics(self) -> None:
-        self.limit.lose_metrics(self._stated.sequences)
+        self.limit.lose_metrics()
         self._lost, self._last = True, None
         self.replica.lose_metrics()
         self._resize()
@@ -96,7 +96,6 @@ class Monitor:
         cache.correct(used - min(max(used, least), most))
 
     def _resize(self) -> None:
-        learned = Capacity(self.limit.slots, self._cache_tokens / self._token_cost)
-        capacity = self.replica.capacity = Capacity(*map(min, learned, self._stated))
-        unstated = self._stated.sequences - capacity.sequences
-        self.replica.unexplored_sequences = min(self.limit.unexplored_sequences, unstated)
+        cache_tokens = min(self._cache_tokens / self._token_cost, self._stated.cache_tokens)
+        self.replica.capacity = Capacity(self.limit.slots, cache_tokens)
+        self.replica.unexplored_sequences = self.limit.unexplored_sequences
