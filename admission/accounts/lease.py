@@ -74,10 +74,11 @@ class Lease:
         self.on_event()
 
     def new_ticket(
-        self, engine: str, pinned: str | None, timeout_seconds: float, sheds: bool, returns: bool
+        self, engine: str, pinned: str | None, timeout: float, has_fallback: bool, returns: bool
     ) -> Ticket:
         """One that `returns` from a fallback has been counted as an arrival already."""
         measured, cost = self.measured, self.measured.cost
+        sheds = has_fallback or self.tenant.refuses_late
         return Ticket(
             self.tenant.flow,
             cost.prompt_tokens,
@@ -92,9 +93,11 @@ class Lease:
             measured.adapter,
             max(self.caller.attempt, 1 + returns),
             time.time() - self.arrived_at,
-            timeout_seconds,
+            timeout,
             # What runs no model is not held to the target.
             sheds and bool(self.tenant.target and cost.ceiling),
+            has_fallback,
+            cost.prompts,
         )
 
     def timing(self, first_at: float | None, last_at: float) -> Timing:

@@ -46,6 +46,7 @@ class Cost(NamedTuple):
     surplus_bytes: int = 0
     # It takes a turn in the queue, but runs no model and is not billed.
     only_counts: bool = False
+    prompts: int = 1
 
     @property
     def tokens(self) -> int:
@@ -180,6 +181,7 @@ def check_cost(
         ceiling=sequences * (model.context_tokens if model else UNKNOWN_CONTEXT),
         output_is_ours=not request.largest("max_tokens"),
         output_is_held=held,
+        prompts=max(1, len(lengths)),
     )
     field = request.spell("max_tokens" if cost.output_tokens >= cost.prompt_tokens else "prompts")
     # The sampler keeps one copy of a prompt for all its sequences, so the two sums are equal.

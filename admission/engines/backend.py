@@ -73,7 +73,9 @@ def why_missed(slo: SLOTracker, over_share: Iterable[Flow] = ()) -> str:
     if others := {key.tenant for key in equals - {own.key}}:
         return f"tenants of its priority are over their share: {_named(others)}"
     if slo.too_slow > slo.late / 2:
-        return "the engine is slower than its pace, even without the work of lower priority"
+        return (
+            "the engine is slower than the target's pace, even without the work of lower priority"
+        )
     if slo.too_long > slo.late / 2:
         return "its prompts take longer to prefill than its first_token_seconds"
     return (

@@ -301,8 +301,8 @@ class Pipeline:
         decision.enforce(self.backend.turns_away(caller.wants, model, room))
         pinned = await self.backend.replica_for(lease)
         itinerary, engine = decision.itinerary, self.backend.engine_of(model)
-        sheds = lease.tenant.refuses_late or itinerary.has_way_out_if_late
-        ticket = lease.new_ticket(engine, pinned, patience_of(lease), sheds, itinerary.has_returned)
+        way_out, returns = itinerary.has_way_out_if_late, itinerary.has_returned
+        ticket = lease.new_ticket(engine, pinned, patience_of(lease), way_out, returns)
         began = time.monotonic()
         earlier = self.settlement.earlier_wait(caller.request_id) if caller.runs_again else 0
         leaves = itinerary.should_leave if itinerary.allowed else None

@@ -45,11 +45,10 @@ class Autoscaling:
         if request.ticket.flow.flex or request.preempted:
             return
         self._ends.add(1, now)
-        prompt, output = request.prompt_tokens, request.generated_tokens
-        prefill, decode = prompt - request.cached_tokens, request.sequences * output
-        # A batch of embeddings is many short prompts.
-        depth = (prompt - prefill / 2) / (1 if output else max(request.sequences, 1))
-        amounts = prefill, decode, prefill * depth, decode * (prompt + output / 2)
+        depth, output = request.depth, request.generated_tokens
+        prefill, decode = request.prompt_tokens - request.cached_tokens, request.sequences * output
+        pairs = prefill * (depth - min(prefill, depth) / 2)
+        amounts = prefill, decode, pairs, decode * (depth + output / 2)
         for figure, amount in zip(self._work, amounts, strict=True):
             figure.add(amount, now)
 

@@ -49,6 +49,11 @@ class Request:
         return self.ticket.prompt_tokens
 
     @property
+    def depth(self) -> float:
+        """The prompt tokens that each of its sequences attends to."""
+        return self.ticket.prompt_tokens / self.ticket.prompts
+
+    @property
     def remaining_tokens(self) -> float:
         return max(0, self.expected_tokens - self.generated_tokens)
 

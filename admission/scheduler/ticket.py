@@ -76,6 +76,10 @@ class Ticket:
     timeout_seconds: float = math.inf
     # Its caller would rather have it refused than have it miss its tenant's SLO.
     sheds_late: bool = False
+    # Another model will be tried if it is refused, and needs some of its TTFT.
+    has_fallback: bool = False
+    # Above 1 for a batch, whose `prompt_tokens` are those of all its prompts.
+    prompts: int = 1
 
 
 class Started(NamedTuple):

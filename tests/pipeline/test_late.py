@@ -78,3 +78,10 @@ async def test_the_sampler_refuses_no_observing_tenant_for_being_late(smol):
     await bench.generate(ASKED)
     waiting = await wait_too_long(bench, bench.generate(ASKED, "chat"))
     assert waiting.cancel()
+
+
+async def test_a_ticket_says_how_many_prompts_its_tokens_belong_to(smol):
+    lease = await Bench(smol, guard=True).acquire(
+        {"prompt": [[5] * 10] * 3, "max_tokens": 1, "n": 2}
+    )
+    assert (lease.ticket.prompt_tokens, lease.ticket.prompts, lease.ticket.sequences) == (30, 3, 6)

@@ -7,7 +7,7 @@ from admission.scheduler.fairness.tenants import Tenants
 from admission.scheduler.replica.replica import Replica
 from admission.scheduler.request import Request
 from admission.scheduler.scheduler import TICK_SECONDS, Scheduler
-from admission.scheduler.ticket import FlowKey, Preempted, Started, TenantSettings, Ticket
+from admission.scheduler.ticket import FlowKey, Preempted, Refused, Started, TenantSettings, Ticket
 
 
 class Handle:
@@ -15,7 +15,7 @@ class Handle:
 
     def __init__(self, ticket, harness):
         self.ticket, self._harness = ticket, harness
-        self.started_at = self.address = None
+        self.started_at = self.address = self.refused_at = None
         self.preempted = False
 
     @property
@@ -24,6 +24,8 @@ class Handle:
 
     def hear(self, event):
         self.preempted |= isinstance(event, Preempted)
+        if isinstance(event, Refused):
+            self.refused_at = self._harness.now
         if isinstance(event, Started):
             self.started_at, self.address = self._harness.now, event.address
             self._harness.running.append(self)

@@ -8,7 +8,8 @@ from admission.scheduler.capacity import Capacity, WaitReason
 from admission.scheduler.fairness.flow import Flow
 from admission.scheduler.fairness.shares import Access
 from admission.scheduler.fit.fit import check_fit
-from admission.scheduler.fit.slo_tracker import Context, SLOTracker
+from admission.scheduler.fit.slo_predictor import SLOPredictor
+from admission.scheduler.fit.slo_tracker import MIN_RISK, Context, SLOTracker
 from admission.scheduler.replica.replica import Replica
 from admission.scheduler.replica.step_model import StepModel
 from admission.scheduler.ticket import SLO, FlowKey, TenantSettings
@@ -106,3 +107,19 @@ def test_asking_changes_nothing():
     before = pickle.dumps((replica, context, asked))
     assert len({reason(each, replica, n, context=context) for each in asked for n in (0, 1)}) > 1
     assert pickle.dumps((replica, context, asked)) == before
+
+
+@pytest.mark.parametrize("max_tokens", [0, 100])
+def test_each_sequence_of_a_batch_attends_only_to_its_own_prompt(max_tokens):
+    replica = running(sequences=256)
+    context, batch = beside_chat(replica, 2), {"sequences": 64, "prompts": 64}
+    predictor = SLOPredictor(context.slos[0], replica, context, ())
+    assert predictor.tpot_seconds(request(64 * 250, max_tokens, **batch)) < 0.02
+
+
+def test_however_unsure_the_scheduler_is_a_target_without_a_tpot_holds_no_decode_back():
+    replica = running(request())
+    (slo,) = (context := beside_chat(replica, 0.5)).slos
+    slo.flow.settings, slo.risk = CHAT._replace(slo=SLO(1)), MIN_RISK
+    replica.batch.model.error = 0.25
+    assert reason(request(10), replica, context=context) is None

@@ -133,3 +133,10 @@ def test_a_target_stays_in_force_between_the_requests_of_a_sparse_tenant():
         world.after(at, world.ask, Call("chat", 1000, 150))
     world.keep(60, "batch", 5000, (50, 250), max_tokens=1024).run(140)
     assert timely(world.calls["chat"]) == 7
+
+
+def test_a_target_holds_against_more_equals_than_one_decision_looks_at():
+    world = World({"chat": TARGET} | {str(n): {} for n in range(12)}, 256, 450_000)
+    for tenant in range(12):
+        world.keep(2, str(tenant), 5000, (50, 250), max_tokens=1024)
+    assert timely(calls := between(chats(world, 0.25).run(100), 10)) >= 0.95 * len(calls)

@@ -85,4 +85,4 @@ def test_a_pace_that_is_out_of_reach_starves_nobody_and_first_tokens_stay_soon()
     assert world.run(60).engine_seconds["batch"] > 20
     assert world.first_tokens("chat")[-5] < 1
     (slo,) = world.scheduler.slos.active
-    assert "slower than its pace" in why_missed(slo)
+    assert "slower than the target's pace" in why_missed(slo)

@@ -73,7 +73,10 @@ class Flows:
 
     def heads(self, now: float) -> Iterator[Request]:
         """The requests that may go next, of the first few flows."""
-        return (each for flow in self._first() for each in flow.heads(self._user_test(flow), now))
+        return (each for flow in self._first() for each in self.heads_of(flow, now))
+
+    def heads_of(self, flow: Flow, now: float) -> list[Request]:
+        return flow.heads(self._user_test(flow), now)
 
     def lane_heads(self, wanted: Callable[[Lane], bool]) -> Iterator[Request]:
         """The first request of each wanted lane, however far back its flow is."""
@@ -92,4 +95,4 @@ class Flows:
         if not self.tenants.may_start(flow.key.tenant):
             return True
         may_be = self.tenants.running[flow.key.tenant] >= flow.settings.max_running_per_user
-        return may_be and not flow.heads(self._user_test(flow), now)
+        return may_be and not self.heads_of(flow, now)

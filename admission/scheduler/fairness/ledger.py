@@ -36,17 +36,17 @@ class Ledger:
         added_seconds = max(0, slot_seconds - batch.model.seconds(Step(1)) / max(width, 1))
         sums: dict[str, tuple[float, ...]] = {}
         for request in requests:
-            prompt, generated = request.prompt_tokens, request.generated_tokens
+            depth, generated = request.depth, request.generated_tokens
             if last := self._entries.get(request):
                 decoded = request.sequences * max(0, generated - last.generated_tokens)
-                load = decoded * (added_seconds + batch.model.attention_seconds(prompt + generated))
+                load = decoded * (added_seconds + batch.model.attention_seconds(depth + generated))
             else:
-                load = batch.delay_seconds(prompt - request.cached_tokens, prompt)
+                load = batch.delay_seconds(request.prompt_tokens - request.cached_tokens, depth)
             tokens = min(request.remaining_tokens, self.horizon_tokens)
-            each = slot_seconds + batch.model.attention_seconds(prompt + generated + tokens / 2)
+            each = slot_seconds + batch.model.attention_seconds(depth + generated + tokens / 2)
             advance = request.sequences * tokens * each
             if pending := batch.pending_tokens_of(request):
-                advance += batch.cost_seconds(pending, prompt)
+                advance += batch.cost_seconds(pending, depth)
             amounts, user = (*self._enter(flow, request, advance), load), request.ticket.user
             sums[user] = tuple(map(add, sums.get(user, (0, 0, 0)), amounts))
         for user, (service, advance, load) in sums.items():

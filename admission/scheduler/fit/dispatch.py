@@ -41,7 +41,12 @@ class Dispatch:
         for request in chain(filter(self._flows.may_start, self._claimants), heads):
             if replica := self._try(request):
                 return request, replica
-        # Those may all wait for a LoRA slot or for one replica, which others don't need.
+        # Flows that an SLO holds back may fill the head of the queue, before the SLO's own.
+        for flow in dict.fromkeys(slo.flow for slo in self._held_by.values()):
+            for request in () if flow in self.reasons else self._flows.heads_of(flow, self._now):
+                if self._flows.may_start(request) and (replica := self._try(request)):
+                    return request, replica
+        # They may also all wait for a LoRA slot or for one replica, which others don't need.
         if free := set(self._replicas.values()).difference(*self.blocked.values()):
             for request in self._flows.lane_heads(lambda lane: self._is_worth_trying(lane, free)):
                 if replica := self._try(request):
@@ -121,7 +126,7 @@ class Dispatch:
         if reason is WaitReason.PREFILL:
             # That would also delay the other replica's requests, so it is worth twice the wait.
             return home.batch.pending_tokens < 2 * request.prompt_tokens
-        prefill_seconds = home.batch.cost_seconds(request.prompt_tokens, request.prompt_tokens)
+        prefill_seconds = home.batch.cost_seconds(request.prompt_tokens, request.depth)
         is_worth_it = self._now - request.submitted_at < prefill_seconds
         short = reason in (WaitReason.SEQUENCES, WaitReason.TURN)
         return reason is WaitReason.TARGET or (short and is_worth_it)

@@ -44,11 +44,10 @@ def check_fit(
         running = (r for r in replica.running if is_below(r, ceiling.priority) and r not in victims)
         if sum(1 for _ in running) >= ceiling.requests:
             return Misfit(WaitReason.TARGET)
-    is_busy = len(replica.running) > len(victims)
     for slo in context.slos:
         # An idle replica takes even a request that will be late, or the model could never recover.
         sheds = ticket.sheds_late and ticket.flow == slo.flow.key
-        if (sheds and not is_busy) or not ((held_back := slo.holds_back(request)) or sheds):
+        if (sheds and not replica.running) or not ((held_back := slo.holds_back(request)) or sheds):
             continue
         predictor = SLOPredictor(slo, replica, context, victims)
         if held_back and predictor.is_endangered_by(request):

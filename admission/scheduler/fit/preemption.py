@@ -103,9 +103,9 @@ def for_tpot(slo: SLOTracker, replica: Replica, context: Context) -> list[Reques
     if not candidates:
         return []
     best, left = predict(set(candidates)), replica.sequences - sum(r.sequences for r in candidates)
-    # Only a model that has seen so small a batch can tell that even this would be in vain.
-    is_sure = replica.batch.model.fewest_tokens <= 2 * left
-    if is_sure and best.tpot_seconds() > best.max_tpot_seconds:
+    # A model that has never seen so small a batch may overestimate it severalfold, as for experts.
+    doubt = 1 if replica.batch.model.fewest_tokens <= 2 * left else 5
+    if best.tpot_seconds() > doubt * best.max_tpot_seconds:
         return []
     limit = max(best.tpot_seconds(), (1 - best.margin / 2) * best.max_tpot_seconds)
     return fewest(candidates, lambda gone: predict(gone).tpot_seconds() <= limit) or []

@@ -42,11 +42,11 @@ class SLOPredictor:
 
     def tpot_seconds(self, request: Request | None = None) -> float:
         """As it is now, or with one more request once all the outputs have grown."""
-        if not request:
+        if not (request and request.ticket.max_tokens):
             return self._tpot_of(self._step)
         gone = sum(each.sequences * each.remaining_tokens for each in self._victims)
         context = self._step.context_tokens + max(0, self._replica.cache.growth_tokens - gone)
-        context += request.sequences * (request.prompt_tokens + request.expected_tokens / 2)
+        context += request.sequences * (request.depth + request.expected_tokens / 2)
         step = Step(self._step.tokens + request.sequences, context)
         return self._tpot_of(step, self._is_own(request))
 
@@ -67,14 +67,14 @@ class SLOPredictor:
         steps = batch.steps_to_prefill(tokens) + 1
         beside = [(min(p.tokens_left, steps * p.tokens_per_step), p.depth) for p in batch.prefills]
         ttft = request.age_seconds(self._now) + steps * batch.model.seconds(self._step)
-        ttft += sum(batch.delay_seconds(*e) for e in (*beside, (tokens, request.prompt_tokens)))
+        ttft += sum(batch.delay_seconds(*e) for e in (*beside, (tokens, request.depth)))
         too_slow = request.ticket.max_tokens > 1 and self.tpot_seconds(request) > slo.tpot_seconds
         return too_slow or ttft > slo.ttft_seconds
 
     def hopeless(self, request: Request) -> tuple[bool, bool]:
         """Whether a request would miss its TTFT, and its TPOT, even without the held-back work."""
         tokens, slo = request.prompt_tokens - request.cached_tokens, self._tracker.slo
-        ttft = self._batch.delay_seconds(tokens, request.prompt_tokens)
+        ttft = self._batch.delay_seconds(tokens, request.depth)
         ttft += (self._batch.steps_to_prefill(tokens) + 1) * self._alone_seconds
         return ttft > slo.ttft_seconds, self._alone_seconds > slo.tpot_seconds
 
@@ -100,7 +100,7 @@ class SLOPredictor:
     def _late_chance(self, request: Request) -> float:
         """The fraction of the SLO's requests that prefills such as this one would make late."""
         tracker, batch, cached = self._tracker, self._batch, self._replica.cached(request)
-        seconds = batch.delay_seconds(request.prompt_tokens - cached, request.prompt_tokens)
+        seconds = batch.delay_seconds(request.prompt_tokens - cached, request.depth)
         if request.ticket.sheds_late and self._is_own(request) and tracker.prompts:
             # By its true size, an overload would shed nearly every long prompt.
             seconds = math.sqrt(seconds * fmean(each for each, _ in tracker.prompts))
@@ -121,7 +121,7 @@ class SLOPredictor:
         generated = batch.generated_tokens_of(stream)
         if pending := batch.pending_tokens_of(stream):
             # It will wait for the prefills beside it, as far as their chunks keep up with its own.
-            own = batch.delay_seconds(pending, stream.prompt_tokens)
+            own = batch.delay_seconds(pending, stream.depth)
             beside = min(ahead + seconds - own, own * len(batch.prefills))
             waited = stream.age_seconds(self._now)
             soonest = waited + own + batch.steps_to_prefill(pending) * self._alone_seconds

@@ -21,7 +21,7 @@ INITIAL_RISK, MIN_RISK, MAX_RISK, GAIN = 0.04, 0.002, 1.0, 0.25
 # Until its first late request, the risk rises quickly, up to this many times the initial one.
 START_UP = 2
 # At the initial risk, steps stay this far under the TPOT for bursts, plus the step model's error.
-BURST_MARGIN = 0.07
+BURST_MARGIN, MAX_MARGIN = 0.07, 0.7
 # The work that an SLO holds back still gets this fraction of a replica's time.
 MINIMUM_SHARE = 0.05
 # A TPOT is out of reach once this fraction of its requests would miss it without any other work.
@@ -88,7 +88,7 @@ class SLOTracker:
 
     def margin(self, model: StepModel) -> float:
         """The fraction of the TPOT that steps must stay under it."""
-        return (BURST_MARGIN + model.error) * math.sqrt(INITIAL_RISK / self.risk)
+        return min((BURST_MARGIN + model.error) * math.sqrt(INITIAL_RISK / self.risk), MAX_MARGIN)
 
     def is_active(self, now: float) -> bool:
         seconds = min(max(QUIET_SECONDS, QUIET_GAPS * self._gap_seconds), MAX_QUIET_SECONDS)
@@ -130,7 +130,7 @@ class SLOTracker:
     def observe_start(self, request: Request, replica: Replica, now: float) -> None:
         """For any flow's request."""
         uncached = request.prompt_tokens - request.cached_tokens
-        seconds = replica.batch.delay_seconds(uncached, request.prompt_tokens)
+        seconds = replica.batch.delay_seconds(uncached, request.depth)
         held_back, own = self.holds_back(request), request.ticket.flow == self.flow.key
         if own and (request.ticket.sheds_late or not held_back):
             self.starts.add(1, now)

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from itertools import groupby
 
+from admission.scheduler.capacity import WaitReason
 from admission.scheduler.fairness.flow import Flow
 from admission.scheduler.fairness.flows import Flows
 from admission.scheduler.fairness.load import fair_level
@@ -19,7 +21,7 @@ SAFE_UTILIZATION = 0.7
 TOLERANCE = 1.25
 # A user counts as one of its tenant's for this long after its last request.
 USER_SECONDS = 60.0
-# The TTFT that stands in for a missing one, in deciding when a request has waited too long.
+# It stands in for a missing TTFT while requests wait because they would miss the TPOT.
 USUAL_TTFT_SECONDS = 1.0
 
 
@@ -40,13 +42,12 @@ class SLOs:
     def too_late(self, up: Collection[Replica], now: float) -> Iterator[tuple[Request, float]]:
         """The waiting requests to shed, each with the time that its prefill would have taken."""
         for slo in (each for each in self.active if each.sheds and up):
-            ttft = USUAL_TTFT_SECONDS if slo.slo.ttft_seconds == math.inf else slo.slo.ttft_seconds
             for request in (each for each in slo.flow.waiting if each.ticket.sheds_late):
-                uncached = request.prompt_tokens - max(each.cached(request) for each in up)
-                prefill = uncached * self._model.token_seconds
-                # If a whole overload waited until its last moment, only short prompts would start.
-                patience = min(ttft / 2 if slo.holds_back(request) else 0.9 * ttft, ttft - prefill)
-                if request.age_seconds(now) >= patience:
+                replica = max(up, key=partial(Replica.cached, request=request))
+                tokens = request.prompt_tokens - replica.cached(request)
+                prefill = replica.batch.delay_seconds(tokens, request.depth)
+                steps = replica.batch.steps_to_prefill(tokens) * self._model.seconds(Step(1))
+                if request.age_seconds(now) >= _patience_seconds(slo, request, prefill + steps):
                     yield request, prefill
 
     def review(self, replicas: int, now: float) -> None:
@@ -102,6 +103,15 @@ class SLOs:
         has_light_users = len(users) < len(loads) and not crowded
         surging = heavy.get(flow.key, 0) > level / TOLERANCE
         return Standing(flow.key, heavy, users, has_light_users, crowded, surging)
+
+
+def _patience_seconds(slo: SLOTracker, request: Request, prefill_seconds: float) -> float:
+    ttft = slo.slo.ttft_seconds
+    if ttft == math.inf and slo.flow.settings.slo and slo.flow.wait_reason is WaitReason.TARGET:
+        ttft, prefill_seconds = USUAL_TTFT_SECONDS, 0
+    # If a whole overload waited until its last moment, only short prompts would start.
+    leaves_early = request.ticket.has_fallback or slo.holds_back(request)
+    return min(ttft / 2 if leaves_early else 0.9 * ttft, ttft - prefill_seconds)
 
 
 def _rank(flow: Flow) -> int:

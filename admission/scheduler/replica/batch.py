@@ -73,13 +73,13 @@ class RunningBatch:
         steps = max(1, self.steps_to_prefill(tokens))
         width = max(1, self.width + self.other_sequences)
         each = self.model.seconds(Step(width + tokens / steps)) - self.model.seconds(Step(width))
-        attention = self.model.attention_seconds(pairs=tokens * (depth - tokens / 2))
+        attention = self.model.attention_seconds(pairs=tokens * (depth - min(tokens, depth) / 2))
         return max(steps * each + attention, 1e-6)
 
     def cost_seconds(self, tokens: float, depth: float) -> float:
         """What that prefill is charged, which includes its part of each step's fixed time."""
         step = max(1, min(tokens, self.chunk_tokens) + self.width)
-        attention = self.model.attention_seconds(pairs=max(0, depth - tokens / 2))
+        attention = self.model.attention_seconds(pairs=depth - min(tokens, depth) / 2)
         return tokens * (self.model.seconds(Step(step)) / step + attention)
 
     def chunks(self, only_light: bool) -> float:
@@ -129,14 +129,14 @@ class RunningBatch:
             self._ended_tokens += request.prompt_tokens
         if decoding := self._decoding.pop(request, None):
             self.width -= request.sequences
-            self._context_tokens -= request.sequences * (request.prompt_tokens - decoding[0])
+            self._context_tokens -= request.sequences * (request.depth - decoding[0])
 
     def update(self, request: Request) -> None:
         """Bring a request's output and engine time up to the last `advance`."""
         if decoding := self._decoding.get(request):
             first_step, steps, slot_seconds = decoding
             generated = request.generated_tokens = self.generated_tokens_of(request)
-            context = (self._steps_charged - steps) * (request.prompt_tokens + generated)
+            context = (self._steps_charged - steps) * (request.depth + generated)
             each = self.slot_seconds - slot_seconds + self.model.attention_seconds(context)
             request.engine_seconds += request.sequences * each
             self._decoding[request] = first_step, self._steps_charged, self.slot_seconds
@@ -195,9 +195,8 @@ class RunningBatch:
 
     def _prefill(self, request: Request, cached: float) -> Prefill:
         tokens = max(1, request.prompt_tokens - cached)
-        # A batch of embeddings is many short prompts.
-        depth = request.prompt_tokens / (1 if request.ticket.max_tokens else request.sequences)
-        return Prefill(request, tokens, tokens, tokens / self.steps_to_prefill(tokens), depth)
+        per_step = tokens / self.steps_to_prefill(tokens)
+        return Prefill(request, tokens, tokens, per_step, request.depth)
 
     def _step(self, prefills: list[Prefill]) -> Step:
         context = max(0, self._context_tokens + self.width * self.steps)
@@ -221,7 +220,7 @@ class RunningBatch:
             self._decoding[request] = self.steps, self._steps_charged, self.slot_seconds
             request.first_token_at = self._at
             self.width += request.sequences
-            self._context_tokens += request.sequences * (request.prompt_tokens - self.steps)
+            self._context_tokens += request.sequences * (request.depth - self.steps)
 
     def _observe_begun(self, begun_tokens: float, shared: bool) -> None:
         """What the engine has begun beyond our prompts is another guard's, or a cache miss."""

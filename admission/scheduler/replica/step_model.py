@@ -36,7 +36,7 @@ class Step(NamedTuple):
         tokens, context, pairs = self
         for each in (each for each in requests if each.ticket.max_tokens):
             tokens += times * each.sequences
-            context += times * each.sequences * (each.prompt_tokens + each.generated_tokens)
+            context += times * each.sequences * (each.depth + each.generated_tokens)
         return Step(max(tokens, times < 0), max(context, 0), pairs)
 
 
