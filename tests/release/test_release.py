@@ -1,6 +1,5 @@
 """What each release offered still works. The files in its folder are its own, and never change."""
 
-import re
 from pathlib import Path
 
 import grpc
@@ -14,17 +13,12 @@ from tests.support.models import BANANA
 from tests.support.processes import Envoy, Service, eventually, failure, text_of
 from tests.support.upstream import PROMPT_TOKENS
 
-RELEASE = Path(__file__).with_name("bc38338")
-# CHANGELOG.md gives the upgrade step for each of these.
-CHANGED = re.compile(
-    r"--fallback-model|--drain-seconds|(guard|envoy) --listen|(guard|envoy|usage) --usage-store"
-    r"|(guard|envoy) --(device|dtype|max-sequences|cache-tokens|sampler-timeout)"
-)
+RELEASE = Path(__file__).with_name("db97b73")
 
 
 def test_every_flag_variable_stub_series_and_overlay_is_still_there(tiny):
     gone = set((RELEASE / "surface.txt").read_text().splitlines()) - set(surface(tiny))
-    assert [line for line in gone if not CHANGED.search(line)] == []
+    assert not gone
 
 
 def test_its_envoy_file_is_queued_and_billed():

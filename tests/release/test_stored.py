@@ -85,3 +85,12 @@ def test_a_usage_store_gives_its_totals(tmp_path, migrated):
     assert batch.items() >= {"user": "", "model": "coder", "output_tokens": 5}.items()
     assert list(search.values())[:8] == ["search", "ada", "chat", "2026-11-03", 2, 700, 100, 90]
     assert list(search.values())[8:] == ([3, 2, 0.5, 0] if migrated else [0, 0, 0, 0])
+
+
+def test_a_usage_store_of_version_2_keeps_its_totals_when_it_gains_the_tables_for_budgets(tmp_path):
+    store = shutil.copy(STORED / "usage-2.sqlite", tmp_path)
+    (opened := UsageStore(store)).prepare()
+    opened.close()
+    flags = ("--usage-store", store, "--month", "2026-12", "--by", "tenant,user")
+    (row,) = json.loads(admission("usage", "--json", *flags))
+    assert list(row.values()) == ["search", "李雷", 2, 700, 100, 90, 2, 1, 0.5, 3]

@@ -6,8 +6,6 @@ static_resources:
     - name: grpc
       address:
         socket_address: {address: 127.0.0.1, port_value: 8080}
-      # request_bytes and one more MiB, so that admission words the refusal and counts it.
-      per_connection_buffer_limit_bytes: 34603008
       filter_chains:
         - filters:
             - name: envoy.filters.network.http_connection_manager
@@ -15,13 +13,18 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: grpc
                 # A call is silent while it is queued, and a beam search until its end.
-                stream_idle_timeout: 600s
+                stream_idle_timeout: 0s
+                # All that Envoy holds of a stream that its caller doesn't read.
+                http2_protocol_options: {initial_stream_window_size: 262144}
+                stream_flush_timeout: 30s
                 # For receiving a request, so that one that never ends holds nothing for long.
                 request_timeout: 60s
                 route_config:
                   virtual_hosts:
                     - name: admission
                       domains: ["*"]
+                      # More than any request_bytes, so that admission words the refusal and counts it.
+                      request_body_buffer_limit: 66584576
                       routes:
                         - match: {prefix: /admission.v1.AdmissionService/}
                           route:
@@ -51,7 +54,7 @@ static_resources:
                   - name: envoy.filters.http.buffer
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.buffer.v3.Buffer
-                      max_request_bytes: 34603008
+                      max_request_bytes: 66584576
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

@@ -5,12 +5,13 @@
 #
 # Written by `make envoy` from admission/envoy, which gives the reason for each setting.
 # docs/envoy.md says how the parts work together. It runs as it is. start.sh sets its addresses,
-# and switches on the lines that begin with "#keys", "#tls" or "#record".
+# and switches on the lines that begin with "#tls", "#mtls" or "#record".
 node: {id: admission, cluster: admission-gateway}
 bootstrap_extensions:
   - name: envoy.bootstrap.internal_listener
     typed_config:
       "@type": type.googleapis.com/envoy.extensions.bootstrap.internal_listener.v3.InternalListener
+      buffer_size_kb: 128
 overload_manager:
   refresh_interval: 0.1s
   resource_monitors:
@@ -19,6 +20,10 @@ overload_manager:
         "@type": type.googleapis.com/envoy.extensions.resource_monitors.fixed_heap.v3.FixedHeapConfig
         max_heap_size_bytes: 3221225472
   actions:
+    - name: envoy.overload_actions.reset_high_memory_stream
+      triggers:
+        - name: envoy.resource_monitors.fixed_heap
+          threshold: {value: 0.7}
     - name: envoy.overload_actions.shrink_heap
       triggers:
         - name: envoy.resource_monitors.fixed_heap
@@ -27,22 +32,32 @@ overload_manager:
       triggers:
         - name: envoy.resource_monitors.fixed_heap
           threshold: {value: 0.9}
+  buffer_factory_config: {minimum_account_to_track_power_of_two: 18}
 static_resources:
   listeners:
     - name: openai
       address:
         socket_address: {address: 127.0.0.1, port_value: 8080}
       traffic_direction: INBOUND
-      per_connection_buffer_limit_bytes: 34603008
+      per_connection_buffer_limit_bytes: 131072
+      per_connection_buffer_high_watermark_timeout: 32s
+      tcp_keepalive: {keepalive_time: 60, keepalive_interval: 15, keepalive_probes: 4}
       filter_chains:
         - filters:
             - name: envoy.filters.network.http_connection_manager
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: openai
-                stream_idle_timeout: 3600s
-                request_timeout: 190s
-                common_http_protocol_options: {max_connection_duration: 20s}
+                stream_idle_timeout: 0s
+                request_timeout: 180s
+                http_protocol_options:
+                  accept_http_10: true
+                  default_host_for_http_10: localhost
+                  ignore_http_11_upgrade:
+                    - prefix: TLS/
+                http2_protocol_options: {initial_stream_window_size: 262144}
+                stream_flush_timeout: 30s
+                common_http_protocol_options: {max_connection_duration: 20s, idle_timeout: 120s}
                 http1_safe_max_connection_duration: true
                 always_set_request_id_in_response: true
 #record         access_log:
@@ -79,6 +94,8 @@ static_resources:
                             type: invalid_request_error
                             param: null
                             code: upgrade_unsupported
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
                         extension_filter:
                           name: envoy.access_loggers.extension_filters.cel
@@ -93,21 +110,9 @@ static_resources:
                             type: invalid_request_error
                             param: null
                             code: request_bytes
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
-#keys                   extension_filter:
-#keys                     name: envoy.access_loggers.extension_filters.cel
-#keys                     typed_config:
-#keys                       "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
-#keys                       expression: "response.code_details.endsWith(\"_api_key\")"
-#keys                 body_format_override:
-#keys                   json_format:
-#keys                     type: error
-#keys                     error:
-#keys                       message: "The API key is missing or unknown."
-#keys                       type: authentication_error
-#keys                       param: null
-#keys                       code: invalid_api_key
-#keys               - filter:
                         response_flag_filter:
                           flags: [UF, UH, UC]
                       body_format_override:
@@ -118,14 +123,18 @@ static_resources:
                             type: server_error
                             param: null
                             code: engine_unavailable
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
                         not_health_check_filter: {}
                       headers_to_add:
                         - header: {key: x-request-id, value: "%UNIQUE_ID%"}
+                        - header: {key: access-control-allow-origin, value: "*"}
                 route_config:
                   virtual_hosts:
                     - name: inner
                       domains: ["*"]
+                      request_body_buffer_limit: 66584576
                       include_request_attempt_count: true
                       routes:
                         - match: {prefix: /}
@@ -138,7 +147,11 @@ static_resources:
                                 - {name: x-admission-retry, present_match: true}
                               num_retries: 20
                               retry_back_off: {base_interval: 0.025s, max_interval: 0.25s}
+                          request_headers_to_add:
+                            - header: {key: x-admission-arrived, value: "%START_TIME(%s%3f)%"}
                           response_headers_to_remove: [x-admission-retry]
+                          response_headers_to_add:
+                            - header: {key: access-control-expose-headers, value: "*"}
                 http_filters:
                   - name: envoy.filters.http.header_mutation
                     typed_config:
@@ -154,14 +167,6 @@ static_resources:
                               key_matcher: {prefix: x-envoy-}
                           - remove_on_match:
                               key_matcher: {prefix: x-admission-}
-#keys             - name: envoy.filters.http.api_key_auth
-#keys               typed_config:
-#keys                 "@type": type.googleapis.com/envoy.extensions.filters.http.api_key_auth.v3.ApiKeyAuth
-#keys                 key_sources:
-#keys                   - header: authorization
-#keys                   - header: x-api-key
-#keys                 forwarding: {header: x-tenant, hide_credentials: true}
-#keys                 credentials: []
 #record           - name: record
 #record             typed_config:
 #record               "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
@@ -174,8 +179,7 @@ static_resources:
 #record                     request:streamInfo():dynamicMetadata():set("record", "body", body:getBytes(0, body:length()))
 #record                   end
                   - name: envoy.filters.http.router
-                    typed_config:
-                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                    typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router}
 #tls      transport_socket:
 #tls        name: envoy.transport_sockets.tls
 #tls        typed_config:
@@ -188,7 +192,8 @@ static_resources:
 #tls                  path_config_source: {path: "<SECRETS>/identity.yaml"}
     - name: inner
       internal_listener: {}
-      per_connection_buffer_limit_bytes: 34603008
+      per_connection_buffer_limit_bytes: 131072
+      per_connection_buffer_high_watermark_timeout: 30s
       filter_chains:
         - filters:
             - name: envoy.filters.network.http_connection_manager
@@ -196,8 +201,7 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: inner
                 codec_type: HTTP1
-                stream_idle_timeout: 600s
-                request_timeout: 180s
+                stream_idle_timeout: 0s
                 delayed_close_timeout: 0.1s
                 local_reply_config:
                   mappers:
@@ -216,6 +220,8 @@ static_resources:
                             type: server_error
                             param: null
                             code: guard_unavailable
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
                         and_filter:
                           filters:
@@ -236,6 +242,7 @@ static_resources:
                             code: engine_unavailable
                       headers_to_add:
                         - header: {key: x-admission-retry, value: unreached}
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
                         response_flag_filter:
                           flags: [UF, UH, UC]
@@ -247,18 +254,8 @@ static_resources:
                             type: server_error
                             param: null
                             code: engine_unavailable
-                    - status_code: 503
-                      filter:
-                        response_flag_filter:
-                          flags: [NR]
-                      body_format_override:
-                        json_format:
-                          type: error
-                          error:
-                            message: "The engine could not be reached. Try again."
-                            type: server_error
-                            param: null
-                            code: engine_unavailable
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                     - filter:
                         extension_filter:
                           name: envoy.access_loggers.extension_filters.cel
@@ -273,10 +270,13 @@ static_resources:
                             type: invalid_request_error
                             param: null
                             code: request_bytes
+                      headers_to_add:
+                        - header: {key: access-control-allow-origin, value: "*"}
                 route_config:
                   virtual_hosts:
                     - name: engine
                       domains: ["*"]
+                      request_body_buffer_limit: 66584576
                       request_headers_to_remove: [accept-encoding]
                       response_headers_to_remove: [x-admission-retry]
                       routes:
@@ -285,9 +285,23 @@ static_resources:
                             dynamic_metadata:
                               - filter: admission
                                 path:
+                                  - key: tls
+                                value: {present_match: true}
+                          route:
+                            cluster: tls_replica
+                            timeout: 0s
+                            host_rewrite_header: x-admission-host
+                        - match:
+                            prefix: /
+                            dynamic_metadata:
+                              - filter: admission
+                                path:
                                   - key: replica
                                 value: {present_match: true}
-                          route: {cluster: replica, timeout: 0s}
+                          route:
+                            cluster: replica
+                            timeout: 0s
+                            host_rewrite_header: x-admission-host
                         - match: {prefix: /}
                           route:
                             cluster: engine
@@ -300,6 +314,7 @@ static_resources:
                                 - name: envoy.retry_host_predicates.previous_hosts
                                   typed_config:
                                     "@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
+                            auto_host_rewrite: true
                 http_filters:
                   - name: envoy.filters.http.ext_proc
                     typed_config:
@@ -307,10 +322,10 @@ static_resources:
                       grpc_service:
                         envoy_grpc: {cluster_name: guard}
                         initial_metadata:
-                          - {key: x-admission-lease, value: "115"}
+                          - {key: x-admission-lease, value: "3599"}
                           - {key: x-admission-protocol, value: "2"}
                           - {key: x-admission-route, value: "%STREAM_ID%"}
-                      message_timeout: 120s
+                      message_timeout: 3600s
                       failure_mode_allow: true
                       metadata_options:
                         receiving_namespaces:
@@ -493,19 +508,26 @@ static_resources:
 
                           -- `estimate` is for the whole stream, and `unreported` for its events since the last usage.
                           -- `choices` holds a JSON member for each choice with usage of its own, and `places` says where.
+                          -- `first` and `last` are the times of the first and the last token, in milliseconds.
                           local function new_note(status, streamed)
                             return {
+                              first = 0, last = 0,
                               status = status, streamed = streamed, failed = status >= 300, done = false,
                               estimate = 0, unreported = 0, opening = "null", closing = "null", choices = {}, places = {},
                             }
                           end
 
                           local function write_note(reply, note)
+                            if note.estimate ~= note.timed then
+                              note.timed = note.estimate
+                              if note.estimate > 0 or not note.streamed then note.last = reply:timestamp() end
+                              if note.first == 0 then note.first = note.last end
+                            end
                             local text = string.format(
                               '{"status":%d,"streamed":%s,"failed":%s,"done":%s,"estimate":%d,"unreported":%d,'
-                                .. '"opening":%s,"closing":%s,"choices":{%s}}',
+                                .. '"first":%.0f,"last":%.0f,"opening":%s,"closing":%s,"choices":{%s}}',
                               note.status, note.streamed, note.failed, note.done, note.estimate, note.unreported,
-                              note.opening, note.closing, concat(note.choices, ","))
+                              note.first, note.last, note.opening, note.closing, concat(note.choices, ","))
                             reply:streamInfo():dynamicMetadata():set("admission", "metered", text)
                           end
 
@@ -632,6 +654,9 @@ static_resources:
                             if not stamp then return end
                             for name, value in pairs(stamp.headers or {}) do headers:replace(name, value) end
                             local status = tonumber(headers:get(":status"))
+                            -- vLLM redirects a path that ends in a slash, to a Host that only we can reach.
+                            local location = status == 307 and headers:get("location")
+                            if location then headers:replace("location", (location:gsub("^https?://[^/]*", ""))) end
                             -- Only an engine's own reply has a service time. Envoy's 503 may follow a request that ran.
                             if stamp.retry_if_full and status == 503 and headers:get("x-envoy-upstream-service-time") then
                               headers:replace("x-admission-retry", "full")
@@ -681,10 +706,10 @@ static_resources:
                                   text: response.code_details
                                   skip_if_error: true
                   - name: envoy.filters.http.router
-                    typed_config:
-                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                    typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router}
   clusters:
     - name: inner
+      per_connection_buffer_limit_bytes: 66584576
       circuit_breakers:
         thresholds:
           - max_connections: 50000
@@ -705,8 +730,6 @@ static_resources:
                   address:
                     envoy_internal_address: {server_listener_name: inner}
     - name: guard
-      type: STRICT_DNS
-      dns_lookup_family: V4_PREFERRED
       lb_policy: MAGLEV
       common_lb_config:
         healthy_panic_threshold: {value: 1}
@@ -731,27 +754,11 @@ static_resources:
             http2_protocol_options:
               max_outbound_frames: 200000
               max_outbound_control_frames: 100000
+              connection_keepalive: {interval: 10s, timeout: 60s}
           hash_policy:
             - header: {header_name: x-admission-route}
-#tls  transport_socket:
-#tls    name: envoy.transport_sockets.tls
-#tls    typed_config:
-#tls      "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
-#tls      common_tls_context:
-#tls        alpn_protocols: [h2]
-#tls        tls_certificate_sds_secret_configs:
-#tls          - name: identity
-#tls            sds_config:
-#tls              path_config_source: {path: "<SECRETS>/identity.yaml"}
-#tls        combined_validation_context:
-#tls          default_validation_context:
-#tls            match_typed_subject_alt_names:
-#tls              - san_type: IP_ADDRESS
-#tls                matcher: {exact: 127.0.0.1}
-#tls          validation_context_sds_secret_config:
-#tls            name: authority
-#tls            sds_config:
-#tls              path_config_source: {path: "<SECRETS>/authority.yaml"}
+      type: STRICT_DNS
+      dns_lookup_family: V4_PREFERRED
       load_assignment:
         cluster_name: guard
         endpoints:
@@ -759,6 +766,25 @@ static_resources:
               - endpoint:
                   address:
                     socket_address: {address: 127.0.0.1, port_value: 50051}
+#mtls transport_socket:
+#mtls   name: envoy.transport_sockets.tls
+#mtls   typed_config:
+#mtls     "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
+#mtls     common_tls_context:
+#mtls       alpn_protocols: [h2]
+#mtls       tls_certificate_sds_secret_configs:
+#mtls         - name: identity
+#mtls           sds_config:
+#mtls             path_config_source: {path: "<SECRETS>/identity.yaml"}
+#mtls       combined_validation_context:
+#mtls         default_validation_context:
+#mtls           match_typed_subject_alt_names:
+#mtls             - san_type: IP_ADDRESS
+#mtls               matcher: {exact: 127.0.0.1}
+#mtls         validation_context_sds_secret_config:
+#mtls           name: authority
+#mtls           sds_config:
+#mtls             path_config_source: {path: "<SECRETS>/authority.yaml"}
     - name: replica
       type: ORIGINAL_DST
       lb_policy: CLUSTER_PROVIDED
@@ -768,6 +794,9 @@ static_resources:
           path:
             - key: replica
       connect_timeout: 2s
+      per_connection_buffer_limit_bytes: 131072
+      upstream_connection_options:
+        tcp_keepalive: {keepalive_time: 60, keepalive_interval: 15, keepalive_probes: 4}
       circuit_breakers:
         thresholds:
           - max_connections: 50000
@@ -780,11 +809,50 @@ static_resources:
           explicit_http_config:
             http_protocol_options: {}
           common_http_protocol_options: {max_requests_per_connection: 1}
+    - name: tls_replica
+      type: ORIGINAL_DST
+      lb_policy: CLUSTER_PROVIDED
+      original_dst_lb_config:
+        metadata_key:
+          key: admission
+          path:
+            - key: replica
+      connect_timeout: 2s
+      per_connection_buffer_limit_bytes: 131072
+      upstream_connection_options:
+        tcp_keepalive: {keepalive_time: 60, keepalive_interval: 15, keepalive_probes: 4}
+      circuit_breakers:
+        thresholds:
+          - max_connections: 50000
+            max_pending_requests: 50000
+            max_requests: 50000
+            max_retries: 50000
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config:
+            http_protocol_options: {}
+          common_http_protocol_options: {max_requests_per_connection: 1}
+          upstream_http_protocol_options:
+            auto_sni: true
+            auto_san_validation: true
+            override_auto_sni_header: x-admission-host
+      transport_socket:
+        name: envoy.transport_sockets.tls
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
+          common_tls_context:
+            validation_context:
+              verify_certificate_hash: [ffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff]
+          max_session_keys: 0
     - name: engine
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED
       lb_policy: LEAST_REQUEST
       connect_timeout: 2s
+      per_connection_buffer_limit_bytes: 131072
+      upstream_connection_options:
+        tcp_keepalive: {keepalive_time: 60, keepalive_interval: 15, keepalive_probes: 4}
       circuit_breakers:
         thresholds:
           - max_connections: 50000
