@@ -222,8 +222,9 @@ class Scheduler:
         return Context(now, self.slos.active, len(self._up) or 1)
 
     def _wake(self, tenant: str) -> None:
-        for key in self.flows.by_key.keys() & {FlowKey(tenant), FlowKey(tenant, flex=True)}:
-            self.flows.resume(self.flows.by_key[key], self.clock())
+        for key in (FlowKey(tenant), FlowKey(tenant, flex=True)):
+            if flow := self.flows.by_key.get(key):
+                self.flows.resume(flow, self.clock())
         self._dispatch()
 
     def _dispatch(self) -> None:

@@ -36,7 +36,8 @@ def between(world, start, tenant="chat"):
 
 
 def timely(calls):
-    return sum(each.made == each.output and each.keeps(SLO(1, 0.04)) for each in calls)
+    """A reply that still runs is judged by its tokens so far."""
+    return sum(each.keeps(SLO(1, 0.04)) for each in calls)
 
 
 def capped(tenant, cap):
@@ -140,3 +141,12 @@ def test_a_target_holds_against_more_equals_than_one_decision_looks_at():
     for tenant in range(12):
         world.keep(2, str(tenant), 5000, (50, 250), max_tokens=1024)
     assert timely(calls := between(chats(world, 0.25).run(100), 10)) >= 0.95 * len(calls)
+
+
+def test_the_same_load_gives_the_same_schedule():
+    def schedule():
+        world = World({"chat": TARGET, "batch": {"preemptible": True}}, 256, 450_000)
+        chats(world.keep(60, "batch", 5000, (50, 250)), 2, start=5).run(20)
+        return [each.started_at for each in world.calls["batch"]], world.scheduler.model.rates
+
+    assert schedule() == schedule()

@@ -80,12 +80,12 @@ def in_victim_order(requests: Iterable[Request]) -> list[Request]:
 
 
 def fewest(
-    candidates: list[Request], enough: Callable[[set[Request]], bool], at_least: int = 0
+    candidates: list[Request], enough: Callable[[Collection[Request]], bool], at_least: int = 0
 ) -> list[Request] | None:
     """The shortest beginning of the candidates that is enough, or None if all of them are not."""
 
     def suffices(count: int) -> bool:
-        return enough(set(candidates[:count]))
+        return enough(dict.fromkeys(candidates[:count]))
 
     # The first two are the usual answers.
     for most in (at_least, at_least + 1, len(candidates)):
@@ -102,7 +102,10 @@ def for_tpot(slo: SLOTracker, replica: Replica, context: Context) -> list[Reques
     candidates = in_victim_order(filter(slo.holds_back, replica.running))[:-1]
     if not candidates:
         return []
-    best, left = predict(set(candidates)), replica.sequences - sum(r.sequences for r in candidates)
+    best, left = (
+        predict(dict.fromkeys(candidates)),
+        replica.sequences - sum(r.sequences for r in candidates),
+    )
     # A model that has never seen so small a batch may overestimate it severalfold, as for experts.
     doubt = 1 if replica.batch.model.fewest_tokens <= 2 * left else 5
     if best.tpot_seconds() > doubt * best.max_tpot_seconds:

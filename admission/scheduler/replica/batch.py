@@ -175,7 +175,7 @@ class RunningBatch:
         if self.tracks_prefills:
             self._observe_begun(increase.begun_tokens, shared)
             self._confirm(increase, shared, now)
-        unfinished = {*self.prefills, *self._unconfirmed.values()}
+        unfinished = self.prefills | dict.fromkeys(self._unconfirmed.values())
         partial = sum(each.tokens - each.tokens_left for each in unfinished)
         self._sample.observe(increase)
         if self._sample.is_complete(partial):
