@@ -123,3 +123,14 @@ def test_however_unsure_the_scheduler_is_a_target_without_a_tpot_holds_no_decode
     slo.flow.settings, slo.risk = CHAT._replace(slo=SLO(1)), MIN_RISK
     replica.batch.model.error = 0.25
     assert reason(request(10), replica, context=context) is None
+
+
+def test_a_long_output_that_cannot_be_preempted_must_leave_a_wider_margin():
+    def most_beside_chat(max_tokens, preemptible):
+        asked = request(10, max_tokens, settings=TenantSettings(preemptible=preemptible))
+        replica = running(*(request(8000, 1) for _ in range(150)), sequences=1024, cache_tokens=1e9)
+        context = beside_chat(replica, 0.9)
+        return 150 - next(n for n in range(150) if not reason(asked, replica, n, context=context))
+
+    assert most_beside_chat(2000, False) < 0.9 * most_beside_chat(2000, True)
+    assert most_beside_chat(50, False) >= most_beside_chat(50, True) - 1

@@ -150,3 +150,10 @@ def test_the_same_load_gives_the_same_schedule():
         return [each.started_at for each in world.calls["batch"]], world.scheduler.model.rates
 
     assert schedule() == schedule()
+
+
+def test_long_outputs_that_cannot_be_preempted_do_not_flood_a_batch_size_that_was_never_seen():
+    world = World({"chat": TARGET, "batch": {}}, 256, 450_000, shape=SHAPES["experts"])
+    world.after(20, world.keep, 300, "batch", 300, (1500, 4000))
+    assert timely(calls := between(chats(world, 0.6).run(100), 40)) >= 0.95 * len(calls)
+    assert world.flow("batch").held.sequences >= 5

@@ -19,6 +19,9 @@ HOLD_SECONDS = 1.0
 RESERVE_SECONDS = 0.05
 # Where a TPOT is out of reach anyway, other work may slow its streams by this factor.
 LEEWAY = 2.0
+# Traffic changes while a long output runs. One that lasts so long and can't be preempted must
+# leave this further margin.
+LASTING_SECONDS, LASTING_MARGIN = 30.0, 0.12
 # The risk that a request leaves unused while it waits is saved up for at most this long.
 SAVING_SECONDS = 2.0
 
@@ -55,8 +58,12 @@ class SLOPredictor:
         flow = request.ticket.flow
         due_at = max(self._replica.minimum_share_at, request.submitted_at + HOLD_SECONDS)
         starves = self._now > due_at and all(r.ticket.flow != flow for r in self._held_back)
-        too_slow = self.tpot_seconds(request) > (1 - self.margin) * self.max_tpot_seconds
-        if too_slow or self._takes_last_slots(request):
+        tpot, usable = self.tpot_seconds(request), 1 - self.margin
+        if not (request.settings.preemptible or self._is_own(request)):
+            lasts = min(1, (request.expected_tokens * tpot / LASTING_SECONDS) ** 2)
+            usable *= 1 - LASTING_MARGIN * lasts
+        too_slow = tpot > usable * self.max_tpot_seconds
+        if too_slow or self._is_unsafe_to_commit(request):
             return not starves or bool(self._held_back)
         return not starves and self._late_chance(request) > self._tracker.risk
 
@@ -87,13 +94,20 @@ class SLOPredictor:
         decode_fraction = 1 - self._prefill_fraction - held / self._replicas
         return self._batch.model.seconds(step) / max(decode_fraction, 0.05)
 
-    def _takes_last_slots(self, request: Request) -> bool:
-        """What can't be preempted must leave as many slots free as the SLO has lately needed."""
+    def _is_unsafe_to_commit(self, request: Request) -> bool:
+        """A request that can't be preempted is a mistake that lasts for all of its output.
+
+        So it may widen the batch only a little beyond what the step model has seen, and it must
+        leave as many slots free as the SLO has lately needed.
+        """
         flow, replica = self._tracker.flow, self._replica
         slots = replica.capacity.sequences + replica.unexplored_sequences
         if request.settings.preemptible or self._is_own(request) or slots == math.inf:
             return False
         used = replica.sequences + request.sequences - sum(r.sequences for r in self._victims)
+        known = 1.5 * max(self._batch.model.most_sequences, 2)
+        if replica.has_metrics and request.ticket.max_tokens and used - request.sequences > known:
+            return True
         wanted = flow.peak.at(self._now) * slots - flow.held.sequences / self._replicas
         return slots - used < min(wanted + 1, slots // 2)
 

@@ -69,8 +69,8 @@ class StepModel:
         self.rates = PRIOR
         # It has seen the engine at all.
         self.fitted = False
-        # The relative error of its recent predictions, and the smallest step that it has seen.
-        self.error, self.fewest_tokens = NOISE, math.inf
+        # The relative error of its recent predictions, and the range of steps that it has seen.
+        self.error, self.fewest_tokens, self.most_sequences = NOISE, math.inf, 0.0
         # The engine's times over the prior's, and its latest ones over what the rates give.
         self._scale = self._correction = 1.0
         # The normal equations of all observations, each row with its right-hand side at its end.
@@ -94,6 +94,7 @@ class StepModel:
         # With the right rates, these terms add up to 1.
         terms = [sum(count * _terms(step)[i] for count, step in steps) / seconds for i in _EACH]
         self.fewest_tokens = min(self.fewest_tokens, max(steps)[1].tokens)
+        self.most_sequences = max(self.most_sequences, min(step.tokens for _, step in steps))
         if self.fitted:
             error = abs(self._correction * _dot(self.rates, terms) - 1)
             self.error += (min(error, 0.25) - self.error) / 10
