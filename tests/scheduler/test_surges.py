@@ -140,7 +140,7 @@ def test_a_target_holds_against_more_equals_than_one_decision_looks_at():
     world = World({"chat": TARGET} | {str(n): {} for n in range(12)}, 256, 450_000)
     for tenant in range(12):
         world.keep(2, str(tenant), 5000, (50, 250), max_tokens=1024)
-    assert timely(calls := between(chats(world, 0.25).run(100), 10)) >= 0.95 * len(calls)
+    assert timely(calls := between(chats(world, 0.25, end=200).run(200), 10)) >= 0.95 * len(calls)
 
 
 def test_the_same_load_gives_the_same_schedule():

@@ -86,3 +86,11 @@ def test_a_pace_that_is_out_of_reach_starves_nobody_and_first_tokens_stay_soon()
     assert world.first_tokens("chat")[-5] < 1
     (slo,) = world.scheduler.slos.active
     assert "slower than the target's pace" in why_missed(slo)
+
+
+def test_long_first_prompts_start_now_and_then_between_their_tenants_short_follow_ups():
+    world = World({"chat": wanting(25)} | BATCH, 256, 450_000, patience=600).agents(32, 20_000)
+    people(world, 150).run(150)
+    # The minimum share alone would let one in every half minute.
+    assert sum(call.prompt == 20_000 for call in world.done["batch"]) > 12
+    assert on_time(world) >= 0.95

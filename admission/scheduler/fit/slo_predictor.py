@@ -8,7 +8,13 @@ import math
 from collections.abc import Collection
 from statistics import fmean
 
-from admission.scheduler.fit.slo_tracker import OUT_OF_REACH, REACHABLE, Context, SLOTracker
+from admission.scheduler.fit.slo_tracker import (
+    LONG_TOKENS,
+    OUT_OF_REACH,
+    REACHABLE,
+    Context,
+    SLOTracker,
+)
 from admission.scheduler.replica.replica import Replica
 from admission.scheduler.replica.step_model import Step
 from admission.scheduler.request import Request
@@ -23,7 +29,7 @@ LEEWAY = 2.0
 # leave this further margin.
 LASTING_SECONDS, LASTING_MARGIN = 30.0, 0.12
 # The risk that a request leaves unused while it waits is saved up for at most this long.
-SAVING_SECONDS = 2.0
+SAVING_SECONDS, LONG_SAVING_SECONDS = 2.0, 20.0
 
 
 class SLOPredictor:
@@ -126,8 +132,12 @@ class SLOPredictor:
         step_seconds = batch.model.seconds(batch.longest_step(request, cached))
         newcomers = self._late_newcomers(step_seconds, ahead + seconds, gain)
         rate = max(tracker.starts.per_second(self._now) / self._replicas, 1e-3)
-        saved = self._now - max(self._replica.held_back_started_at, request.submitted_at)
-        return (harm / rate + newcomers * seconds) / (seconds + min(saved, SAVING_SECONDS))
+        since, most = self._replica.held_back_started_at, SAVING_SECONDS
+        if request.prompt_tokens - cached > LONG_TOKENS and not self._is_own(request):
+            # Short prompts that start meanwhile, such as follow-ups, must not use up its savings.
+            since, most = self._replica.long_started_at, LONG_SAVING_SECONDS
+        saved = min(self._now - max(since, request.submitted_at), most)
+        return (harm / rate + newcomers * seconds) / (seconds + saved)
 
     def _harm(self, stream: Request, ahead: float, seconds: float, gain: float) -> float:
         """By how much so many more seconds of prefill raise the chance that a stream is late."""

@@ -24,6 +24,8 @@ START_UP = 2
 BURST_MARGIN, MAX_MARGIN = 0.07, 0.7
 # The work that an SLO holds back still gets this fraction of a replica's time.
 MINIMUM_SHARE = 0.05
+# A prefill of more tokens seldom finds enough slack, so it may save up for longer.
+LONG_TOKENS = 8192
 # A TPOT is out of reach once this fraction of its requests would miss it without any other work.
 OUT_OF_REACH = 0.2
 # A TPOT that is this factor above what the engine takes is within reach.
@@ -142,7 +144,9 @@ class SLOTracker:
         # An equal without an SLO is held back again as soon as this flow is within its share.
         elif request.settings.slo or request.settings.priority > self.flow.settings.priority:
             self.prefill_seconds.add(seconds, now)
-        replica.held_back_started_at = now if held_back else replica.held_back_started_at
+        if held_back:
+            replica.held_back_started_at = now
+            replica.long_started_at = now if uncached > LONG_TOKENS else replica.long_started_at
 
     def learn(
         self, request: Request, late: bool, too_long: bool = False, too_slow: bool = False

@@ -65,17 +65,25 @@ class SLOs:
             whole = replicas * (1 - fixed_seconds / tpot_seconds)
             lasting = {f: max(load, whole * self._slot_load(f)) for f, (load, _) in loads.items()}
             level = TOLERANCE * _level(lasting, whole - taken)
-            over = {flow: None for flow, load in lasting.items() if load > flow.weight * level}
+            over = {
+                f: None for f, n in lasting.items() if n > f.weight * level * self._luck(f, now)
+            }
             # A surge must be caught before it shows as a sustained load, so the peaks count too.
             peaks = {each.flow: loads[each.flow][1] for each in slos}
             safe_level = min(level, _level(peaks, SAFE_UTILIZATION * (whole - taken)))
             heavy = {f.key: n / f.weight for f, n in peaks.items() if n > f.weight * safe_level}
             heavy |= {flow.key: math.inf for flow in peaks if flow in over}
             for slo in slos:
+                slo.flow.protected = len(loads) > 1 and slo.flow.key not in heavy
                 slo.stand(self._standing(slo, heavy, level, safe_level, now), now)
             over_share += over if slos else ()
             taken += sum(lasting.values())
         self.over_share = over_share
+
+    def _luck(self, flow: Flow, now: float) -> float:
+        """The fewer requests a load is estimated from, the further it may stray by chance."""
+        requests = self.of[flow].arrivals.at(now) if flow in self.of else math.inf
+        return max(1, (1 + 3 / math.sqrt(max(requests, 1))) / TOLERANCE)
 
     def _slot_load(self, flow: Flow) -> float:
         """On a small engine, slots run out before time does."""

@@ -48,7 +48,7 @@ class Replica:
         self.lora, self.tokenizer = LoraSlots(), TokenizerQueue()
         self.sequences = self.released_sequences = self.released_requests = 0
         # These govern the requests that an SLO holds back.
-        self.minimum_share_at = self.held_back_started_at = -math.inf
+        self.minimum_share_at = self.held_back_started_at = self.long_started_at = -math.inf
         self.ceiling = Ceiling()
 
     @property
