@@ -257,7 +257,10 @@ class Scheduler:
         flow, now, user = self.flows.of(request), self.clock(), request.ticket.user
         self.flows.dequeue(request, now)
         self._claimants.pop(request, None)
-        request.started_at, request.light = now, flow.light or flow.is_light_user(user)
+        # What an SLO holds back must not take the prefill time that is kept for light tenants.
+        held_back = any(slo.holds_back(request) for slo in self.slos.active)
+        request.started_at = now
+        request.light = (flow.light or flow.is_light_user(user)) and not held_back
         replica.start(request, now)
         self._running[request] = replica
         self._started_at_sum += now

@@ -54,8 +54,6 @@ class Flow:
         # The size of its running requests, and of those and the waiting ones together.
         self.held = self.demand = ZERO
         self.light, self.load = True, Load()
-        # It has an SLO and equals, and its load is well within its share.
-        self.protected = False
         # These are kept only under an SLO. The user who was last active comes last.
         self.user_loads: OrderedDict[str, Load] = OrderedDict()
         self.engine_seconds, self.ends = DecayingSum(RECENT_SECONDS), DecayingSum(RECENT_SECONDS)

@@ -40,8 +40,8 @@ class Shares:
             self._weights[flow.settings.priority] += flow.settings.weight
         # A flow that is alone for now must still leave headroom for the next to come.
         share, asked = min(self.of(flow), 0.5), flow.demand.fraction_of(self.capacity)
-        had_less = flow.engine_seconds.at(now) <= share * self.engine_seconds.at(now)
-        flow.light = asked <= share and (had_less or (flow.protected and bool(flow.settings.slo)))
+        had = flow.engine_seconds.at(now)
+        flow.light = asked <= share and had <= share * self.engine_seconds.at(now)
         flow.peak.add(max(0, asked - flow.peak.at(now)), now)
         self._lately_light.pop(flow, None)
         if flow.light:

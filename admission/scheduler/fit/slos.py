@@ -74,7 +74,6 @@ class SLOs:
             heavy = {f.key: n / f.weight for f, n in peaks.items() if n > f.weight * safe_level}
             heavy |= {flow.key: math.inf for flow in peaks if flow in over}
             for slo in slos:
-                slo.flow.protected = len(loads) > 1 and slo.flow.key not in heavy
                 slo.stand(self._standing(slo, heavy, level, safe_level, now), now)
             over_share += over if slos else ()
             taken += sum(lasting.values())
